@@ -1,0 +1,1 @@
+"""Degas on Ray Serve: the gateway, the replicas and the command line."""

@@ -1,0 +1,53 @@
+"""The engine's settings. Each field is also a flag, and its `help` is the flag's text."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from engine.errors import DegasError
+
+
+def setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    model: str = field(metadata={"help": "A name on the Hugging Face hub, or a folder."})
+    device: Literal["auto", "cuda", "cpu", "simulated"] = setting(
+        "auto", "Where the model runs. auto takes a GPU if there is one."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "Precision of the weights and the KV cache. auto takes the model's own, in 16 bits."
+    )
+    max_model_len: int | None = setting(
+        None, "Most tokens in a prompt and its reply together. Default: the model's context, or what fits."
+    )
+    max_num_seqs: int | None = setting(None, "Most requests running at once. Default: 256, or 64 on a CPU.")
+    max_num_batched_tokens: int | None = setting(
+        None, "Most tokens in one step. Default: 2048, or 512 on a CPU."
+    )
+    kv_cache_tokens: int | None = setting(None, "Size of the KV cache. Default: from the free memory.")
+    enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts and replies seen before.")
+    pipeline_depth: Literal[1, 2] = setting(2, "Steps in flight. 1 is blocking decoding, the baseline.")
+    enforce_eager: bool = setting(False, "Launch every kernel on its own, without graphs.")
+    kernels: Literal["auto", "reference"] = setting(
+        "auto", "auto takes the device's tuned kernels; reference takes plain torch, which is slow."
+    )
+    gpu_profile: Literal["rtx3090", "b200"] = setting(
+        "rtx3090", "The card that the simulated device imitates."
+    )
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if get_origin(each.type) is Literal and value not in get_args(each.type):
+                choices = ", ".join(map(str, get_args(each.type)))
+                raise DegasError(f"{each.name} is {value!r} but must be one of {choices}")
+            if each.type == int | None and value is not None and (type(value) is not int or value < 1):
+                raise DegasError(f"{each.name} is {value!r} but must be a whole number above 0")
+        rows, tokens = self.max_num_seqs, self.max_num_batched_tokens
+        if rows and tokens and tokens < rows:
+            raise DegasError(
+                f"max_num_batched_tokens ({tokens}) is below max_num_seqs ({rows}); "
+                "a step needs one token for each running request"
+            )

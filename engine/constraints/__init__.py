@@ -1,0 +1,1 @@
+"""What limits the next token from the host: grammars and lists of tokens."""

@@ -1,0 +1,74 @@
+"""What the loop needs of a device. The rules are CUDA's; nothing here waits, unless it says so."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import Kernels
+
+Program = Callable[[Kernels], None]  # calls kernels, and does nothing else to a tensor but take views of it
+
+
+class Event(Protocol):
+    def synchronize(self) -> None:
+        """Wait until the latest record has been reached. Raises what the device's work raised."""
+
+    def seconds_since(self, earlier: Any) -> float:
+        """Device time between two timed events, both already reached."""
+
+
+class Stream(Protocol):
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Queue a copy between pinned and device memory: contiguous, of one shape and one dtype."""
+
+    def record(self, event: Any) -> None: ...
+
+    def wait(self, event: Any) -> None:
+        """Hold later work until the event's latest record, as of this call, has been reached."""
+
+
+class Graph(Protocol):
+    def replay(self) -> None:
+        """Queue the recorded kernels on the compute stream."""
+
+
+class Device(Protocol):
+    kind: str  # cuda, cpu or simulated
+    name: str  # for people: the card or the processor
+    kernels: Kernels
+    can_capture: bool
+    pads: bool  # padding costs time here, so steps need buckets; otherwise the largest serves them all
+
+    @property
+    def compute(self) -> Stream: ...
+
+    @property
+    def transfer(self) -> Stream:
+        """The copy stream."""
+
+    def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Device memory, not initialised."""
+
+    def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Host memory that copies may use, not initialised."""
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """The host tensor's values, contiguous, on the device. For loading: it may wait."""
+
+    def event(self, timed: bool) -> Event: ...
+
+    def run(self, program: Program) -> None:
+        """Queue a program on the compute stream, without a graph."""
+
+    def capture(self, programs: Sequence[Program]) -> list[Graph]:
+        """Record all the graphs of this device's life. A program may be run for real first. It may wait."""
+
+    def synchronize(self) -> None:
+        """Wait for both streams."""
+
+    def cache_bytes(self) -> int:
+        """How much memory a KV cache allocated now may take, leaving room for graphs."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,13 @@
+"""The errors that a user can mend. Their messages are shown as they are, without a traceback."""
+
+
+class DegasError(Exception):
+    """The engine cannot start or go on: a model that cannot be loaded, a missing device, too little memory."""
+
+
+class RequestError(DegasError):
+    """One request is invalid. `field` names the setting at fault, where there is one."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field

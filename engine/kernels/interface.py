@@ -1,0 +1,103 @@
+"""The operations that a step is made of. `reference.py` defines what each one computes.
+
+Every operation writes into tensors that it is given and returns nothing, and whatever changes between steps
+is read from the device. So a list of calls can be recorded once and replayed.
+
+A tensor's leading size is its bucket's. `live`, one int32 on the device, says how many leading lines
+matter. The others are padding: they may hold NaN, and an operation may skip or overwrite them.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+Matrix = Any  # a weight of [outputs, inputs], in the form that `Kernels.pack` gave it
+
+
+@dataclass(frozen=True)
+class RowTable:
+    """All that the device keeps about running requests. See `engine.layout` for the columns."""
+
+    cells: Tensor  # [rows, width] int32, contiguous
+    counts_column: int  # where the penalty counts begin; they run to the row's end
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's inputs as `prepare` unpacks them, cut to a bucket's sizes. All are int32.
+
+    A pad entry has ROW, START and COUNT 0, OFFSET at the end of the live tokens, ACTION NOTHING and NO_MASK.
+    """
+
+    live_entries: Tensor  # [1]
+    live_tokens: Tensor  # [1]
+    entries: Tensor  # [entries, ENTRY]; START is a position, never FROM_ROW
+    last: Tensor  # [entries] each entry's last token among the step's; 0 for padding
+    ids: Tensor  # [tokens] 0 for padding
+    positions: Tensor  # [tokens] 0 for padding
+    places: Tensor  # [tokens] page * PAGE_TOKENS + offset, where the token's KV goes; -1 for padding
+    decode_only: bool  # no entry of any step in this bucket has more than one token
+
+
+@dataclass(frozen=True)
+class Samples:
+    tokens: Tensor  # [entries] int32
+    logprobs: Tensor  # [entries, 1 + MAX_LOGPROBS, 2] int32 (token, float bits): the chosen, then the top
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms over each query and key head, applied before the rotation."""
+
+    query: Tensor  # [head_dim]
+    key: Tensor  # [head_dim]
+    eps: float
+
+
+class Kernels(Protocol):
+    name: str
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """The dtype of activations and logits. Weights, norms, biases and the KV cache keep their own."""
+
+    def pack(self, weight: Tensor) -> Matrix:
+        """Lay out a weight for `linear`, once, at load."""
+
+    def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
+        """Apply the packed inputs' clears, then its writes, then fill all of `batch`."""
+
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+        """out[i] = source[indices[i]], cast to out's dtype."""
+
+    def rms_norm(
+        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor
+    ) -> None:
+        """x += update, if there is one; then out = norm(x) * weight."""
+
+    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
+        """out = x @ weight.T + bias."""
+
+    def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
+        """out = silu(first half) * second half."""
+
+    def rotate_and_store(
+        self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch
+    ) -> None:
+        """Rotate the queries in place, and put the rotated keys and the values into the cache.
+
+        qkv is [tokens, (heads + 2 * kv_heads) * head_dim]. rope is float32 [positions, head_dim], cosines then
+        sines, for pairs half a head apart. cache is [2, pages, kv_heads, PAGE_TOKENS, head_dim]; only kernels
+        read it, so a set of kernels may order one page of one head as it likes.
+        """
+
+    def attend(self, qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> None:
+        """Causal attention of each entry's queries over its row's pages. out is [tokens, heads * head_dim].
+
+        Unwritten parts of a page may hold NaN, and a page table holds anything past the entry's last page.
+        Several entries may name one row.
+        """
+
+    def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
+        """Carry out each entry's ACTION. logits is [entries, vocab], masks int32 [lines, mask_words]."""

@@ -1,0 +1,72 @@
+"""What the engine tells whoever drives it. Plain data, so it crosses a pipe as it is."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+Reason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What an engine settled on at start-up."""
+
+    device: str  # cuda, cpu or simulated
+    device_name: str
+    kernels: str
+    dtype: str
+    vocab: int
+    max_model_len: int
+    max_num_seqs: int
+    kv_cache_tokens: int
+    end_tokens: tuple[int, ...]
+    sampling_defaults: dict[str, float]  # from the model's generation config, by SamplingParams' names
+
+
+class Logprobs(NamedTuple):
+    token: int
+    logprob: float  # always finite
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class Start(NamedTuple):
+    """A request's first step was committed. Sent once, no later than its first token."""
+
+    request: int
+    queue_seconds: float
+    cached_tokens: int
+
+
+class Finish(NamedTuple):
+    """The last word on a request. After `stop` its last token is the end or stop token that caused it."""
+
+    request: int
+    reason: Reason
+    error: str | None = None
+
+
+@dataclass
+class Results:
+    """One commit, to be read in the order of these fields. An aborted request gets no Finish."""
+
+    starts: list[Start] = field(default_factory=list)
+    prompt_logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)  # from the second token on
+    requests: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # one for each of `requests`
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by request, for those that asked
+    finishes: list[Finish] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since start-up, and the present load. Every label is there from the start."""
+
+    device_seconds: dict[str, float]  # busy, bubble, idle
+    bubble_seconds: dict[str, float]  # by the host phase that caused it
+    host_seconds: dict[str, float]  # by phase; `wait` and `idle` are not work
+    steps: int
+    eager_steps: int  # run without a graph, so gaps inside them went unseen
+    zombie_rows: int
+    preemptions: int
+    running: int
+    waiting: int
+    kv_pages: dict[str, int]  # held, cached, free

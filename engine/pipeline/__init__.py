@@ -1,0 +1,1 @@
+"""Slots, the tick, and the timeline of busy and idle time."""

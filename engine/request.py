@@ -1,0 +1,147 @@
+"""What is asked of the engine, and the checks that a request passes before it gets near the device."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from engine import layout
+from engine.errors import RequestError
+from engine.messages import EngineInfo
+
+MAX_STOP_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """The language of a reply: a JSON Schema as JSON text, a regular expression, or a Lark or GBNF grammar."""
+
+    kind: Literal["json", "regex", "grammar"]
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How one reply is generated. What is left at None comes from the model's generation config, or is off."""
+
+    max_tokens: int | None = None  # None: until the context is full
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
+    grammar: Grammar | None = None
+    stop: Sequence[str] = ()  # found by whoever detokenizes, who then aborts the request
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside the chosen one
+    prompt_logprobs: bool = False  # report `logprobs` for the prompt's tokens too
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int  # unique within one engine's life
+    prompt: Sequence[int]
+    params: SamplingParams
+    cache_salt: str = ""  # requests share cached pages only if their salts are equal
+
+
+@dataclass(frozen=True)
+class Work:
+    """One message to the engine. The requests are added before the aborts are applied."""
+
+    requests: Sequence[Request] = ()
+    aborts: Sequence[int] = ()
+
+
+_OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+# name: (lowest, highest, whole numbers only)
+_RANGES: dict[str, tuple[float, float, bool]] = {
+    "max_tokens": (1, 2**31 - 1, True),
+    "min_tokens": (0, 2**31 - 1, True),
+    "temperature": (0, 100, False),
+    "top_k": (-1, 2**31 - 1, True),
+    "top_p": (0, 1, False),
+    "min_p": (0, 1, False),
+    "seed": (-(2**63), 2**64 - 1, True),
+    "presence_penalty": (-2, 2, False),
+    "frequency_penalty": (-2, 2, False),
+    "repetition_penalty": (0.01, 100, False),
+    "logprobs": (0, layout.MAX_LOGPROBS, True),
+}
+
+
+def resolve(request: Request, info: EngineInfo) -> Request:
+    """The request with its limit, seed and sampling settings filled in. Raises RequestError if it is invalid."""
+    params, length, context = request.params, len(request.prompt), info.max_model_len
+    if not length:
+        raise RequestError("prompt is empty; it needs at least one token", "prompt")
+    if length >= context:
+        raise RequestError(
+            f"prompt has {length:,} tokens but the model's context is {context:,}, reply included; shorten it",
+            "prompt",
+        )
+    defaults = _OFF | info.sampling_defaults | {"max_tokens": context - length, "seed": secrets.randbits(63)}
+    params = replace(
+        params, **{name: value for name, value in defaults.items() if getattr(params, name) is None}
+    )
+    for name, (lowest, highest, whole) in _RANGES.items():
+        if (value := getattr(params, name)) is not None:
+            _check_number(name, value, lowest, highest, whole)
+    assert params.max_tokens is not None
+    if length + params.max_tokens > context:
+        raise RequestError(
+            f"prompt has {length:,} tokens and max_tokens is {params.max_tokens:,}, but the model's context is "
+            f"{context:,}; shorten the prompt or ask for at most {context - length:,}",
+            "max_tokens",
+        )
+    if params.min_tokens > params.max_tokens:
+        raise RequestError(
+            f"min_tokens is {params.min_tokens:,} but the reply may have {params.max_tokens:,}", "min_tokens"
+        )
+    _check_tokens("prompt", request.prompt, context, info.vocab)
+    _check_tokens("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS, info.vocab)
+    _check_tokens("logit_bias", params.logit_bias.keys(), layout.MAX_BIASES, info.vocab)
+    for bias in params.logit_bias.values():
+        _check_number("logit_bias", bias, -100, 100, False)
+    _check_constraints(params, info.vocab)
+    if isinstance(params.stop, str):
+        params = replace(params, stop=(params.stop,))
+    if not all(isinstance(stop, str) and stop for stop in params.stop):
+        raise RequestError("stop must hold strings that are not empty", "stop")
+    if params.prompt_logprobs and params.logprobs is None:
+        params = replace(params, logprobs=0)
+    return replace(request, params=params)
+
+
+def _check_constraints(params: SamplingParams, vocab: int) -> None:
+    if params.allowed_token_ids is not None:
+        if params.grammar:
+            raise RequestError("allowed_token_ids cannot be combined with a grammar", "allowed_token_ids")
+        if not len(params.allowed_token_ids):
+            raise RequestError("allowed_token_ids is empty, so no token could follow", "allowed_token_ids")
+        _check_tokens("allowed_token_ids", params.allowed_token_ids, vocab, vocab)
+    if params.grammar and params.ignore_eos:
+        raise RequestError("ignore_eos cannot be combined with a grammar, which ends the reply", "ignore_eos")
+
+
+def _check_number(name: str, value: object, lowest: float, highest: float, whole: bool) -> None:
+    kinds = int if whole else int | float
+    if isinstance(value, bool) or not isinstance(value, kinds) or not lowest <= value <= highest:  # type: ignore[operator]
+        kind = "a whole number" if whole else "a number"
+        raise RequestError(f"{name} is {value!r} but must be {kind} from {lowest:,} to {highest:,}", name)
+
+
+def _check_tokens(name: str, tokens: Collection[int], most: int, vocab: int) -> None:
+    if len(tokens) > most:
+        raise RequestError(f"{name} has {len(tokens):,} tokens but may have {most:,}", name)
+    if len(tokens) and (set(map(type, tokens)) != {int} or min(tokens) < 0 or max(tokens) >= vocab):
+        wrong = next(token for token in tokens if type(token) is not int or not 0 <= token < vocab)
+        raise RequestError(f"{name} holds {wrong!r} but token ids are ints from 0 to {vocab - 1:,}", name)

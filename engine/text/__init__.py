@@ -1,0 +1,1 @@
+"""Chat templates, tokens to text, and stop strings."""

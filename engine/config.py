@@ -23,9 +23,7 @@ class EngineConfig:
         None, "Most tokens in a prompt and its reply together. Default: the model's context, or what fits."
     )
     max_num_seqs: int | None = setting(None, "Most requests running at once. Default: 256, or 64 on a CPU.")
-    max_num_batched_tokens: int | None = setting(
-        None, "Most tokens in one step. Default: 2048, or 512 on a CPU."
-    )
+    max_num_batched_tokens: int | None = setting(None, "Most tokens in one step. Default: 2048, or 512 on a CPU.")
     kv_cache_tokens: int | None = setting(None, "Size of the KV cache. Default: from the free memory.")
     enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts and replies seen before.")
     pipeline_depth: Literal[1, 2] = setting(2, "Steps in flight. 1 is blocking decoding, the baseline.")
@@ -33,9 +31,7 @@ class EngineConfig:
     kernels: Literal["auto", "reference"] = setting(
         "auto", "auto takes the device's tuned kernels; reference takes plain torch, which is slow."
     )
-    gpu_profile: Literal["rtx3090", "b200"] = setting(
-        "rtx3090", "The card that the simulated device imitates."
-    )
+    gpu_profile: Literal["rtx3090", "b200"] = setting("rtx3090", "The card that the simulated device imitates.")
 
     def __post_init__(self) -> None:
         for each in fields(self):

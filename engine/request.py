@@ -89,9 +89,7 @@ def resolve(request: Request, info: EngineInfo) -> Request:
             "prompt",
         )
     defaults = _OFF | info.sampling_defaults | {"max_tokens": context - length, "seed": secrets.randbits(63)}
-    params = replace(
-        params, **{name: value for name, value in defaults.items() if getattr(params, name) is None}
-    )
+    params = replace(params, **{name: value for name, value in defaults.items() if getattr(params, name) is None})
     for name, (lowest, highest, whole) in _RANGES.items():
         if (value := getattr(params, name)) is not None:
             _check_number(name, value, lowest, highest, whole)

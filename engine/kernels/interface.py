@@ -71,9 +71,7 @@ class Kernels(Protocol):
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
         """out[i] = source[indices[i]], cast to out's dtype."""
 
-    def rms_norm(
-        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor
-    ) -> None:
+    def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
         """x += update, if there is one; then out = norm(x) * weight."""
 
     def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
@@ -82,9 +80,7 @@ class Kernels(Protocol):
     def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
         """out = silu(first half) * second half."""
 
-    def rotate_and_store(
-        self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch
-    ) -> None:
+    def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> None:
         """Rotate the queries in place, and put the rotated keys and the values into the cache.
 
         qkv is [tokens, (heads + 2 * kv_heads) * head_dim]. rope is float32 [positions, head_dim], cosines then

@@ -53,9 +53,7 @@ class ReferenceKernels:
         n = int(live)
         out[:n] = source[indices[:n].long()]
 
-    def rms_norm(
-        self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor
-    ) -> None:
+    def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
         n = int(live)
         if update is not None:
             x[:n] += update[:n]
@@ -70,9 +68,7 @@ class ReferenceKernels:
         gate, up = gate_up[:n].float().chunk(2, dim=-1)
         out[:n] = functional.silu(gate) * up
 
-    def rotate_and_store(
-        self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch
-    ) -> None:
+    def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> None:
         n = int(batch.live_tokens)
         _, _, kv_heads, _, head_dim = cache.shape
         all_heads = qkv[:n].unflatten(1, (-1, head_dim))

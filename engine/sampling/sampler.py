@@ -9,9 +9,7 @@ from engine.sampling.noise import gumbel
 
 
 def sample(logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
-    for index, (row, start, count, _, action, mask) in enumerate(
-        batch.entries[: int(batch.live_entries)].tolist()
-    ):
+    for index, (row, start, count, _, action, mask) in enumerate(batch.entries[: int(batch.live_entries)].tolist()):
         if action == layout.NOTHING:
             continue
         cells, position, token = rows.cells[row], start + count, action

@@ -1,0 +1,32 @@
+"""The architectures that Degas implements."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from engine.models import llama, mistral, qwen2, qwen3
+from engine.models.folder import read_json
+from engine.models.settings import Settings
+from engine.models.spec import Spec
+
+# model_type: (the class in `architectures`, the config's reader)
+ARCHITECTURES: dict[str, tuple[str, Callable[[Settings], Spec]]] = {
+    "llama": ("LlamaForCausalLM", llama.read),
+    "mistral": ("MistralForCausalLM", mistral.read),
+    "qwen2": ("Qwen2ForCausalLM", qwen2.read),
+    "qwen3": ("Qwen3ForCausalLM", qwen3.read),
+}
+
+
+def read_spec(folder: Path) -> Spec:
+    """Raises DegasError, naming the key, if config.json asks for anything that is not implemented."""
+    config = Settings(folder / "config.json", read_json(folder / "config.json"))
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        remote = "; Degas never runs the code that auto_map names" if config.get("auto_map") else ""
+        raise config.invalid("model_type", f"one of {', '.join(ARCHITECTURES)}{remote}")
+    name, read = ARCHITECTURES[kind]
+    # A reward model or a classifier has the same model_type and another head. Early Llamas spell LLaMA.
+    classes = config.get("architectures", [])
+    if not isinstance(classes, list) or any(str(each).lower() != name.lower() for each in classes):
+        raise config.unsupported("architectures", f"any {kind} model but {name}")
+    return read(config)

@@ -1,0 +1,31 @@
+"""All that the engine needs of a model."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engine.models.architectures import read_spec
+from engine.models.generation import read_end_tokens, read_sampling_defaults
+from engine.models.hub import Progress, locate, quiet
+from engine.models.shards import Shards
+from engine.models.spec import Spec
+from engine.models.weights import Weights, no_weights
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: Spec
+    weights: Weights
+    end_tokens: tuple[int, ...] = ()
+    sampling_defaults: dict[str, float] = field(default_factory=dict)  # by SamplingParams' names
+    folder: Path | None = None
+
+
+def open_checkpoint(model: str, *, weights: bool = True, progress: Progress = quiet) -> Checkpoint:
+    """Find or download a model, and check it. Raises DegasError. With `weights` false, none are read or fetched."""
+    folder = locate(model, weights=weights, progress=progress)
+    spec = read_spec(folder)
+    end_tokens, defaults = read_end_tokens(folder, spec.vocab), read_sampling_defaults(folder)
+    if not weights:
+        return Checkpoint(spec, no_weights, end_tokens, defaults, folder)
+    shards = Shards(folder, spec)
+    return Checkpoint(shards.spec, shards, end_tokens, defaults, folder)

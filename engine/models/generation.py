@@ -1,0 +1,88 @@
+"""What a model's folder says about generating: where a reply ends, and how to sample by default."""
+
+from pathlib import Path
+from typing import Any
+
+from engine.models.folder import read_json, special_tokens
+from engine.models.settings import Settings
+
+# name: (lowest, highest)
+_SAMPLING = {
+    "temperature": (0, 100),
+    "top_k": (-1, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+}
+
+# name: (the feature, the value that leaves it off)
+_UNSUPPORTED: dict[str, tuple[str, Any]] = {
+    "num_beams": ("beam search", 1),
+    "num_beam_groups": ("beam search", 1),
+    "penalty_alpha": ("contrastive search", 0),
+    "dola_layers": ("DoLa decoding", []),
+    "guidance_scale": ("guidance", 1),
+    "typical_p": ("typical sampling", 1),
+    "top_h": ("top-h sampling", None),
+    "epsilon_cutoff": ("epsilon sampling", 0),
+    "eta_cutoff": ("eta sampling", 0),
+    "no_repeat_ngram_size": ("bans on repeated n-grams", 0),
+    "encoder_no_repeat_ngram_size": ("bans on repeated n-grams", 0),
+    "encoder_repetition_penalty": ("a penalty on tokens outside the prompt", 1),
+    "exponential_decay_length_penalty": ("length penalties", []),
+    "bad_words_ids": ("banned words", []),
+    "force_words_ids": ("forced words", []),
+    "constraints": ("forced words", []),
+    "forced_bos_token_id": ("forced tokens", None),
+    "forced_eos_token_id": ("forced tokens", None),
+    "forced_decoder_ids": ("forced tokens", []),
+    "suppress_tokens": ("suppressed tokens", []),
+    "begin_suppress_tokens": ("suppressed tokens", []),
+    "sequence_bias": ("sequence biases", []),
+    "min_length": ("a default minimum length", 0),
+    "min_new_tokens": ("a default minimum length", 0),
+    "stop_strings": ("default stop strings", []),
+    "presence_penalty": ("a default presence penalty", 0),
+    "frequency_penalty": ("a default frequency penalty", 0),
+    "token_healing": ("token healing", False),
+    "watermarking_config": ("watermarking", {}),
+}
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, float]:
+    """By SamplingParams' names. Only an explicit `do_sample: false` makes greedy decoding the default."""
+    config = _configs(folder)[-1]
+    for name, (feature, off) in _UNSUPPORTED.items():
+        config.require(name, f"{feature}; serve a copy of the folder without that key", off)
+    defaults = {}
+    for name, (lowest, highest) in _SAMPLING.items():
+        if (value := config.get(name)) is None:
+            continue
+        whole = name == "top_k"
+        if type(value) not in (int, float) or not lowest <= value <= highest or (whole and value % 1):
+            raise config.invalid(name, f"a {'whole ' * whole}number from {lowest} to {highest:,}")
+        defaults[name] = int(value) if whole else float(value)
+    if config.get("do_sample") is not None and not config.flag("do_sample"):
+        defaults["temperature"] = 0.0
+    return defaults
+
+
+def read_end_tokens(folder: Path, vocab: int) -> tuple[int, ...]:
+    """Every file's end tokens: fine-tunes often name the one that ends a turn in only one of them."""
+    tokens = []
+    for config in _configs(folder):
+        named = config.get("eos_token_id", [])
+        for token in named if isinstance(named, list) else [named]:
+            if type(token) is not int or not 0 <= token < vocab:
+                raise config.invalid("eos_token_id", f"a token id from 0 to {vocab - 1:,}, or a list of them")
+            tokens.append(token)
+    if text := special_tokens(folder).get("eos_token"):
+        added = read_json(folder / "tokenizer.json", optional=True).get("added_tokens") or []
+        tokens += [token["id"] for token in added if token["content"] == text and token["id"] < vocab]
+    return tuple(dict.fromkeys(tokens))
+
+
+def _configs(folder: Path) -> list[Settings]:
+    """config.json, then the generation config if there is one. Older models keep everything in the first."""
+    paths = [folder / "config.json", folder / "generation_config.json"]
+    return [Settings(path, read_json(path)) for path in paths if path.exists()]

@@ -1,0 +1,14 @@
+"""Llama 2 and 3, SmolLM2, and the many models that share their config."""
+
+from dataclasses import replace
+
+from engine.models.family import decoder_spec, refuse_sliding_window
+from engine.models.settings import Settings
+from engine.models.spec import Spec
+
+
+def read(config: Settings) -> Spec:
+    config = config.with_defaults(vocab_size=32_000, intermediate_size=11_008, max_position_embeddings=2048)
+    refuse_sliding_window(config)
+    biased = config.flag("attention_bias")
+    return replace(decoder_spec(config), qkv_bias=biased, output_bias=biased, mlp_bias=config.flag("mlp_bias"))

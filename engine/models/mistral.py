@@ -1,0 +1,17 @@
+"""Mistral without a sliding window: 7B from v0.2 on, Nemo and Small."""
+
+from engine.models.family import decoder_spec, refuse_sliding_window
+from engine.models.settings import Settings
+from engine.models.spec import Spec
+
+
+def read(config: Settings) -> Spec:
+    config = config.with_defaults(
+        vocab_size=32_000,
+        intermediate_size=14_336,
+        num_key_value_heads=8,
+        max_position_embeddings=131_072,
+        sliding_window=4096,
+    )
+    refuse_sliding_window(config)
+    return decoder_spec(config)

@@ -1,0 +1,24 @@
+"""Qwen2 and Qwen2.5: a bias on the queries, keys and values."""
+
+from dataclasses import replace
+
+from engine.models.family import decoder_spec, refuse_sliding_window
+from engine.models.settings import Settings
+from engine.models.spec import Spec
+
+
+def read(config: Settings) -> Spec:
+    config = config.with_defaults(
+        vocab_size=151_936,
+        intermediate_size=22_016,
+        num_key_value_heads=32,
+        max_position_embeddings=32_768,
+        sliding_window=4096,
+        max_window_layers=28,
+    )
+    spec = decoder_spec(config)
+    # Published configs give a window and leave it switched off. Switched on, it spares the first layers.
+    spared = config.get("max_window_layers")
+    if config.flag("use_sliding_window") and not (isinstance(spared, int) and spared >= spec.layers):
+        refuse_sliding_window(config)
+    return replace(spec, qkv_bias=True)

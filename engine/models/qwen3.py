@@ -1,0 +1,13 @@
+"""Qwen3's dense models: Qwen2 with a norm on each query and key head, and usually no bias."""
+
+from dataclasses import replace
+
+from engine.models import qwen2
+from engine.models.settings import Settings
+from engine.models.spec import Spec
+
+
+def read(config: Settings) -> Spec:
+    biased = config.flag("attention_bias")
+    spec = qwen2.read(config.with_defaults(head_dim=128))
+    return replace(spec, head_norms=True, qkv_bias=biased, output_bias=biased)

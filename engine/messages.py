@@ -55,6 +55,9 @@ class Results:
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by request, for those that asked
     finishes: list[Finish] = field(default_factory=list)
 
+    def __bool__(self) -> bool:
+        return bool(self.requests or self.finishes or self.starts or self.prompt_logprobs)
+
 
 @dataclass(frozen=True)
 class Stats:

@@ -62,7 +62,7 @@ class Device(Protocol):
     def run(self, program: Program) -> None:
         """Queue a program on the compute stream, without a graph."""
 
-    def capture(self, programs: Sequence[Program]) -> list[Graph]:
+    def capture(self, programs: Sequence[Program]) -> Sequence[Graph]:
         """Record all the graphs of this device's life. A program may be run for real first. It may wait."""
 
     def synchronize(self) -> None:

@@ -1,0 +1,85 @@
+"""Kernels without arithmetic. They keep the rows' positions, pick tokens at random, and charge a card's time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine import layout
+from engine.devices.profiles import Profile
+from engine.kernels.interface import Batch, RowTable, Samples
+
+Effect = Callable[[], float]  # does a kernel's bookkeeping, and returns its seconds
+
+
+class SimulatedKernels:
+    """A call appends its effect to `effects`. A token depends on its seed, its position and its mask alone."""
+
+    name = "simulated"
+
+    def __init__(self, profile: Profile) -> None:
+        self.effects: list[Effect] = []
+        self._profile = profile
+        self._entries: list[list[int]] = []
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def _arithmetic(self, *args: Any, **kwargs: Any) -> None:
+        """Its time is part of the forward's, which `prepare` charges."""
+
+    gather = rms_norm = linear = silu_mul = rotate_and_store = attend = _arithmetic
+
+    def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
+        words, cells = inputs.numpy(), rows.cells.numpy().reshape(-1)
+
+        def effect() -> float:
+            entries, tokens, clears, writes = words[: layout.HEADER].tolist()
+            end = layout.HEADER + entries * layout.ENTRY
+            self._entries = words[layout.HEADER : end].reshape(-1, layout.ENTRY).tolist()
+            if writes:
+                pairs = words[end + tokens + clears :][: 2 * writes]
+                cells[pairs[0::2]] = pairs[1::2]
+            return self._profile.forward_seconds(entries, tokens) if entries else 0
+
+        self.effects.append(effect)
+
+    def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
+        vocab, width = logits.shape[1], rows.cells.shape[1]
+        cells, mask_lines = memoryview(rows.cells.numpy().reshape(-1)), masks.numpy()
+        tokens, logprobs = memoryview(out.tokens.numpy()), out.logprobs.numpy()
+        uniform = np.float32(-np.log(vocab)).view(np.int32)
+        # Tokenizers keep their special tokens and bare bytes at the two ends of the vocabulary.
+        lowest, span = vocab // 64, vocab // 2
+
+        def effect() -> float:
+            for entry, (row, start, count, _, token, mask) in enumerate(self._entries):
+                at = row * width
+                if token == layout.NOTHING:
+                    continue
+                if token == layout.SAMPLE:
+                    position = (cells[at + layout.LENGTH] if start == layout.FROM_ROW else start) + count
+                    cells[at + layout.LENGTH] = position
+                    draw = hash((cells[at + layout.SEED_LOW], position)) >> 8
+                    token = lowest + draw % span if mask == layout.NO_MASK else _allowed(mask_lines[mask], draw, vocab)
+                tokens[entry] = token
+                if cells[at + layout.LOGPROBS] >= 0:
+                    logprobs[entry, :, 0] = (token + np.arange(-1, layout.MAX_LOGPROBS).clip(0)) % vocab
+                    logprobs[entry, :, 1] = uniform
+            return self._profile.sampling_seconds(len(self._entries)) if self._entries else 0
+
+        self.effects.append(effect)
+
+
+def _allowed(mask: np.ndarray, draw: int, vocab: int) -> int:
+    (words,) = mask.astype(bool).nonzero()
+    word = int(words[draw % len(words)])
+    bits = int(mask[word]) & 0xFFFFFFFF
+    first = (draw >> 24) % 32
+    later = bits >> first << first or bits
+    return min(word * 32 + (later & -later).bit_length() - 1, vocab - 1)

@@ -1,0 +1,30 @@
+"""The shapes that steps are padded to. Each costs a capture at start-up, so there are few."""
+
+from typing import NamedTuple
+
+from engine.scheduler.scheduler import Limits
+
+
+class Bucket(NamedTuple):
+    entries: int
+    tokens: int
+    decode_only: bool
+
+
+_DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192)
+_MIXED_SIZES = (64, 128)
+_LARGE_SIZES = tuple(size << doublings for doublings in range(16) for size in (256, 384))
+
+
+def decode_buckets(limits: Limits, pads: bool) -> list[Bucket]:
+    """Rising. Their sizes are the sampler's too."""
+    return [Bucket(size, size, True) for size in _sizes(_DECODE_SIZES, limits.rows, pads)]
+
+
+def mixed_buckets(limits: Limits, pads: bool) -> list[Bucket]:
+    """Rising. Each size is also a decode size or above them all, so a step's sampler never outgrows its forward."""
+    return [Bucket(min(size, limits.rows), size, False) for size in _sizes(_MIXED_SIZES, limits.step_tokens, pads)]
+
+
+def _sizes(small: tuple[int, ...], most: int, pads: bool) -> list[int]:
+    return [size for size in small + _LARGE_SIZES if pads and size < most] + [most]

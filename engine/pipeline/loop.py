@@ -1,0 +1,176 @@
+"""The tick: launch the next step, commit the last one, and finalize the next if its sampler was held back."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+from engine.constraints.workshop import Workshop
+from engine.messages import EngineInfo, Finish, Results, Stats
+from engine.pipeline.packing import Packer
+from engine.pipeline.phases import Phases
+from engine.pipeline.programs import Launch, Launches, Programs
+from engine.pipeline.slot import Slot
+from engine.pipeline.timeline import Marks, Timeline
+from engine.request import Request, resolve
+from engine.scheduler.job import Job
+from engine.scheduler.plan import Plan
+from engine.scheduler.scheduler import Scheduler
+
+_GRAMMAR_WAIT = 0.002  # how long a tick with nothing else to do waits for a grammar
+
+
+@dataclass(slots=True)
+class Step:
+    plan: Plan
+    slot: Slot
+    marks: Marks
+    sample: Launch
+
+
+class Loop:
+    """Whoever drives it adds and aborts requests between ticks, and ticks while it has work."""
+
+    def __init__(
+        self,
+        info: EngineInfo,
+        programs: Programs,
+        launches: Launches,
+        scheduler: Scheduler,
+        workshop: Workshop,
+        depth: int,
+    ) -> None:
+        self.info, self.programs, self.scheduler = info, programs, scheduler
+        self.phases = Phases()
+        self.timeline = Timeline(programs.device, self.phases)
+        self._launches, self._workshop, self._depth = launches, workshop, depth
+        self._compute, self._transfer = programs.device.compute, programs.device.transfer
+        self._packer = Packer(programs.limits, info.vocab)
+        self.free_slots = list(programs.slots)
+        self._samplers = dict(zip(programs.slots, launches.sample, strict=True))
+        self._in_flight: Step | None = None
+        self._steps = 0
+
+    @property
+    def has_work(self) -> bool:
+        return self.scheduler.has_work or bool(self._workshop.jobs)
+
+    def add(self, request: Request) -> None:
+        """Raises RequestError if the request is invalid. A bad grammar is found later, and ends in a Finish."""
+        now = self.phases.enter("receive")
+        job = Job(resolve(request, self.info), self.info.end_tokens, now)
+        if self._workshop.equip(job):
+            self._enqueue(job)
+
+    def abort(self, request: int) -> None:
+        """Unknown and finished requests are ignored."""
+        self._workshop.jobs.pop(request, None)
+        self.scheduler.abort(request)
+        if not self.scheduler.has_work:
+            self.timeline.rest()
+
+    def tick(self) -> Results | None:
+        results = Results()
+        if self._workshop.jobs:
+            self._take_compiled(results)
+        ahead = self._launch()  # the device has work before the host does any
+        if self._in_flight:
+            self._commit(self._in_flight, results)
+        if ahead and ahead.plan.masked:
+            self._finalize(ahead, results)
+        if ahead and self._depth == 1:
+            self._commit(ahead, results)
+        else:
+            self._in_flight = ahead
+        if self.scheduler.has_work:
+            self.phases.enter("send")
+        else:
+            self.phases.enter("idle")
+            self.timeline.rest()
+        return results or None
+
+    def stats(self) -> Stats:
+        scheduler = self.scheduler
+        return Stats(
+            device_seconds=self.timeline.totals(),
+            bubble_seconds=dict(self.timeline.bubbles),
+            host_seconds=self.phases.totals(),
+            steps=self._steps,
+            eager_steps=self._steps if self._launches.eager else 0,
+            zombie_rows=scheduler.zombie_rows,
+            preemptions=scheduler.preemptions,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self._workshop.jobs),
+            kv_pages=scheduler.pages.counts(),
+        )
+
+    def close(self) -> None:
+        self._workshop.close()
+        self.programs.device.close()
+
+    def _enqueue(self, job: Job) -> None:
+        self.timeline.wake()
+        self.scheduler.add(job)
+
+    def _take_compiled(self, results: Results) -> None:
+        for job, error in self._workshop.collect(0 if self.scheduler.has_work else _GRAMMAR_WAIT):
+            if error is None:
+                self._enqueue(job)
+            else:
+                results.finishes.append(Finish(job.id, "error", error))
+
+    def _launch(self) -> Step | None:
+        plan = self.scheduler.plan(self.phases.enter("plan"))
+        if not plan:
+            return None
+        slot, marks, entries = self.free_slots.pop(0), self.timeline.next_marks(), plan.entries
+        words = self._packer.pack(plan, slot.host_inputs)
+        forward = self._launches.decode[entries] if plan.tokens == entries else self._launches.mixed[plan.tokens]
+        self.phases.enter("launch")
+        # On the compute stream, so that the shared inputs and the row table change only after the step in flight.
+        self._compute.copy(self.programs.inputs[:words], slot.pinned_inputs[:words])
+        marks.began_at = perf_counter()
+        self._compute.record(marks.began)
+        forward()
+        self._compute.record(marks.forwarded)
+        step = Step(plan, slot, marks, self._samplers[slot][entries])
+        if not plan.masked:
+            self._sample(step)
+        return step
+
+    def _finalize(self, step: Step, results: Results) -> None:
+        """Every earlier step is committed, so each constraint has seen all of its tokens."""
+        self.phases.enter("masks")
+        slot, lines = step.slot, len(step.plan.masked)
+        for mask, (_, row) in zip(slot.host_masks, step.plan.masked, strict=False):
+            assert row.job.constraint
+            if not row.zombie and (error := row.job.constraint.fill(mask)):
+                self.scheduler.finish(row.job, "error", results, error)
+            if row.zombie:
+                mask.fill(-1)
+        self._transfer.copy(slot.masks[:lines], slot.pinned_masks[:lines])
+        self._transfer.record(slot.masks_landed)
+        self._compute.wait(slot.masks_landed)
+        step.marks.resumed_at = perf_counter()
+        self._compute.record(step.marks.resumed)
+        self._sample(step)
+
+    def _sample(self, step: Step) -> None:
+        slot = step.slot
+        step.sample()
+        self._compute.record(step.marks.sampled)
+        # Only now: a wait queued before that record would bind to the event's previous one.
+        self._transfer.wait(step.marks.sampled)
+        self._transfer.copy(slot.pinned_samples.tokens, slot.samples.tokens)
+        if step.plan.reports_logprobs:
+            self._transfer.copy(slot.pinned_samples.logprobs, slot.samples.logprobs)
+        self._transfer.record(slot.results_landed)
+
+    def _commit(self, step: Step, results: Results) -> None:
+        plan, slot = step.plan, step.slot
+        self.phases.enter("wait")
+        # Even if nothing was sampled: the upload may be reading the pinned inputs until then.
+        slot.results_landed.synchronize()
+        self.phases.enter("commit")
+        self.scheduler.commit(plan, slot.host_tokens[: plan.entries].tolist(), slot.logprobs, results)
+        self.timeline.record(step.marks, plan.entries, plan.tokens)
+        self.free_slots.append(slot)
+        self._steps += 1

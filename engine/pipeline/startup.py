@@ -1,0 +1,135 @@
+"""From a config to a loop that is ready: load, warm up, size the KV cache, capture, check."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import torch
+
+from engine import layout
+from engine.config import EngineConfig
+from engine.constraints.workshop import Workshop
+from engine.devices.choice import open_device
+from engine.devices.interface import Device
+from engine.errors import DegasError
+from engine.layout import PAGE_TOKENS, pages_for
+from engine.messages import EngineInfo
+from engine.models.checkpoint import Checkpoint, open_checkpoint
+from engine.models.decoder import Decoder
+from engine.models.spec import Spec
+from engine.models.weights import no_weights
+from engine.pipeline.loop import Loop
+from engine.pipeline.programs import Launches, Programs
+from engine.pipeline.rehearsal import check_graphs, rehearse
+from engine.scheduler.scheduler import Limits, Scheduler
+
+if TYPE_CHECKING:
+    from engine.constraints.grammar import GrammarCompiler
+
+Progress = Callable[[str], None]
+
+
+def start(
+    config: EngineConfig,
+    progress: Progress = lambda text: None,
+    *,
+    checkpoint: Checkpoint | None = None,
+    device: Device | None = None,
+) -> Loop:
+    """`checkpoint` and `device` stand in for the ones that the config names. The loop owns the device."""
+    device = device or open_device(config)
+    try:
+        checkpoint = checkpoint or open_checkpoint(config.model, weights=device.kind != "simulated", progress=progress)
+        return _start(config, checkpoint, device, progress)
+    except BaseException:
+        device.close()
+        raise
+
+
+def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progress: Progress) -> Loop:
+    spec = checkpoint.spec
+    limits = _limits(config, spec, device)
+    dtype = config.dtype if config.dtype != "auto" else "float16" if spec.dtype == "float16" else "bfloat16"
+    if device.kind == "cuda" and config.kernels != "reference":
+        from engine.kernels.selfcheck import check_kernels
+
+        progress("checking the kernels against their references")
+        check_kernels(device, spec, getattr(torch, dtype))
+
+    progress(f"loading the model in {dtype} on {device.name}")
+    weights = no_weights if device.kind == "simulated" else checkpoint.weights
+    sizes = {"max_len": limits.context, "max_tokens": limits.step_tokens, "max_entries": limits.rows}
+    model = Decoder(spec, weights, device, getattr(torch, dtype), **sizes)
+    programs = Programs(device, model, limits)
+
+    progress("warming up")
+    programs.warm_up()
+    pages = _cache_pages(config, device, model.page_bytes)
+    context = min(limits.context, pages * PAGE_TOKENS)
+    if context < spec.context and not config.max_model_len:
+        progress(f"the context is cut from {spec.context:,} to {context:,} tokens, which is all the KV cache holds")
+    programs.cache = model.new_cache(pages)
+
+    graphs = device.can_capture and not config.enforce_eager
+    if graphs:
+        progress("capturing graphs")
+    launches = programs.launches(graphs)
+    info = EngineInfo(
+        device=device.kind,
+        device_name=device.name,
+        kernels=device.kernels.name,
+        dtype=dtype,
+        vocab=spec.vocab,
+        max_model_len=context,
+        max_num_seqs=limits.rows,
+        kv_cache_tokens=pages * PAGE_TOKENS,
+        end_tokens=checkpoint.end_tokens,
+        sampling_defaults=checkpoint.sampling_defaults,
+    )
+
+    def new_loop(launches: Launches, compiler: "GrammarCompiler | None" = None) -> Loop:
+        scheduler = Scheduler(limits, pages, config.enable_prefix_caching)
+        return Loop(info, programs, launches, scheduler, Workshop(spec.vocab, compiler), config.pipeline_depth)
+
+    if device.kind == "cuda" and graphs:
+        progress("checking the graphs against eager")
+        check_graphs(new_loop(launches), new_loop(programs.launches(graphs=False)))
+    elif device.kind in ("cuda", "cpu"):
+        rehearse(new_loop(launches))
+    return new_loop(launches, _grammar_compiler(checkpoint))
+
+
+def _limits(config: EngineConfig, spec: Spec, device: Device) -> Limits:
+    rows, step_tokens = (64, 512) if device.kind == "cpu" else (256, 2048)
+    rows = config.max_num_seqs or min(rows, config.max_num_batched_tokens or rows)
+    step_tokens = config.max_num_batched_tokens or max(step_tokens, rows)
+    context = config.max_model_len or min(spec.context, pages_for(config.kv_cache_tokens or spec.context) * PAGE_TOKENS)
+    if not 2 <= context <= spec.context:
+        raise DegasError(f"max_model_len is {context:,} but must be from 2 to the model's context, {spec.context:,}")
+    if rows > (most := (2**31 - 1) // layout.row_width(context, spec.vocab)):
+        raise DegasError(f"max_num_seqs is {rows:,} but may be at most {most:,} with this vocabulary")
+    return Limits(rows, step_tokens, context)
+
+
+def _cache_pages(config: EngineConfig, device: Device, page_bytes: int) -> int:
+    if config.kv_cache_tokens:
+        pages, remedy = pages_for(config.kv_cache_tokens), "raise kv_cache_tokens"
+    else:
+        pages, remedy = max(device.cache_bytes(), 0) // page_bytes, "free some memory"
+    if not pages:
+        raise DegasError(f"the model leaves no memory on {device.name} for a KV cache; take a smaller model or dtype")
+    if config.max_model_len and config.max_model_len > pages * PAGE_TOKENS:
+        raise DegasError(
+            f"max_model_len is {config.max_model_len:,} but the KV cache holds {pages * PAGE_TOKENS:,} tokens; "
+            f"lower it, or {remedy}"
+        )
+    return pages
+
+
+def _grammar_compiler(checkpoint: Checkpoint) -> "GrammarCompiler | None":
+    """Built now, since reading the tokenizer holds the GIL. Benchmarks may run where llguidance is missing."""
+    if not checkpoint.folder or not find_spec("llguidance"):
+        return None
+    from engine.constraints.grammar import GrammarCompiler
+
+    return GrammarCompiler(checkpoint.folder / "tokenizer.json", checkpoint.spec.vocab, checkpoint.end_tokens)

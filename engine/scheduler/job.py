@@ -1,0 +1,63 @@
+"""A request's progress, and the row that it runs in."""
+
+from dataclasses import dataclass, field
+
+from engine.constraints.interface import Constraint
+from engine.request import Request
+
+
+class Job:
+    """All that is committed about a request. It outlives a row, so preemption loses nothing."""
+
+    __slots__ = (
+        "arrived",
+        "constraint",
+        "id",
+        "keys",
+        "limit",
+        "reports_logprobs",
+        "request",
+        "row",
+        "scored",
+        "started",
+        "stop_tokens",
+        "tokens",
+    )
+
+    def __init__(self, request: Request, end_tokens: tuple[int, ...], arrived: float) -> None:
+        params = request.params
+        assert params.max_tokens is not None, "the request has not been resolved"
+        self.id, self.request, self.arrived = request.id, request, arrived
+        self.tokens = list(request.prompt)  # then each committed token
+        self.limit = len(self.tokens) + params.max_tokens
+        self.stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_tokens)
+        self.reports_logprobs = params.logprobs is not None
+        self.scored = 1 if params.prompt_logprobs else len(self.tokens)  # the next prompt token to score
+        self.constraint: Constraint | None = None
+        self.keys: list[bytes] = []  # of its full pages, as far as they have been needed
+        self.started = False
+        self.row: Row | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """One stay of a job on the device: a row of the row table, its pages, and what is in flight."""
+
+    index: int
+    job: Job
+    pages: list[int]
+    launched: int  # positions whose KV is written, or will be by a step in flight
+    known: int  # tokens that the job had on admission; they are prefilled, and later ones decoded
+    published: int  # leading pages that the prefix cache has been offered
+    admitted: float
+    cached_tokens: int = field(init=False)
+    last_step: int = -1  # the latest step that refers to it
+    zombie: bool = False
+
+    def __post_init__(self) -> None:
+        self.cached_tokens = self.launched
+
+    @property
+    def ending(self) -> bool:
+        """Its last token is in flight."""
+        return self.launched + 1 >= self.job.limit

@@ -1,0 +1,82 @@
+"""The pool of KV pages, which is also the prefix cache."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+from engine.layout import PAGE_TOKENS
+
+
+def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: str, pages: int) -> None:
+    """Grow `keys` to cover `pages` pages. A key stands for the salt and all tokens up to its page's end."""
+    key = keys[-1] if keys else hashlib.sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
+    for start in range(len(keys) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
+        key = hashlib.sha256(b"page" + key + array("i", tokens[start : start + PAGE_TOKENS])).digest()
+        keys.append(key)
+
+
+class PagePool:
+    """A page is held by rows, cached (held by none, but still found by its key), or free."""
+
+    def __init__(self, pages: int) -> None:
+        self._holders = [0] * pages
+        self._free = list(reversed(range(pages)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    def counts(self) -> dict[str, int]:
+        return {"held": len(self._holders) - self.available, "cached": len(self._cached), "free": len(self._free)}
+
+    def take(self) -> int:
+        if self._free:
+            page = self._free.pop()
+        else:
+            page, _ = self._cached.popitem(last=False)
+            del self._by_key[self._keys.pop(page)]
+        self._holders[page] = 1
+        return page
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The pages of the longest run of `keys` that is known."""
+        pages = []
+        for key in keys:
+            if (page := self._by_key.get(key)) is None:
+                break
+            pages.append(page)
+        return pages
+
+    def unheld(self, pages: Iterable[int]) -> int:
+        """How many of `pages` count as available until they are shared."""
+        return sum(page in self._cached for page in pages)
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._holders[page] += 1
+            self._cached.pop(page, None)
+
+    def publish(self, page: int, key: bytes) -> None:
+        """Offer a full page, written by steps that are committed. Of two with one key, the first stays."""
+        if key not in self._by_key:
+            self._by_key[key] = page
+            self._keys[page] = key
+
+    def release(self, pages: Sequence[int]) -> None:
+        # A prefix is no use without its beginning, so its end is evicted first.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page]:
+                continue
+            if page in self._keys:
+                self._cached[page] = None
+            else:
+                self._free.append(page)
+
+    def gain(self, released: Iterable[int]) -> int:
+        """How many pages would become available if each of `released` lost a holder."""
+        return sum(self._holders[page] == times for page, times in Counter(released).items())

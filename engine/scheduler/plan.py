@@ -1,0 +1,31 @@
+"""One step, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from engine.scheduler.job import Row
+
+
+class Chunk(NamedTuple):
+    row: Row
+    start: int
+    size: int
+    action: int  # layout.SAMPLE, layout.NOTHING, or the next prompt token, to be scored
+
+
+@dataclass(slots=True)
+class Plan:
+    """The step's entries are `decodes`, then `chunks`."""
+
+    step: int
+    decodes: list[Row] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    tokens: int = 0
+    admitted: list[Row] = field(default_factory=list)  # their settings and page tables go up with this step
+    grown: list[Row] = field(default_factory=list)  # their last page is new
+    masked: list[tuple[int, Row]] = field(default_factory=list)  # (entry, row), in the order of the masks
+    reports_logprobs: bool = False
+
+    @property
+    def entries(self) -> int:
+        return len(self.decodes) + len(self.chunks)

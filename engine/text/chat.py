@@ -1,0 +1,110 @@
+"""From a conversation to a prompt, with the grammar and the parser that its replies need."""
+
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from engine.errors import RequestError
+from engine.request import Grammar
+from engine.text.conversation import read_messages
+from engine.text.lark import reply_grammar
+from engine.text.reply import THINK_CLOSE, THINK_OPEN, ReplyFormat, Thinking
+from engine.text.template import ChatTemplate, Json
+from engine.text.tokenizer import Tokenizer
+from engine.text.tools import chosen_tools, fit_to_template, read_tools
+
+_RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+_DEEPEST = 100
+
+
+@dataclass(frozen=True)
+class ChatPrompt:
+    tokens: list[int]
+    grammar: Grammar | None  # for SamplingParams, in place of the one given; it has not been compiled yet
+    format: ReplyFormat  # `format.parser()` makes the parser for one reply
+    continues: Sequence[int]  # for the Transcript
+
+
+def prepare_chat(
+    tokenizer: Tokenizer,
+    messages: Sequence[Mapping[str, Any]],
+    *,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    tool_choice: str | Mapping[str, Any] | None = None,
+    parallel_tool_calls: bool = True,
+    grammar: Grammar | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    add_generation_prompt: bool = True,
+    continue_final_message: bool = False,
+) -> ChatPrompt:
+    """Takes OpenAI's shapes as plain dicts and lists, and checks them. Raises RequestError. Thread-safe.
+
+    `grammar` is the format wanted of the content. `continue_final_message` overrides `add_generation_prompt`.
+    Whatever the caller wrote stays text: only the template's own special tokens become control tokens.
+    """
+    template, variables = tokenizer.template, dict(chat_template_kwargs or {})
+    for name in _RESERVED:
+        if name in variables:
+            raise RequestError(f"{name} is a field of the request, not of chat_template_kwargs", "chat_template_kwargs")
+    conversation, offered = read_messages(messages), read_tools(tools)
+    functions, choice = chosen_tools(offered, tool_choice)
+    _check_plain([conversation, offered, variables])
+    conversation, shown, style = fit_to_template(template, conversation, offered if functions else [])
+
+    conversation, shown, variables = _escaped([conversation, shown, variables], tokenizer.escape)
+    if continue_final_message:
+        text = _render_unfinished(template, conversation, shown, variables)
+    else:
+        text = template.render(conversation, shown, variables | {"add_generation_prompt": add_generation_prompt})
+    tokens = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
+
+    begun = conversation[-1]["content"] if continue_final_message else None
+    format = ReplyFormat(
+        thinking=_thinking(template.source(bool(shown)), text, begun),
+        style=style,
+        functions=frozenset(function["name"] for function in functions),
+        constrained=choice in ("required", "named"),
+        parallel=parallel_tool_calls and choice != "named",
+    )
+    grammar = reply_grammar(format, functions, grammar, tokenizer.added_tokens)
+    return ChatPrompt(tokens, grammar, format, tokens if begun else ())
+
+
+def _render_unfinished(template: ChatTemplate, messages: list[Json], tools: list[Json], variables: Json) -> str:
+    """The prompt up to the end of the last message's text, without whatever closes its turn."""
+    *earlier, last = messages
+    end = str(secrets.randbits(96))
+    text = template.render([*earlier, last | {"content": f"{last['content']}{end} "}], tools, variables)
+    before, found, after = text.rpartition(end)
+    if not found:
+        raise RequestError("the chat template drops the last message's text", "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()  # the template trims its messages
+
+
+def _thinking(source: str, prompt: str, begun: str | None) -> Thinking:
+    if THINK_OPEN not in source and THINK_CLOSE not in source:
+        return "never"
+    if begun:
+        return "begun" if begun.rfind(THINK_OPEN) > begun.rfind(THINK_CLOSE) else "never"
+    end = prompt.rstrip()
+    return "begun" if end.endswith(THINK_OPEN) else "never" if end.endswith(THINK_CLOSE) else "optional"
+
+
+def _check_plain(value: Any, depth: int = 0) -> None:
+    """A template gets only JSON's types: the sandbox cannot know which methods of other objects are safe."""
+    if depth > _DEEPEST:
+        raise RequestError(f"the messages or tools are nested more than {_DEEPEST} levels deep; flatten them")
+    if isinstance(value, dict | list | tuple):
+        for each in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_plain(each, depth + 1)
+    elif value is not None and not isinstance(value, str | int | float):
+        raise RequestError(f"the messages or tools hold a {type(value).__name__}, but may hold only JSON's types")
+
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return escape(value)
+    if isinstance(value, dict):
+        return {_escaped(key, escape): _escaped(each, escape) for key, each in value.items()}
+    return [_escaped(each, escape) for each in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,109 @@
+"""Messages as OpenAI's clients send them, turned into the one shape that chat templates expect."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from engine.errors import RequestError
+from engine.text.template import Json
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: its key
+_REASONING = ("reasoning_content", "reasoning", "thinking")
+
+
+def read_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
+    """New messages in which content is always a string, and no other key is null or empty."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise RequestError("messages must be a list of at least one message", "messages")
+    result = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    names: dict[str, str] = {}
+    for message in result:
+        names.update({call["id"]: call["function"]["name"] for call in message.get("tool_calls", ()) if "id" in call})
+        if message["role"] == "tool" and message.get("tool_call_id") in names:
+            message.setdefault("name", names[message["tool_call_id"]])
+    return result
+
+
+def _message(message: Any, where: str) -> Json:
+    if not isinstance(message, Mapping):
+        raise _invalid(where, "must be an object with a role and content")
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise _invalid(f"{where}.role", f"is {role!r} but must be one of {', '.join(_ROLES)}")
+    content = message.get("content")
+    result: Json = {
+        "role": _ROLES[role],
+        "content": _text(message.get("refusal") if content is None else content, f"{where}.content"),
+    }
+    for key in ("name", "tool_call_id"):
+        if message.get(key):
+            result[key] = _string(message[key], f"{where}.{key}")
+    if role != "assistant":
+        return result
+    if reasoning := next((message[key] for key in _REASONING if message.get(key)), None):
+        result["reasoning_content"] = result["thinking"] = _string(reasoning, f"{where}.reasoning_content")
+    older = message.get("function_call")
+    if calls := message.get("tool_calls") or (older and [{"function": older}]):
+        if not isinstance(calls, list | tuple):
+            raise _invalid(f"{where}.tool_calls", "must be a list")
+        result["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
+    return result
+
+
+def _text(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list | tuple):
+        raise _invalid(where, "must be a string, a list of parts, or null")
+    return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+
+
+def _part(part: Any, where: str) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, Mapping):
+        raise _invalid(where, 'must be an object such as {"type": "text", "text": "..."}')
+    kind = part.get("type") or "text"
+    if not isinstance(kind, str) or kind not in _TEXT_PARTS:
+        raise _invalid(where, f"has type {kind!r}, but this model takes only text")
+    return _string(part.get(_TEXT_PARTS[kind]), f"{where}.{_TEXT_PARTS[kind]}")
+
+
+def _call(call: Any, where: str) -> Json:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise _invalid(where, "must be an object with a function")
+    name = _string(function.get("name"), f"{where}.function.name")
+    result: Json = {"type": "function", "function": {"name": name, "arguments": _arguments(function.get("arguments"))}}
+    if call.get("id"):
+        result["id"] = _string(call["id"], f"{where}.id")
+    return result
+
+
+def _arguments(arguments: Any) -> Any:
+    """Templates want an object. A call that was cut short by a token limit stays the text that it is."""
+    if not arguments or not isinstance(arguments, str):
+        return arguments or {}
+    try:
+        parsed = json.loads(arguments)
+    except (ValueError, RecursionError):
+        return arguments
+    return parsed if isinstance(parsed, dict) else arguments
+
+
+def _string(value: Any, where: str) -> str:
+    if not isinstance(value, str):
+        raise _invalid(where, "must be a string")
+    return value
+
+
+def _invalid(where: str, complaint: str) -> RequestError:
+    return RequestError(f"{where} {complaint}", "messages")

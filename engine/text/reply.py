@@ -1,0 +1,271 @@
+"""Sorting a chat reply's text into content, thinking and tool calls, the same however the text is split."""
+
+import json
+import re
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from engine.text.detokenizer import unfinished
+
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+
+# tagged: <tool_call>{"name": ..., "arguments": ...}</tool_call>, as Qwen and Hermes write it.
+# bare: a reply that is just {"name": ..., "parameters": ...}, as Llama 3 writes it.
+CallStyle = Literal["tagged", "bare"]
+Thinking = Literal["never", "optional", "begun"]  # begun: the prompt holds the opening tag
+Kind = Literal["content", "reasoning", "call", "arguments"]
+
+_SPACE = " \t\r\n"
+_OUTSIDE_STRINGS = re.compile(r'[{}\[\]"<]')
+_INSIDE_STRING = re.compile(r'["\\]')
+
+T = TypeVar("T")
+_Reading = Generator[None, None, T]  # yields when it needs more text
+
+
+class Delta(NamedTuple):
+    """A piece of a reply. A `call` holds the function's name, and is followed by pieces of its `arguments`."""
+
+    kind: Kind
+    text: str
+    call: int = 0  # which of the reply's calls, from 0
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # JSON
+
+
+class Message(NamedTuple):
+    content: str
+    reasoning: str
+    tool_calls: list[ToolCall]
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What to look for in the replies to one prompt. Plain data, so it can go to another process."""
+
+    thinking: Thinking = "never"
+    style: CallStyle = "tagged"
+    functions: frozenset[str] = frozenset()  # with none, no call is looked for
+    constrained: bool = False  # a grammar makes sure that the reply is well-formed calls
+    parallel: bool = True
+
+    def parser(self) -> "ReplyParser":
+        return ReplyParser(self)
+
+
+def assemble(deltas: Iterable[Delta]) -> Message:
+    """The whole reply, for a caller who does not stream."""
+    pieces: dict[str, list[str]] = {"content": [], "reasoning": []}
+    calls: list[tuple[str, list[str]]] = []
+    for kind, text, call in deltas:
+        if kind == "call":
+            calls.append((text, []))
+        else:
+            (calls[call][1] if kind == "arguments" else pieces[kind]).append(text)
+    whole = [ToolCall(name, "".join(arguments)) for name, arguments in calls]
+    return Message("".join(pieces["content"]), "".join(pieces["reasoning"]), whole)
+
+
+class ReplyParser:
+    """`feed` it one reply's text, then call `finish`.
+
+    What is sent cannot be taken back. So a call's arguments are streamed only if a grammar constrains them.
+    Any other call is held until it is whole, and becomes content if it is malformed or names no known function.
+    """
+
+    def __init__(self, format: ReplyFormat) -> None:
+        self.calls = 0  # if there are any, a finish reason of `stop` becomes `tool_calls`
+        self.done = False  # the one call allowed is complete: the rest is dropped, and need not be generated
+        self._format = format
+        self._text = ""  # not yet read
+        self._ended = False
+        self._deltas: list[Delta] = []
+        self._reading = self._reply()
+
+    def feed(self, text: str) -> list[Delta]:
+        if not self.done:
+            self._text += text
+            next(self._reading, None)
+        deltas, self._deltas = self._deltas, []
+        return deltas
+
+    def finish(self, text: str = "") -> list[Delta]:
+        """Takes the last text, if there is any, and gives up all that was held back."""
+        self._ended = True
+        return self.feed(text)
+
+    def _reply(self) -> _Reading[None]:
+        format = self._format
+        if format.thinking != "never":
+            yield from self._thoughts()
+        if format.functions:
+            yield from self._tagged_calls() if format.style == "tagged" else self._bare_calls()
+        while not self.done:
+            self._send("content", self._cut(len(self._text)))
+            yield
+
+    def _thoughts(self) -> _Reading[None]:
+        if self._format.thinking == "optional":
+            space = yield from self._skip(_SPACE)
+            if not (yield from self._take(THINK_OPEN)):
+                self._text = space + self._text
+                return
+        yield from self._skip(_SPACE)
+        yield from self._send_until(THINK_CLOSE, "reasoning")
+        yield from self._skip("\n")
+
+    def _tagged_calls(self) -> _Reading[None]:
+        while opening := (yield from self._send_until(CALL_OPEN, "content")):
+            opening += yield from self._skip(_SPACE + "[")  # SmolLM2 puts a list between the tags
+            if not (yield from self._calls(opening, ",]")):
+                continue
+            if self.done:
+                return
+            yield from self._take(CALL_CLOSE)
+            yield from self._skip(_SPACE)
+
+    def _bare_calls(self) -> _Reading[None]:
+        yield from self._calls((yield from self._skip(_SPACE)), ";,")
+
+    def _calls(self, opening: str, separators: str) -> _Reading[bool]:
+        """Read calls in a row. False if one was malformed, which went out as content after its `opening`."""
+        while (yield from self._call(opening)):
+            if not self._format.parallel:
+                self.done = True
+                return True
+            opening = yield from self._skip(_SPACE + separators)
+            if not self._text.startswith("{"):
+                return True
+        return False
+
+    def _call(self, opening: str) -> _Reading[bool]:
+        pieces: list[str] = []
+        nested: list[str] = []  # the pieces of the values inside the call's object
+        streaming, whole = False, False
+        depth, in_string = 0, False
+        while depth or (not pieces and self._text.startswith("{")):
+            while not self._text and not self._ended:
+                yield
+            piece, mark = self._scan(in_string)
+            if not piece and mark == "\\" and not self._ended:
+                yield
+                continue
+            if not piece:
+                break
+            if mark in ("{", "[") and depth == 1:  # keep the key apart from its value
+                self._text, piece = mark + self._text, piece[:-1]
+                pieces.append(piece)
+                if self._format.constrained and not nested and (name := self._name("".join(pieces) + "{}}")):
+                    streaming = True
+                    self._begin(name)
+                piece = self._cut(1)
+            inside = depth > 1
+            in_string ^= mark == '"'
+            depth += (mark in ("{", "[")) - (mark in ("}", "]"))
+            pieces.append(piece)
+            if inside or depth > 1:
+                nested.append(piece)
+                if streaming:
+                    self._send("arguments", piece)
+            whole = not depth
+        if streaming:
+            return True
+        text = "".join(pieces)
+        if whole and (name := self._name(text)):
+            self._begin(name)
+            self._send("arguments", _as_written(_arguments(_parsed(text)), "".join(nested)))
+            return True
+        self._send("content", opening + text)
+        return False
+
+    def _scan(self, in_string: bool) -> tuple[str, str]:
+        """Read through the next character that matters to JSON's nesting. Gives the text and that character.
+
+        It stops short of a `<` outside a string, where a broken call has run into a tag, and of half an escape.
+        """
+        match = (_INSIDE_STRING if in_string else _OUTSIDE_STRINGS).search(self._text)
+        if not match:
+            return self._cut(len(self._text)), ""
+        end = match.end() + (match[0] == "\\")
+        if match[0] == "<" or (end > len(self._text) and not self._ended):
+            end = match.start()
+        return self._cut(end), match[0]
+
+    def _name(self, text: str) -> str | None:
+        """The function that `text` calls, if it is a well-formed call."""
+        call = _parsed(text)
+        if not call or not isinstance(name := call.get("name"), str) or name not in self._format.functions:
+            return None
+        if self._format.style == "bare" and not call.keys() & {"parameters", "arguments"}:
+            return None  # without a tag, an object that merely has a name is an answer
+        return None if _arguments(call) is None else name
+
+    def _begin(self, name: str) -> None:
+        self.calls += 1
+        self._deltas.append(Delta("call", name, self.calls - 1))
+
+    def _send_until(self, tag: str, kind: Kind) -> _Reading[str]:
+        """Gives the tag with the space before it, neither of which is sent; nothing if the reply ends first."""
+        space: list[str] = []
+        while True:
+            start = self._text.find(tag)
+            last = start < 0 and self._ended
+            text = self._cut(start if start >= 0 else len(self._text) if last else unfinished(self._text, tag))
+            words = text if last else text.rstrip(_SPACE)
+            if words or last:
+                self._send(kind, "".join(space) + words)
+                space.clear()
+            space.append(text[len(words) :])
+            if start >= 0 or last:
+                return "".join(space) + self._cut(len(tag))
+            yield
+
+    def _skip(self, characters: str) -> _Reading[str]:
+        """Read as many of these characters as there are."""
+        skipped = []
+        while True:
+            skipped.append(self._cut(len(self._text) - len(self._text.lstrip(characters))))
+            if self._text or self._ended:
+                return "".join(skipped)
+            yield
+
+    def _take(self, tag: str) -> _Reading[bool]:
+        """Read the tag, if it comes next."""
+        while len(self._text) < len(tag) and tag.startswith(self._text) and not self._ended:
+            yield
+        return self._text.startswith(tag) and bool(self._cut(len(tag)))
+
+    def _cut(self, count: int) -> str:
+        text, self._text = self._text[:count], self._text[count:]
+        return text
+
+    def _send(self, kind: Kind, text: str) -> None:
+        if self._deltas and self._deltas[-1].kind == kind:
+            text = self._deltas.pop().text + text
+        if text:
+            self._deltas.append(Delta(kind, text, self.calls - 1 if kind == "arguments" else 0))
+
+
+def _parsed(text: str) -> dict[str, Any] | None:
+    try:
+        value = json.loads(text, parse_constant=int)  # int() refuses NaN and Infinity, as JSON does
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _arguments(call: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Models mix up the two keys, leave out empty arguments, and sometimes put the JSON in a string."""
+    arguments = (call or {}).get("arguments", (call or {}).get("parameters"))
+    if isinstance(arguments, str):
+        return _parsed(arguments)
+    return {} if arguments is None else arguments if isinstance(arguments, dict) else None
+
+
+def _as_written(arguments: dict[str, Any] | None, written: str) -> str:
+    return written if _parsed(written) == arguments else json.dumps(arguments)

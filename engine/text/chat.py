@@ -8,7 +8,6 @@ from typing import Any
 from engine.errors import RequestError
 from engine.request import Grammar
 from engine.text.conversation import read_messages
-from engine.text.lark import reply_grammar
 from engine.text.reply import THINK_CLOSE, THINK_OPEN, ReplyFormat, Thinking
 from engine.text.template import ChatTemplate, Json
 from engine.text.tokenizer import Tokenizer
@@ -67,7 +66,10 @@ def prepare_chat(
         constrained=choice in ("required", "named"),
         parallel=parallel_tool_calls and choice != "named",
     )
-    grammar = reply_grammar(format, functions, grammar, tokenizer.added_tokens)
+    if grammar or format.constrained:
+        from engine.text.lark import reply_grammar  # all else works where llguidance is not installed
+
+        grammar = reply_grammar(format, functions, grammar, tokenizer.added_tokens)
     return ChatPrompt(tokens, grammar, format, tokens if begun else ())
 
 

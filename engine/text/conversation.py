@@ -15,7 +15,12 @@ _ROLES = {
     "tool": "tool",
     "function": "tool",
 }
-_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}  # type: its key
+_TEXT_PARTS = {
+    "text": "text",
+    "input_text": "text",
+    "output_text": "text",
+    "refusal": "refusal",
+}  # the key that holds the text
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 

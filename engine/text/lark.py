@@ -4,12 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from engine.constraints.grammar import JSON_OPTIONS
 from engine.errors import RequestError
 from engine.request import Grammar
 from engine.text.reply import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, ReplyFormat
 from engine.text.template import Json
 
-_AS_TRAINED = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 _OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref", "minProperties"}
 
 
@@ -72,11 +75,6 @@ def _embedded(grammar: Grammar) -> str:
         except (ValueError, RecursionError) as error:
             raise RequestError(f"the schema is not valid JSON: {error}", "grammar") from None
         return _json(schema if isinstance(schema, dict) else {"allOf": [schema]})
-
-    # Imported here, so that all else works where llguidance is not installed.
-    from llguidance import regex_to_lark
-    from llguidance.gbnf_to_lark import any_to_lark
-
     if grammar.kind == "regex":
         return f"/{regex_to_lark(grammar.source, '')}/"
     try:
@@ -87,4 +85,4 @@ def _embedded(grammar: Grammar) -> str:
 
 def _json(schema: dict[str, Any]) -> str:
     """All schemas of one grammar need the same spacing, or llguidance commits to the first at its `{`."""
-    return "%json " + json.dumps(schema | {"x-guidance": _AS_TRAINED})
+    return "%json " + json.dumps(schema | {"x-guidance": JSON_OPTIONS})

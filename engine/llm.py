@@ -1,0 +1,166 @@
+"""The Python API: a model in this process, without Ray or a server."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self
+
+from engine.config import EngineConfig
+from engine.driver import Draft, Driver, Reply
+from engine.errors import RequestError
+from engine.models.hub import Progress, locate, quiet
+from engine.pipeline.startup import start
+from engine.request import Request, SamplingParams, resolve
+from engine.text.chat import ChatPrompt, prepare_chat
+from engine.text.reply import ReplyFormat
+from engine.text.tokenizer import Tokenizer
+from engine.text.transcript import Transcript
+
+if TYPE_CHECKING:
+    from engine.constraints.grammar import GrammarCompiler
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """Loads `model`, a name on the hub or a folder. `settings` are EngineConfig's fields. Raises DegasError.
+
+    The engine runs only inside calls to this object and its streams. Threads may share it.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], *, progress: Progress = quiet, **settings: Any) -> None:
+        config = EngineConfig(os.fspath(model), **settings)
+        self._tokenizer = Tokenizer(locate(config.model, weights=False, progress=progress))
+        self._driver = Driver(start(config, progress))
+        self._close = weakref.finalize(self, self._driver.close)
+        self.info = self._driver.info
+
+    def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Reply]:
+        """Continue each prompt, which is text or token ids. `params` is one for all, or one for each.
+
+        If any prompt or setting is invalid, RequestError is raised before anything runs.
+        """
+        return self._batch([prompts] if isinstance(prompts, str) else prompts, params, self._completion)
+
+    def chat(
+        self, conversations: Conversation | Sequence[Conversation], params: Params = None, **options: Any
+    ) -> list[Reply]:
+        """Answer each conversation, a list of messages in OpenAI's shape. Otherwise like `generate`.
+
+        `options` are tools, tool_choice, parallel_tool_calls, chat_template_kwargs, add_generation_prompt and
+        continue_final_message.
+        """
+        single = not isinstance(conversations, list | tuple) or any(isinstance(c, Mapping) for c in conversations)
+        return self._batch([conversations] if single else conversations, params, partial(self._answer, **options))
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "Stream":
+        """Continue one prompt, piece by piece."""
+        return Stream(self, self._completion(prompt, params or SamplingParams()))
+
+    def stream_chat(self, messages: Conversation, params: SamplingParams | None = None, **options: Any) -> "Stream":
+        """Answer one conversation, piece by piece. Thinking and tool calls are in the stream's `reply`."""
+        return Stream(self, self._answer(messages, params or SamplingParams(), **options))
+
+    def close(self) -> None:
+        """Stop the engine and free its memory."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _batch(self, inputs: Sequence[Any], params: Params, draft: Callable[..., Draft]) -> list[Reply]:
+        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(inputs)
+        if len(each) != len(inputs):
+            raise RequestError(f"there are {len(inputs):,} prompts but {len(each):,} params; give one, or one for each")
+        drafts = []
+        for index, pair in enumerate(zip(inputs, each, strict=True)):
+            try:
+                drafts.append(draft(*pair))
+            except RequestError as error:
+                where = f"item {index} of the batch: " if len(inputs) > 1 else ""
+                raise RequestError(f"{where}{error}", error.field) from None
+        try:
+            self._driver.add(drafts)
+            for waited in drafts:
+                while not waited.reply:
+                    self._driver.step()
+        finally:
+            self._driver.abort(drafts)
+        return [each.reply for each in drafts if each.reply]
+
+    def _completion(self, prompt: Prompt, params: SamplingParams) -> Draft:
+        if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
+            kind = type(prompt).__name__
+            raise RequestError(f"a prompt is text or a list of token ids, not {kind}; a batch is a list of those")
+        tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+        return self._draft(ChatPrompt(tokens, params.grammar, ReplyFormat(), tokens), params)
+
+    def _answer(self, messages: Conversation, params: SamplingParams, **options: Any) -> Draft:
+        return self._draft(prepare_chat(self._tokenizer, messages, grammar=params.grammar, **options), params)
+
+    def _draft(self, prompt: ChatPrompt, params: SamplingParams) -> Draft:
+        params = replace(params, grammar=prompt.grammar)
+        request = resolve(Request(next(self._driver.ids), prompt.tokens, params), self.info)
+        if prompt.grammar:
+            self._grammars.check(prompt.grammar)
+        transcript = Transcript(self._tokenizer, request.params, self.info.end_tokens, prompt.continues)
+        return Draft(request, transcript, prompt.format.parser())
+
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        from engine.constraints.grammar import GrammarCompiler  # all else works where llguidance is not installed
+
+        return GrammarCompiler(self._tokenizer.path, self.info.vocab, self.info.end_tokens)
+
+
+class Stream(Iterator[str]):
+    """The pieces of one reply's text. Closing or dropping it before its end aborts the request."""
+
+    def __init__(self, llm: LLM, draft: Draft) -> None:
+        self._llm = llm  # keeps the engine open
+        self._driver, self._draft = llm._driver, draft
+        self._read = 0
+        self._closed = False
+        self._driver.add([draft])
+
+    @property
+    def reply(self) -> Reply | None:
+        """The whole reply, once it has ended."""
+        return self._draft.reply
+
+    def __next__(self) -> str:
+        deltas = self._draft.deltas
+        while not self._closed:
+            reply = self.reply  # read first: another thread's step may add the last deltas, and then the reply
+            if self._read < len(deltas):
+                delta = deltas[self._read]
+                self._read += 1
+                if delta.kind == "content":
+                    return delta.text
+            elif reply:
+                self._closed = True
+                if reply.error:
+                    raise RequestError(reply.error)
+            else:
+                self._driver.step()
+        raise StopIteration
+
+    def close(self) -> None:
+        self._closed = True
+        self._driver.abort([self._draft])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self._driver.abandoned.append(self._draft)

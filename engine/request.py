@@ -88,7 +88,8 @@ def resolve(request: Request, info: EngineInfo) -> Request:
             f"prompt has {length:,} tokens but the model's context is {context:,}, reply included; shorten it",
             "prompt",
         )
-    defaults = _OFF | info.sampling_defaults | {"max_tokens": context - length, "seed": secrets.randbits(63)}
+    defaults: dict[str, Any] = _OFF | info.sampling_defaults
+    defaults |= {"max_tokens": context - length, "seed": secrets.randbits(63)}
     params = replace(params, **{name: value for name, value in defaults.items() if getattr(params, name) is None})
     for name, (lowest, highest, whole) in _RANGES.items():
         if (value := getattr(params, name)) is not None:
@@ -132,7 +133,7 @@ def _check_constraints(params: SamplingParams, vocab: int) -> None:
 
 def _check_number(name: str, value: object, lowest: float, highest: float, whole: bool) -> None:
     kinds = int if whole else int | float
-    if isinstance(value, bool) or not isinstance(value, kinds) or not lowest <= value <= highest:  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, kinds) or not lowest <= value <= highest:
         kind = "a whole number" if whole else "a number"
         raise RequestError(f"{name} is {value!r} but must be {kind} from {lowest:,} to {highest:,}", name)
 

@@ -51,8 +51,8 @@ class SimulatedKernels:
 
     def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         vocab, width = logits.shape[1], rows.cells.shape[1]
-        cells, mask_lines = memoryview(rows.cells.numpy().reshape(-1)), masks.numpy()
-        tokens, logprobs = memoryview(out.tokens.numpy()), out.logprobs.numpy()
+        cells, mask_lines = rows.cells.numpy().reshape(-1).data, masks.numpy()
+        tokens, logprobs = out.tokens.numpy().data, out.logprobs.numpy()
         uniform = np.float32(-np.log(vocab)).view(np.int32)
         # Tokenizers keep their special tokens and bare bytes at the two ends of the vocabulary.
         lowest, span = vocab // 64, vocab // 2

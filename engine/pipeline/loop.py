@@ -41,7 +41,8 @@ class Loop:
         self.info, self.programs, self.scheduler = info, programs, scheduler
         self.phases = Phases()
         self.timeline = Timeline(programs.device, self.phases)
-        self._launches, self._workshop, self._depth = launches, workshop, depth
+        self.depth = depth  # may be changed while there is no work
+        self._launches, self._workshop = launches, workshop
         self._compute, self._transfer = programs.device.compute, programs.device.transfer
         self._packer = Packer(programs.limits, info.vocab)
         self.free_slots = list(programs.slots)
@@ -76,7 +77,7 @@ class Loop:
             self._commit(self._in_flight, results)
         if ahead and ahead.plan.masked:
             self._finalize(ahead, results)
-        if ahead and self._depth == 1:
+        if ahead and self.depth == 1:
             self._commit(ahead, results)
         else:
             self._in_flight = ahead

@@ -1,0 +1,3 @@
+from engine.bench.command import bubble
+
+bubble(prog_name="python -m engine.bench")

@@ -1,0 +1,89 @@
+"""The command line of the bubble benchmark. Importing it does not import torch."""
+
+import gc
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from engine.bench.shapes import SHAPES
+from engine.bench.workloads import WORKLOADS
+from engine.config import EngineConfig
+from engine.errors import DegasError
+from engine.flags import engine_flags
+
+_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PICTURE_KINDS = (".png", ".svg", ".pdf")
+
+
+def _counts(context: click.Context, option: click.Parameter, text: str) -> list[int]:
+    return [click.IntRange(min=1).convert(part, option, context) for part in text.split(",")]
+
+
+def _output(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """Refused now rather than after the run."""
+    if path and not path.parent.is_dir():
+        raise click.BadParameter(f"there is no folder {path.parent}")
+    if path and option.name == "picture" and path.suffix.lower() not in _PICTURE_KINDS:
+        raise click.BadParameter(f"the name must end in one of {', '.join(_PICTURE_KINDS)}")
+    return path
+
+
+_file = partial(click.option, type=click.Path(dir_okay=False, writable=True, path_type=Path), callback=_output)
+_number = partial(click.option, type=click.IntRange(min=1), show_default=True, metavar="N")
+
+
+@click.command(epilog=f"MODEL is a hub name, a folder, or random weights at the shapes of: {', '.join(SHAPES)}.")
+@click.argument("model", default=_DEFAULT_MODEL)
+@click.option("--random-weights", is_flag=True, help="Take only the model's shapes, and download no weights.")
+@click.option("--workload", type=click.Choice(list(WORKLOADS)), default="text", show_default=True)
+@click.option("--streams", default="1,8,32", callback=_counts, show_default=True, help="One line for each.")
+@_number("--prompt-tokens", default=32, help="Length of each random prompt.")
+@_number("--reply-tokens", default=110, help="Where a reply is stopped, as an end token would stop it.")
+@_number("--steps", default=660, help="Steps timed for each line at each depth.")
+@_file("--json", "json_path", help="Write the figures here.")
+@_file("--picture", help="Draw both timelines here, at the most streams.")
+@_file("--trace", help="Write both timelines here, for Perfetto.")
+@partial(engine_flags, without=["pipeline_depth"])
+def bubble(
+    model: str,
+    random_weights: bool,
+    workload: str,
+    streams: list[int],
+    prompt_tokens: int,
+    reply_tokens: int,
+    steps: int,
+    json_path: Path | None,
+    picture: Path | None,
+    trace: Path | None,
+    **settings: Any,
+) -> None:
+    """Measure blocking against pipelined decoding, on the engine alone."""
+    from engine.bench.report import Method, measure
+    from engine.models import weights
+    from engine.models.checkpoint import Checkpoint, open_checkpoint
+    from engine.pipeline.startup import start
+
+    progress = partial(click.echo, err=True)
+    try:
+        config, checkpoint = EngineConfig(model, **settings), None
+        if model in SHAPES:
+            checkpoint = Checkpoint(SHAPES[model], weights.random_weights)
+        elif random_weights:
+            shapes = open_checkpoint(model, weights=False, progress=progress)
+            checkpoint = replace(shapes, weights=weights.random_weights)
+        source = "none" if config.device == "simulated" else "random" if checkpoint else "real"
+        with closing(start(config, progress, checkpoint=checkpoint)) as loop:
+            gc.collect()
+            gc.freeze()  # as the engine process does
+            method = Method(model, source, workload, prompt_tokens, reply_tokens, steps)
+            report = measure(loop, method, streams, progress)
+    except DegasError as error:
+        raise click.ClickException(str(error)) from None
+    report.print()
+    for path, write in [(json_path, report.write_json), (picture, report.write_picture), (trace, report.write_trace)]:
+        if path:
+            write(path)

@@ -1,0 +1,83 @@
+"""One line of the table, from blocking and pipelined runs at one number of streams."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from engine.bench.run import Run
+from engine.messages import Stats
+from engine.pipeline.phases import WORK
+from engine.pipeline.timeline import CAUSES, StepTimes
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Step times are medians over decode steps. All else covers whole runs, prefills included."""
+
+    streams: int
+    forward_ms: float
+    sampling_ms: float
+    blocking_step_ms: float
+    pipelined_step_ms: float
+    host_ms_per_tick: float
+    blocking_bubble: float  # share of the device's time
+    pipelined_bubble: float
+    pipelined_bubble_by_cause: dict[str, float]
+    zombie_tax: float  # share of sampled rows that were zombies
+    predicted_gain: float
+    observed_gain: float
+    blocking_tokens_per_second: float
+    pipelined_tokens_per_second: float
+    accounted: float  # busy + bubble + idle over the wall clock, in the run furthest from 1
+
+
+def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> Figures:
+    blocking_step, pipelined_step = _median_ms(blocking, _period), _median_ms(pipelined, _period)
+    blocking_rate, pipelined_rate = _rate(blocking), _rate(pipelined)
+    zombies = _grown(pipelined, lambda stats: stats.zombie_rows)
+    zombie_tax = zombies / (zombies + sum(run.tokens for run in pipelined))
+    host = _grown(pipelined, lambda stats: sum(stats.host_seconds[phase] for phase in WORK))
+    accounted = [_grown([run], _device_seconds) / run.seconds for run in (*blocking, *pipelined)]
+    return Figures(
+        streams=streams,
+        forward_ms=_median_ms(pipelined, lambda step: step.forward),
+        sampling_ms=_median_ms(pipelined, lambda step: step.sample),
+        blocking_step_ms=blocking_step,
+        pipelined_step_ms=pipelined_step,
+        host_ms_per_tick=1000 * host / _grown(pipelined, lambda stats: stats.steps),
+        blocking_bubble=_bubble(blocking, CAUSES),
+        pipelined_bubble=_bubble(pipelined, CAUSES),
+        pipelined_bubble_by_cause={cause: _bubble(pipelined, [cause]) for cause in CAUSES},
+        zombie_tax=zombie_tax,
+        predicted_gain=blocking_step / pipelined_step * (1 - zombie_tax) - 1,
+        observed_gain=pipelined_rate / blocking_rate - 1,
+        blocking_tokens_per_second=blocking_rate,
+        pipelined_tokens_per_second=pipelined_rate,
+        accounted=max(accounted, key=lambda share: abs(share - 1)),
+    )
+
+
+def _period(step: StepTimes) -> float:
+    return step.gap + step.forward + step.held + step.sample
+
+
+def _median_ms(runs: Sequence[Run], seconds: Callable[[StepTimes], float]) -> float:
+    steps = [step for run in runs for step in run.steps]
+    return 1000 * median(map(seconds, [step for step in steps if step.tokens == step.entries] or steps))
+
+
+def _rate(runs: Sequence[Run]) -> float:
+    return sum(run.tokens for run in runs) / sum(run.seconds for run in runs)
+
+
+def _grown(runs: Sequence[Run], total: Callable[[Stats], float]) -> float:
+    return sum(total(run.after) - total(run.before) for run in runs)
+
+
+def _device_seconds(stats: Stats) -> float:
+    return sum(stats.device_seconds.values())
+
+
+def _bubble(runs: Sequence[Run], causes: Sequence[str]) -> float:
+    seconds = _grown(runs, lambda stats: sum(stats.bubble_seconds[cause] for cause in causes))
+    return seconds / _grown(runs, _device_seconds)

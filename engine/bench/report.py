@@ -1,0 +1,108 @@
+"""Runs the bubble benchmark, and writes what it found."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from engine.bench.figures import Figures, figures
+from engine.bench.run import Run, Traffic
+from engine.bench.workloads import WORKLOADS
+from engine.errors import DegasError
+from engine.messages import EngineInfo
+from engine.pipeline.loop import Loop
+from engine.pipeline.trace import spans, trace_events
+
+_ROUNDS = 2  # the depths take turns, so that a machine whose speed drifts favours neither
+_PICTURED_STEPS = 6
+
+
+@dataclass(frozen=True)
+class Method:
+    model: str
+    weights: str  # real, random or none
+    workload: str
+    prompt_tokens: int
+    reply_tokens: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Report:
+    method: Method
+    info: EngineInfo
+    eager: bool
+    table: list[Figures]
+    last_runs: dict[str, Run]  # at the most streams, by "blocking" and "pipelined"
+
+    def print(self) -> None:
+        method, info = self.method, self.info
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+        for heading in _COLUMNS:
+            table.add_column(heading, justify="right")
+        for line in self.table:
+            table.add_row(*(cell.format(**asdict(line)) for cell in _COLUMNS.values()))
+        console = Console(width=140, highlight=False, markup=False)
+        console.print(f"{method.model} on {info.device_name}: {info.dtype}, {info.kernels} kernels, {method.workload}")
+        console.print(table)
+        furthest = max((line.accounted for line in self.table), key=lambda share: abs(share - 1))
+        console.print(f"Busy, bubble and idle add up to {furthest:.2%} of the wall clock in the worst run.")
+        if info.device == "simulated":
+            console.print("The device's times are simulated. The host's are real.")
+        if self.eager:
+            console.print("Steps ran without graphs, so gaps inside them count as busy.")
+
+    def write_json(self, path: Path) -> None:
+        about = {"simulated": self.info.device == "simulated", "eager": self.eager, "engine": asdict(self.info)}
+        found = asdict(self.method) | about | {"table": [asdict(line) for line in self.table]}
+        path.write_text(json.dumps(found, indent=2) + "\n")
+
+    def write_trace(self, path: Path) -> None:
+        timelines = {
+            f"{name}, {self.info.device_name}": spans(run.steps, run.phases) for name, run in self.last_runs.items()
+        }
+        path.write_text(json.dumps(trace_events(timelines)))
+
+    def write_picture(self, path: Path) -> None:
+        from engine.bench.picture import draw
+
+        line = max(self.table, key=lambda line: line.streams)
+        bubbles = {"blocking": line.blocking_bubble, "pipelined": line.pipelined_bubble}
+        timelines = {
+            f"{name}: bubble {bubbles[name]:.1%}": spans(run.steps[-_PICTURED_STEPS:], run.phases)
+            for name, run in self.last_runs.items()
+        }
+        draw(timelines, f"{self.info.device_name}, {line.streams} streams, {self.method.workload}", path)
+
+
+_COLUMNS = {
+    "streams": "{streams}",
+    "forward\nms": "{forward_ms:.2f}",
+    "sampling\nms": "{sampling_ms:.2f}",
+    "blocking\nstep ms": "{blocking_step_ms:.2f}",
+    "pipelined\nstep ms": "{pipelined_step_ms:.2f}",
+    "host ms\nper tick": "{host_ms_per_tick:.3f}",
+    "blocking\nbubble": "{blocking_bubble:.2%}",
+    "pipelined\nbubble": "{pipelined_bubble:.2%}",
+    "zombie\ntax": "{zombie_tax:.1%}",
+    "predicted\ngain": "{predicted_gain:+.1%}",
+    "observed\ngain": "{observed_gain:+.1%}",
+    "tokens/s": "{pipelined_tokens_per_second:,.0f}",
+}
+
+
+def measure(loop: Loop, method: Method, streams: Sequence[int], progress: Callable[[str], None]) -> Report:
+    if max(streams) > loop.info.max_num_seqs:
+        raise DegasError(f"{max(streams)} streams need --max-num-seqs, now {loop.info.max_num_seqs}, to be as many")
+    traffic = Traffic(loop, WORKLOADS[method.workload], method.prompt_tokens, method.reply_tokens)
+    table = []
+    for count in sorted(streams):
+        progress(f"measuring {count} streams")
+        runs = [traffic.run(count, depth, -(-method.steps // _ROUNDS)) for _ in range(_ROUNDS) for depth in (1, 2)]
+        table.append(figures(count, blocking=runs[0::2], pipelined=runs[1::2]))
+    eager = bool(loop.stats().eager_steps)
+    return Report(method, loop.info, eager, table, {"blocking": runs[-2], "pipelined": runs[-1]})

@@ -1,0 +1,83 @@
+"""One timed run: a fixed number of streams, each sending its next request when the last has ended."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from time import perf_counter
+
+from engine.errors import DegasError
+from engine.messages import Stats
+from engine.pipeline.loop import Loop
+from engine.pipeline.timeline import StepTimes
+from engine.request import Request, SamplingParams
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    tokens: int
+    before: Stats
+    after: Stats
+    steps: list[StepTimes]
+    phases: list[tuple[float, str]]  # the host's, for the last part of the run
+
+
+class Traffic:
+    """A reply is cut off from outside after `reply_tokens`. Like an end token, that leaves a zombie."""
+
+    def __init__(self, loop: Loop, params: Callable[[int], SamplingParams], prompt_tokens: int, reply_tokens: int):
+        self._loop, self._params = loop, params
+        self._prompt_tokens, self._reply_tokens = prompt_tokens, reply_tokens
+        self._ids, self._random = count(), random.Random(0)
+        self._left: dict[int, int] = {}  # tokens still wanted, by request
+
+    def run(self, streams: int, depth: int, steps: int) -> Run:
+        loop = self._loop
+        loop.depth = depth
+        # First replies of every length, so that the streams are out of step from the start.
+        for stream in range(streams):
+            self._send(1 + (self._reply_tokens - 1) * (stream + 1) // streams)
+        first = set(self._left)
+        while first:
+            first.difference_update(self._tick())
+            first.intersection_update(self._left)
+
+        recent = loop.timeline.recent
+        recent.clear()
+        times: list[StepTimes] = []
+        tokens, before, began = 0, loop.stats(), perf_counter()
+        while len(times) < steps:
+            tokens += len(self._tick())
+            if recent:
+                times.append(recent.pop())
+        run = Run(perf_counter() - began, tokens, before, loop.stats(), times, list(loop.phases.recent))
+
+        while self._left:
+            loop.abort(self._left.popitem()[0])
+        while loop.has_work:
+            loop.tick()
+        return run
+
+    def _send(self, reply_tokens: int) -> None:
+        id = next(self._ids)
+        self._left[id] = reply_tokens
+        prompt = self._random.choices(range(self._loop.info.vocab), k=self._prompt_tokens)
+        self._loop.add(Request(id, prompt, self._params(id)))
+
+    def _tick(self) -> list[int]:
+        """Returns the requests that got a token."""
+        if not (results := self._loop.tick()):
+            return []
+        left = self._left
+        for id, _, error in results.finishes:
+            if error:
+                raise DegasError(f"a request of the benchmark failed: {error}")
+            left[id] = 1
+        for id in results.requests:
+            left[id] -= 1
+            if not left[id]:
+                del left[id]
+                self._loop.abort(id)
+                self._send(self._reply_tokens)
+        return results.requests

@@ -1,11 +1,13 @@
 """The processor as a device: a worker thread is the stream."""
 
+import atexit
 import ctypes
 import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -14,6 +16,10 @@ from engine.devices.interface import Graph, Program
 from engine.kernels.cpu import machine
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
+
+if TYPE_CHECKING:
+    from engine.kernels.cpu.tape import Tape
+    from engine.kernels.cpu.team import Team
 
 MOST_CACHE_BYTES = 4 << 30
 
@@ -102,10 +108,18 @@ class CpuDevice:
 
     def __init__(self, reference: bool) -> None:
         self.name = machine.processor_name()
+        self.can_capture = not reference
         self.kernels: Kernels = ReferenceKernels()
-        self.can_capture = False
+        self._team: Team | None = None
+        if not reference:
+            from engine.kernels.cpu import kernels, tape, team  # Numba takes a while to import
+
+            self._team = team.Team(machine.thread_count())
+            self._record = kernels.record
+            self.kernels = kernels.CpuKernels(lambda call: self.compute.submit(self._playing(tape.Tape([call]))))
         # Copies take microseconds, less than waking a second thread would, so one queue serves as both streams.
         self.compute = self.transfer = CpuStream()
+        atexit.register(self.close)  # the threads must stop before the interpreter frees their code and tensors
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """The system commits its pages as they are first written."""
@@ -135,7 +149,14 @@ class CpuDevice:
         return min(machine.available_memory() // 4, MOST_CACHE_BYTES)
 
     def close(self) -> None:
+        atexit.unregister(self.close)
         self.compute.close()
+        if self._team:
+            self._team.close()
 
     def _work(self, program: Program) -> Callable[[], object]:
-        return partial(program, self.kernels)
+        return self._playing(self._record(program)) if self._team else partial(program, self.kernels)
+
+    def _playing(self, tape: "Tape") -> Callable[[], object]:
+        assert self._team
+        return partial(self._team.play, tape)

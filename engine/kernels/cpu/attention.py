@@ -1,0 +1,172 @@
+"""Rotary positions and paged attention.
+
+A page of keys is a matrix of [head_dim, PAGE_TOKENS] and a page of values one of [PAGE_TOKENS, head_dim], both
+stored as `tile.place` says, so that the two products of attention read them where they lie.
+"""
+
+import math
+
+from engine import layout
+from engine.kernels.cpu.compiler import inline, routine
+from engine.kernels.cpu.elementary import exp, larger
+from engine.kernels.cpu.elementwise import copy, normalise
+from engine.kernels.cpu.pointers import Pointer, load, pointer_like, store
+from engine.kernels.cpu.tile import COLUMNS, multiply, place
+from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, total, where
+from engine.layout import ENTRY, PAGE_TOKENS
+
+assert PAGE_TOKENS == LANES, "a page of keys must be one panel"
+
+SPAN = 128  # positions whose scores are held at once
+TASK_LINES = 48  # about this many queries share each pass over the pages
+
+
+def rotate_and_store(
+    first: int,
+    last: int,
+    kv_head: int,
+    key: Pointer,
+    qkv: Pointer,
+    query_norm: Pointer,
+    key_norm: Pointer,
+    eps_bits: int,
+    rope: Pointer,
+    positions: Pointer,
+    places: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    kv_heads: int,
+    group: int,
+    head_dim: int,
+) -> None:
+    half = head_dim // 2
+    for token in range(first, last):
+        heads = qkv + token * (group + 2) * kv_heads * head_dim
+        cosines = rope + positions[token] * head_dim
+        copy(heads + (group * kv_heads + kv_head) * head_dim, key, head_dim)
+        for member in range(group + 1):
+            head = heads + (kv_head * group + member) * head_dim if member < group else key
+            if key_norm:
+                normalise(head, query_norm if member < group else key_norm, eps_bits, head, head_dim)
+            for at in range(0, half, LANES):
+                left = half - at
+                cos, sin = load(cosines + at, left), load(cosines + half + at, left)
+                low, high = load(head + at, left), load(head + half + at, left)
+                store(head + at, left, low * cos - high * sin)
+                store(head + half + at, left, high * cos + low * sin)
+        value = heads + ((group + 1) * kv_heads + kv_head) * head_dim
+        page = (places[token] // PAGE_TOKENS * kv_heads + kv_head) * PAGE_TOKENS * head_dim
+        offset = places[token] % PAGE_TOKENS
+        for at in range(head_dim):
+            keys[page + place(keys, PAGE_TOKENS, at, offset)] = key[at]
+            values[page + place(values, head_dim, offset, at)] = value[at]
+
+
+def task_tokens(group: int) -> int:
+    return max(1, TASK_LINES // group)
+
+
+def attend_scratch(group: int, head_dim: int) -> int:
+    padded = head_dim + COLUMNS
+    return task_tokens(group) * group * (2 * padded + SPAN + 2 * LANES) + PAGE_TOKENS * padded
+
+
+def attend(
+    token: int,
+    last: int,
+    kv_head: int,
+    scratch: Pointer,
+    qkv: Pointer,
+    keys: Pointer,
+    values: Pointer,
+    cells: Pointer,
+    row_width: int,
+    entries: Pointer,
+    live_entries: Pointer,
+    out: Pointer,
+    kv_heads: int,
+    group: int,
+    head_dim: int,
+    most_tokens: int,
+) -> None:
+    """There is a task for each token. That of every `most_tokens`-th in an entry does the work of those after it."""
+    entry = _entry_of(token, entries, live_entries[0])
+    before = token - entry[layout.OFFSET]
+    if before % most_tokens:
+        return
+    count, position = min(most_tokens, entry[layout.COUNT] - before), entry[layout.START] + before
+    lines, length, page_size = count * group, position + count, PAGE_TOKENS * head_dim
+    pages, last_page = cells + (entry[layout.ROW] * row_width + layout.PAGES), (length - 1) // PAGE_TOKENS
+    keys, values, page_stride = keys + kv_head * page_size, values + kv_head * page_size, kv_heads * page_size
+
+    padded = (head_dim + COLUMNS - 1) // COLUMNS * COLUMNS
+    queries, sums, scores = scratch, scratch + lines * padded, scratch + 2 * lines * padded
+    tallies = scores + lines * SPAN  # for each line, a vector of the peak score, and one that sums to the weight
+    spare = pointer_like(values, tallies + 2 * LANES * lines)
+    for line in range(lines):
+        head = (token + line // group) * (group + 2) * kv_heads + kv_head * group + line % group
+        copy(qkv + head * head_dim, queries + line * padded, head_dim)
+        for at in range(0, padded, LANES):
+            store(sums + line * padded + at, LANES, floats(0))
+        store(tallies + 2 * LANES * line, LANES, floats(-math.inf))
+        store(tallies + 2 * LANES * line + LANES, LANES, floats(0))
+
+    for start in range(0, length, SPAN):
+        size = min(SPAN, length - start)
+        for at in range(0, size, COLUMNS):
+            index = (start + at) // PAGE_TOKENS
+            left, right = keys + pages[index] * page_stride, keys + pages[min(index + 1, last_page)] * page_stride
+            ahead = values + pages[index] * page_stride
+            multiply(lines, queries, padded, left, right, PAGE_TOKENS, head_dim, scores + at, SPAN, True, ahead)
+        for line in range(lines):
+            visible = position + line // group + 1 - start
+            tally = tallies + 2 * LANES * line
+            _weigh(scores + line * SPAN, size, visible, 1 / math.sqrt(head_dim), tally, sums + line * padded, padded)
+        for at in range(0, size, PAGE_TOKENS):
+            index = (start + at) // PAGE_TOKENS
+            page = values + pages[index] * page_stride
+            if padded > head_dim:  # the last panel reads past the page, which may end the cache
+                copy(page, spare, page_size)
+                page = spare
+            depth = min(PAGE_TOKENS, size - at)  # what lies beyond may be NaN, which no weight of 0 would cancel
+            for column in range(0, padded, COLUMNS):
+                left, right = page + place(page, 0, 0, column), page + place(page, 0, 0, column + LANES)
+                ahead = keys + (pages[min(index + SPAN // PAGE_TOKENS, last_page)] * page_stride + column * PAGE_TOKENS)
+                multiply(lines, scores + at, SPAN, left, right, head_dim, depth, sums + column, padded, False, ahead)
+
+    for line in range(lines):
+        target = out + (((token + line // group) * kv_heads + kv_head) * group + line % group) * head_dim
+        weight = total(load(tallies + 2 * LANES * line + LANES, LANES))
+        for at in range(0, head_dim, LANES):
+            store(target + at, head_dim - at, load(sums + line * padded + at, LANES) / weight)
+
+
+@inline
+def _entry_of(token: int, entries: Pointer, count: int) -> Pointer:
+    while count > 1:
+        half = count // 2
+        if entries[half * ENTRY + layout.OFFSET] <= token:
+            entries += half * ENTRY
+        count -= half
+    return entries
+
+
+@routine
+def _weigh(scores: Pointer, size: int, visible: int, scale: float, tally: Pointer, sums: Pointer, width: int) -> None:
+    """Turn one query's scores into weights, and bring what it has summed so far to the new peak's scale."""
+    peaks = before = load(tally, LANES)
+    for at in range(0, size, LANES):
+        scaled = where(lanes() < max(visible - at, 0), load(scores + at, LANES) * scale, -math.inf)
+        store(scores + at, LANES, scaled)
+        peaks = larger(scaled, peaks)
+    peak = floats(largest(peaks))
+    shrink = exp(before - peak)
+    weight = load(tally + LANES, LANES) * shrink
+    for at in range(0, size, LANES):
+        weights = exp(load(scores + at, LANES) - peak)
+        store(scores + at, LANES, weights)
+        weight += weights
+    store(tally, LANES, peak)
+    store(tally + LANES, LANES, weight)
+    for at in range(0, width, LANES):
+        store(sums + at, LANES, load(sums + at, LANES) * shrink)

@@ -1,0 +1,43 @@
+"""From a Python function to the address of its machine code, through a cache on disk."""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+
+from engine import layout
+from engine.kernels.cpu import target
+from engine.kernels.cpu.pointers import PointerType
+from engine.sampling import noise
+
+# Kernels allocate nothing and raise nothing, so they need no runtime and never take the GIL.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+routine = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)  # for kernels to call
+inline = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
+
+
+@functools.cache
+def compiled(function: Callable[..., None], kinds: tuple[str, ...]) -> Any:
+    """A C function with an `address`. Each kind is "int", or the dtype that the argument points to."""
+    signature = numba.void(*(numba.int64 if kind == "int" else PointerType(kind) for kind in kinds))
+    # Numba names a cache file after the function, and checks only that function's own source. With everything
+    # that shapes the code in the name, a file is never stale, and processes that race write the same thing.
+    variant = FunctionType(function.__code__, function.__globals__)
+    identity = repr((_sources(), kinds, target.TARGET, target.PROCESSOR, target.FEATURES, numba.__version__))
+    variant.__qualname__ = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+    try:
+        return numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
+    except (RuntimeError, OSError):  # no folder can be written, or the disk is full
+        return numba.cfunc(signature, **_OPTIONS)(variant)
+
+
+@functools.cache
+def _sources() -> str:
+    """A digest of this package and of the modules whose constants it compiles in."""
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(layout.__file__), Path(noise.__file__)]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

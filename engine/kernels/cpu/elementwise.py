@@ -1,0 +1,60 @@
+"""The kernels that treat each line on its own."""
+
+import math
+
+from engine.kernels.cpu.compiler import inline
+from engine.kernels.cpu.elementary import exp
+from engine.kernels.cpu.pointers import Pointer, load, store
+from engine.kernels.cpu.vectors import LANES, floats, fma, reinterpret, total
+
+
+@inline
+def copy(source: Pointer, out: Pointer, size: int) -> None:
+    for at in range(0, size, LANES):
+        store(out + at, size - at, load(source + at, size - at))
+
+
+@inline
+def normalise(x: Pointer, weight: Pointer, eps_bits: int, out: Pointer, size: int) -> None:
+    squares = floats(0)
+    for at in range(0, size, LANES):
+        values = load(x + at, size - at)
+        squares = fma(values, values, squares)
+    scale = 1 / math.sqrt(total(squares) / size + reinterpret(eps_bits))
+    for at in range(0, size, LANES):
+        store(out + at, size - at, load(x + at, size - at) * scale * load(weight + at, size - at))
+
+
+def gather(
+    first: int, last: int, part: int, scratch: Pointer, source: Pointer, indices: Pointer, out: Pointer, width: int
+) -> None:
+    for line in range(first, last):
+        copy(source + indices[line] * width, out + line * width, width)
+
+
+def rms_norm(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    x: Pointer,
+    update: Pointer,
+    weight: Pointer,
+    eps_bits: int,
+    out: Pointer,
+    width: int,
+) -> None:
+    for start in range(first * width, last * width, width):
+        if update:
+            for at in range(start, start + width, LANES):
+                left = start + width - at
+                store(x + at, left, load(x + at, left) + load(update + at, left))
+        normalise(x + start, weight, eps_bits, out + start, width)
+
+
+def silu_mul(first: int, last: int, part: int, scratch: Pointer, gate_up: Pointer, out: Pointer, width: int) -> None:
+    for line in range(first, last):
+        gates = gate_up + 2 * line * width
+        for at in range(0, width, LANES):
+            gate, up = load(gates + at, width - at), load(gates + width + at, width - at)
+            store(out + line * width + at, width - at, gate / (1 + exp(0 - gate)) * up)

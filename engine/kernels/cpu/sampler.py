@@ -1,0 +1,130 @@
+"""The sampler that `engine.sampling.sampler` defines, one task for each entry."""
+
+import math
+
+from numba import float64
+
+from engine import layout
+from engine.kernels.cpu.compiler import inline, routine
+from engine.kernels.cpu.elementary import log, log1p
+from engine.kernels.cpu.pointers import Pointer, load, pointer_like, store
+from engine.kernels.cpu.selection import best, mass, rank, top_k_floor, top_p_floor
+from engine.kernels.cpu.vectors import LANES, Vector, flag_bits, floats, lanes, largest, reinterpret, where
+from engine.sampling.noise import GOLDEN, LARGEST_UNIFORM, MIX_FIRST, MIX_SECOND
+
+LARGEST_NOISE = 23  # the smallest uniform, 2**-33, gives 22.9
+
+
+def sample_scratch(vocab: int) -> int:
+    return 3 * (vocab + 2 * LANES)
+
+
+def sample(
+    index: int,
+    last: int,
+    part: int,
+    scores: Pointer,
+    logits: Pointer,
+    vocab: int,
+    masks: Pointer,
+    mask_words: int,
+    table: Pointer,
+    row_width: int,
+    counts_column: int,
+    entries: Pointer,
+    tokens: Pointer,
+    logprobs: Pointer,
+) -> None:
+    entry = entries + index * layout.ENTRY
+    token, position = entry[layout.ACTION], entry[layout.START] + entry[layout.COUNT]
+    if token == layout.NOTHING:
+        return
+    raw, cells = logits + index * vocab, table + entry[layout.ROW] * row_width
+    if token == layout.SAMPLE:
+        counts, size = cells + counts_column, _padded(raw, vocab, scores)
+        _adjust(scores, vocab, cells, counts, position)
+        if entry[layout.MASK] != layout.NO_MASK:
+            mask = masks + entry[layout.MASK] * mask_words
+            for at in range(0, size, LANES):
+                allowed = (mask[at // 32] >> at % 32 >> lanes()) & 1 == 1
+                store(scores + at, LANES, where(allowed, load(scores + at, LANES), -math.inf))
+        token = best(scores, size)
+        if reinterpret(cells[layout.TEMPERATURE]) != 0:
+            token = _draw(scores, size, scores[token], cells, position)
+        cells[layout.LAST_TOKEN], cells[layout.LENGTH] = token, position
+        if cells[layout.PENALISED]:
+            counts[token] += 1
+    tokens[index] = token
+    if cells[layout.LOGPROBS] >= 0:
+        top, report = min(cells[layout.LOGPROBS], vocab), logprobs + index * (1 + layout.MAX_LOGPROBS) * 2
+        size = _padded(raw, vocab, scores)
+        peak = float64(scores[best(scores, size)])
+        log_mass = math.log(mass(scores, size, peak, -math.inf))
+        report[0] = token
+        if top:
+            rank(scores, vocab, top, report + 2, 2)
+        for at in range(0, 2 * (1 + top), 2):
+            report[at + 1] = reinterpret(scores[report[at]] - peak - log_mass)
+
+
+@routine
+def _padded(raw: Pointer, vocab: int, scores: Pointer) -> int:
+    for at in range(0, vocab, LANES):
+        store(scores + at, LANES, load(raw + at, vocab - at))
+    store(scores + vocab, LANES, floats(-math.inf))
+    return (vocab + LANES - 1) // LANES * LANES
+
+
+@inline
+def _adjust(scores: Pointer, vocab: int, cells: Pointer, counts: Pointer, position: int) -> None:
+    settings = pointer_like(scores, cells)
+    for at in range(cells[layout.NUM_BIASES]):
+        scores[cells[layout.BIAS_IDS + at]] += settings[layout.BIAS_VALUES + at]
+    if cells[layout.PENALISED]:
+        repetition = settings[layout.REPETITION]
+        for at in range(0, vocab, LANES):
+            seen = load(counts + at, vocab - at)
+            if flag_bits(seen != 0):
+                values, uses = load(scores + at, LANES), seen & (layout.IN_PROMPT - 1)
+                values = where(seen == 0, values, where(values > 0, values / repetition, values * repetition))
+                values -= settings[layout.FREQUENCY] * floats(uses) + where(uses > 0, settings[layout.PRESENCE], 0)
+                store(scores + at, LANES, values)
+    if position < cells[layout.BANNED_UNTIL]:
+        for at in range(cells[layout.NUM_BANS]):
+            scores[cells[layout.BAN_IDS + at]] = layout.BANNED
+
+
+@inline
+def _draw(scores: Pointer, size: int, peak: float, cells: Pointer, position: int) -> int:
+    if not math.isfinite(peak):
+        return 0
+    settings, kept, weights = pointer_like(scores, cells), scores + size + LANES, scores + 2 * (size + LANES)
+    temperature = settings[layout.TEMPERATURE]
+    for at in range(0, size, LANES):
+        store(scores + at, LANES, (load(scores + at, LANES) - peak) / temperature)
+    floor = math.log(float64(settings[layout.MIN_P]))
+    if 0 < cells[layout.TOP_K] < size:
+        floor = top_k_floor(scores, size, floor, cells[layout.TOP_K], kept, weights)
+    if settings[layout.TOP_P] < 1:
+        floor = top_p_floor(scores, size, floor, float64(settings[layout.TOP_P]), kept, weights)
+
+    first = _mix((lanes() & 0) + (cells[layout.SEED_LOW] + position * GOLDEN))
+    second = _mix(first ^ cells[layout.SEED_HIGH])
+    leader, token = -math.inf, 0
+    for at in range(0, size, LANES):
+        values = load(scores + at, LANES)
+        if flag_bits((values >= floor) & (values + LARGEST_NOISE > leader)):
+            uniform = (floats(_mix(_mix(lanes() + at + first) ^ second)) + 0.5) * 2.0**-32
+            uniform = where(uniform > LARGEST_UNIFORM, LARGEST_UNIFORM, uniform)
+            noisy = where(values >= floor, values - log(0 - log1p(0 - uniform)), -math.inf)
+            if flag_bits(noisy > leader):
+                store(kept, LANES, noisy)
+                leader, token = largest(noisy), at + best(kept, LANES)
+    return token
+
+
+@inline
+def _mix(x: Vector) -> Vector:
+    x = (x ^ (x >> 16)) * MIX_FIRST
+    x = (x ^ (x >> 15)) * MIX_SECOND
+    return x ^ (x >> 16)

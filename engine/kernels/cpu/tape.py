@@ -1,0 +1,58 @@
+"""Kernel calls as a table of integers, which compiled code plays without Python.
+
+A kernel is a function `(first, last, part, scratch, *arguments)` that does one task: the lines from `first` up to
+`last`, and one of their parts. It is compiled for the dtypes it is called with. A tensor arrives as a pointer, an
+int as itself and a float as its float32 bits. `scratch` points to floats that belong to the thread.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from engine.kernels.cpu.compiler import compiled
+
+# The columns. A line of zeros ends the tape.
+KERNEL, LIVE, LINES, GRAIN, PARTS, ARGUMENTS = range(6)
+MOST_ARGUMENTS = 16
+WIDTH = ARGUMENTS + MOST_ARGUMENTS
+
+Argument = Tensor | int | float
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Callable[..., None]
+    arguments: Sequence[Argument]
+    live: Tensor | None = None  # how many of the lines to run, read when the tape is played; None runs them all
+    lines: int = 1
+    grain: int = 1  # lines in a task
+    parts: int = 1
+    scratch: int = 0  # floats
+
+
+class Tape:
+    def __init__(self, calls: Sequence[Call]) -> None:
+        self._calls = calls  # the table holds only addresses, so this keeps the tensors alive
+        self.scratch = max((call.scratch for call in calls), default=0)
+        self._table = np.zeros((len(calls) + 1, WIDTH), np.int64)
+        self.address = self._table.ctypes.data
+        for line, call in zip(self._table, calls, strict=False):
+            kinds = ("int", "int", "int", "float32", *map(_kind, call.arguments))
+            live = 0 if call.live is None else call.live.data_ptr()
+            line[:ARGUMENTS] = compiled(call.kernel, kinds).address, live, call.lines, call.grain, call.parts
+            line[ARGUMENTS : ARGUMENTS + len(call.arguments)] = [_word(each) for each in call.arguments]
+
+
+def _kind(argument: Argument) -> str:
+    return str(argument.dtype).removeprefix("torch.") if isinstance(argument, Tensor) else "int"
+
+
+def _word(argument: Argument) -> int:
+    if isinstance(argument, Tensor):
+        if not (argument.is_cpu and argument.is_contiguous()):
+            raise ValueError("the CPU kernels need contiguous tensors in host memory")
+        return argument.data_ptr()
+    return struct.unpack("i", struct.pack("f", argument))[0] if isinstance(argument, float) else argument

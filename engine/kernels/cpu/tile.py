@@ -1,0 +1,134 @@
+"""The one matrix product behind both `linear` and attention: a few rows times two panels of 16 columns.
+
+A panel is part of a matrix of [depth, width], stored as `place` says. Each result is one chain of multiply-adds
+in order of depth, so it does not depend on the tile's shape, the batch or the threads.
+"""
+
+from collections import namedtuple
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from engine.kernels.cpu.compiler import inline
+from engine.kernels.cpu.formats import FLOAT_LANES, widen
+from engine.kernels.cpu.pointers import CACHE_LINE, LONG, Pointer, PointerType, as_vector, emit_prefetch
+from engine.kernels.cpu.target import TARGET
+from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat, words
+
+COLUMNS = 2 * LANES
+TILE_ROWS = TARGET.tile_rows
+
+_Operands = namedtuple("_Operands", "x x_stride left right width depth out out_stride fresh ahead pace")
+
+
+@intrinsic
+def _interleaved(typing: Any, matrix: Any) -> Any:
+    return types.int64(matrix), lambda *_: LONG(int(matrix.stored == "bfloat16"))
+
+
+@inline
+def place(matrix: Pointer, width: int, depth: int, column: int) -> int:
+    """Row-major, except that bfloat16 keeps two depths in a word: a shift then widens one, and a mask the other."""
+    odd = depth & _interleaved(matrix)
+    return (depth - odd) * width + (column << _interleaved(matrix)) + odd
+
+
+@inline
+def multiply(
+    rows: int,
+    x: Pointer,
+    x_stride: int,
+    left: Pointer,
+    right: Pointer,
+    width: int,
+    depth: int,
+    out: Pointer,
+    out_stride: int,
+    fresh: bool,
+    ahead: Pointer,
+) -> None:
+    """out[:rows, :32] += x[:rows, :depth] @ [left, right], from zero if `fresh`.
+
+    Meanwhile as many elements as the panels have are prefetched from `ahead`, at an even pace.
+    """
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    pace = (CACHE_LINE + tiles - 1) // tiles
+    while rows:
+        taken = rows // tiles  # even shares, since a tile of few rows is slow
+        ahead = _tile(taken, (x, x_stride, left, right, width, depth, out, out_stride, fresh, ahead, pace))
+        x += taken * x_stride
+        out += taken * out_stride
+        rows -= taken
+        tiles -= 1
+
+
+@intrinsic
+def _tile(typing: Any, rows: Any, operands: Any) -> Any:
+    kind = _Operands(*operands).left
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = _Operands(*cgutils.unpack_tuple(builder, values[1]))
+        ahead = cgutils.alloca_once_value(builder, builder.bitcast(given.ahead, cgutils.voidptr_t))
+        done = builder.append_basic_block()
+        switch = builder.switch(values[0], done)
+        for count in range(1, TILE_ROWS + 1):
+            switch.add_case(LONG(count), case := builder.append_basic_block())
+            builder.position_at_end(case)
+            for sides in [[0, 1]] if 2 * count <= TARGET.sums else [[0], [1]]:
+                _emit_pass(builder, kind, given._replace(ahead=ahead), count, sides)
+            builder.branch(done)
+        builder.position_at_end(done)
+        return builder.bitcast(builder.load(ahead), given.ahead.type)
+
+    return kind(types.int64, operands), emit
+
+
+def _emit_pass(builder: Any, kind: PointerType, given: _Operands, rows: int, sides: list[int]) -> None:
+    """One run through the depth, with a sum in registers for each row and side."""
+
+    def line(base: Any, stride: Any, row: int) -> Any:
+        return builder.gep(base, [builder.mul(stride, LONG(row))])
+
+    outs = {
+        (row, side): as_vector(builder, builder.gep(line(given.out, given.out_stride, row), [LONG(side * LANES)]))
+        for row in range(rows)
+        for side in sides
+    }
+    sums = {key: cgutils.alloca_once_value(builder, FLOAT_LANES(None)) for key in outs}
+    with builder.if_then(builder.not_(given.fresh)):
+        for key, out in outs.items():
+            builder.store(builder.load(out, align=4), sums[key])
+
+    def step(even: Any, odd: int) -> None:
+        panels = {side: _read(builder, kind, (given.left, given.right)[side], given.width, even, odd) for side in sides}
+        for row in range(rows):
+            x = builder.gep(line(given.x, given.x_stride, row), [builder.add(even, LONG(odd))])
+            factor = splat(builder, builder.load(x))
+            for side, panel in panels.items():
+                builder.store(multiply_add(builder, factor, panel, builder.load(sums[row, side])), sums[row, side])
+
+    paired = builder.and_(given.depth, LONG(-2))
+    with cgutils.for_range_slice(builder, LONG(0), paired, LONG(2)) as (even, _):
+        for _ in range(len(sides) * 2 * LANES * kind.itemsize // CACHE_LINE):
+            emit_prefetch(builder, ahead := builder.load(given.ahead))
+            builder.store(builder.gep(ahead, [given.pace]), given.ahead)
+        step(even, 0)
+        step(even, 1)
+    with builder.if_then(builder.icmp_signed("<", paired, given.depth)):
+        step(paired, 0)
+    for key, out in outs.items():
+        builder.store(builder.load(sums[key]), out, align=4)
+
+
+def _read(builder: Any, kind: PointerType, panel: Any, width: Any, even: Any, odd: int) -> Any:
+    if kind.stored != "bfloat16":
+        stored = as_vector(builder, builder.gep(panel, [builder.mul(builder.add(even, LONG(odd)), width)]))
+        return widen(builder, kind.stored, builder.load(stored, align=1))
+    if odd:
+        # Makes LLVM read the words again. Keeping them from the even depth would push sums out of the registers.
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+    pairs = builder.load(as_vector(builder, builder.gep(panel, [builder.mul(even, width)]), INT), align=1)
+    return builder.bitcast(builder.and_(pairs, words(-1 << 16)) if odd else builder.shl(pairs, words(16)), FLOAT_LANES)

@@ -1,0 +1,176 @@
+"""Each CPU kernel against its reference. test_cpu_targets.py runs some of these again for other processors."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine import layout
+from engine.devices.cpu import CpuDevice
+from engine.kernels.comparison import run_both
+from engine.kernels.trials import Draw, Trials, ints
+from engine.models.spec import Spec
+
+ODD = Spec(vocab=1003, context=512, layers=1, width=75, mlp_width=41, heads=6, kv_heads=2, head_dim=64)
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+NAN, INF = torch.nan, torch.inf
+
+
+@pytest.fixture(scope="module")
+def device():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DEGAS_CPU_THREADS", "3")
+        device = CpuDevice(reference=False)
+    yield device
+    device.close()
+
+
+def trials(device, dtype=torch.float32, lines=3, **sizes):
+    return Trials(device, replace(ODD, **sizes), dtype, lines)
+
+
+def seeded(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def converted(device, values, dtype):
+    out = torch.empty(1, len(values), dtype=dtype)
+    device.kernels.gather(values[None], ints([0]), out, ints([1]))
+    device.synchronize()
+    return out[0]
+
+
+@pytest.mark.parametrize("runs", [[], [(2, layout.FROM_ROW, 1), (0, 13, 21), (0, 34, 1), (1, 0, 5)]])
+def test_prepare_equals_the_reference(device, runs):
+    trials(device).prepare(runs, entries=6, tokens=32)
+
+
+@pytest.mark.parametrize("operation", ["gather", "rms_norm", "silu_mul"])
+@pytest.mark.parametrize(("lines", "width"), [(0, 16), (1, 1), (3, 75), (50, 576), (2, 9000)])
+def test_elementwise_kernels_equal_the_reference(device, operation, lines, width):
+    getattr(trials(device, lines=lines, width=width, mlp_width=width), operation)()
+
+
+def test_silu_is_accurate_over_the_whole_range(device):
+    gates = torch.cat([torch.linspace(-80, 80, 10_001), torch.tensor([-1e4, -100, 100, 1e30, NAN])])
+    out = torch.empty(1, len(gates))
+    device.kernels.silu_mul(torch.cat([gates, torch.ones_like(gates)])[None], out, ints([1]))
+    device.synchronize()
+    wanted = torch.nn.functional.silu(gates.double()).float()
+    torch.testing.assert_close(out[0], wanted, rtol=4e-7, atol=1e-30, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_conversions_equal_torch_for_every_value_and_every_tie(device, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    exact = {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(converted(device, every, torch.float32), every.float(), **exact)
+    ties = ((every.double() + every.roll(1).double()) / 2).float()
+    beside = [(ties.view(torch.int32) + step).view(torch.float32) for step in (-1, 1)]
+    values = torch.cat([every.float(), ties, *beside, torch.tensor([65519.0, 65520.0, 1e9, 3.4e38, 1e-30])])
+    torch.testing.assert_close(converted(device, values, dtype), values.to(dtype), **exact)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 64), (75, 41), (577, 113)])
+def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, inputs, outputs):
+    x, weight, bias = seeded(200, inputs), (seeded(outputs, inputs) / inputs**0.5).to(dtype), seeded(outputs).to(dtype)
+    packed = device.kernels.pack(weight)
+
+    def product(lines, bias):
+        out = torch.full((len(x) + 1, outputs), 7.0)
+        padded = torch.cat([x[:lines], torch.full((len(out) - lines, inputs), NAN)])
+        device.kernels.linear(padded, packed, bias, out, ints([lines]))
+        device.synchronize()
+        assert (out[lines:] == 7).all()
+        return out[:lines]
+
+    whole = product(len(x), None)
+    torch.testing.assert_close(whole, (x.double() @ weight.double().T).float(), rtol=1e-5, atol=1e-5)
+    for lines in [*range(18), 33, 97]:
+        assert torch.equal(product(lines, bias), whole[:lines] + bias)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "head_norms"),
+    [(9, 3, 64, False), (2, 2, 2, False), (7, 1, 22, True), (4, 2, 80, False), (2, 1, 128, True), (50, 1, 16, False)],
+)
+def test_attention_equals_the_reference(device, monkeypatch, dtype, heads, kv_heads, head_dim, head_norms):
+    def with_narrow_cache(device, call, qkv, out, earlier, norms, rope, cache, *rest):
+        norms = norms and replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype))
+        return run_both(device, call, qkv, out, earlier, norms, rope, cache.to(dtype), *rest)
+
+    if dtype != torch.float32:  # activations stay float32, and only a rare key rounds the other way
+        monkeypatch.setattr("engine.kernels.trials.run_both", with_narrow_cache)
+        monkeypatch.setattr("engine.kernels.trials.rounding", lambda _: 2e-3)
+    trial = trials(device, heads=heads, kv_heads=kv_heads, head_dim=head_dim, head_norms=head_norms)
+    trial.attention([], 2, 2)
+    trial.attention([(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 127, 1), (4, 128, 1), (5, 700, 1)], 6, 6)
+    trial.attention([(1, 290, 1), (0, 101, 70), (2, 0, 33), (3, 5, 1), (3, 6, 1), (3, 7, 2)], 8, 128)
+
+
+def any_draw(draw, vocab):
+    def tokens(most):
+        return draw.sample(range(vocab), draw.randint(1, min(most, vocab)))
+
+    penalties = {layout.PRESENCE: 0.9, layout.FREQUENCY: -0.3, layout.REPETITION: draw.choice([0.6, 1.7])}
+    options = [
+        {layout.TOP_K: draw.choice([1, 2, 17, 300, vocab - 1, vocab, 2**31 - 1])},
+        {layout.TOP_P: draw.choice([0.0, 0.13, 0.83, 0.9999])},
+        {layout.MIN_P: draw.choice([1e-4, 0.2, 1.0])},
+        {layout.LOGPROBS: draw.choice([0, 1, 20])},
+        {layout.PENALISED: 1, **penalties},
+        {layout.BANNED_UNTIL: draw.choice([20, 1000])},
+    ]
+    settings = {layout.TEMPERATURE: draw.choice([0.0, 1e-4, 0.7, 1.0, 30.0])}
+    for option in options:
+        settings |= option if draw.random() < 0.4 else {}
+    return Draw(
+        settings,
+        biases={token: draw.uniform(-4, 4) for token in tokens(30)} if draw.random() < 0.3 else {},
+        bans=tokens(layout.MAX_BANS),
+        counts={token: draw.choice([0, layout.IN_PROMPT]) + draw.randrange(4) for token in tokens(400)},
+        allowed=tokens(draw.choice([2, 500])) if draw.random() < 0.25 else None,
+        action=draw.choice([layout.SAMPLE] * 8 + [layout.NOTHING, draw.randrange(vocab)]),
+    )
+
+
+@pytest.mark.parametrize("ties", [False, True])
+@pytest.mark.parametrize(("vocab", "entries"), [(1, 20), (7, 100), (64, 200), (1003, 300), (49152, 40)])
+def test_sampler_equals_the_reference_in_every_mix_of_settings(device, vocab, entries, ties):
+    draw, logits = random.Random(vocab), 3 * seeded(entries + 1, vocab)
+    draws = [any_draw(draw, vocab) for _ in range(entries)]
+    trials(device, vocab=vocab).sample(logits.round() if ties else logits, draws)
+
+
+@pytest.mark.parametrize("setting", [{}, {layout.TOP_K: 5}, {layout.TOP_P: 0.71}, {layout.MIN_P: 0.3}])
+def test_sampler_keeps_exactly_the_reference_set_at_a_boundary(device, setting):
+    """With so few likely tokens, one kept or dropped wrongly changes many of the draws."""
+    logits = torch.cat([-torch.arange(12) / 5, torch.full((288,), -12.0)]).roll(100).expand(200, -1).contiguous()
+    trials(device, vocab=300).sample(logits, [Draw({layout.TEMPERATURE: 1.0} | setting)] * 200)
+
+
+@pytest.mark.parametrize("poison", [NAN, INF, -INF])
+@pytest.mark.parametrize("where", [slice(37, 38), slice(5, None, 9), slice(None)])
+def test_sampler_equals_the_reference_on_logits_that_are_not_finite(device, poison, where):
+    logits = seeded(6, 100)
+    logits[:, where] = poison
+    warm = {layout.TEMPERATURE: 1.0}
+    draws = [Draw(each) for each in ({}, warm, warm | {layout.TOP_K: 3}, warm | {layout.TOP_P: 0.5})]
+    trial = trials(device, vocab=100)
+    trial.sample(logits, [*draws, Draw(allowed=[]), Draw(warm, allowed=[1, 2])])
+
+    *arguments, out = trial.draws(logits, [Draw({layout.LOGPROBS: 20})])
+    device.kernels.sample(*arguments, out)
+    device.synchronize()
+    assert torch.equal(out.logprobs[0, 1:, 0], logits[0].argsort(descending=True, stable=True)[:20].int())
+
+
+def test_tensors_that_the_kernels_would_misread_are_refused(device):
+    packed, live = device.kernels.pack(torch.zeros(8, 4)), ints([2])
+    with pytest.raises(ValueError, match="contiguous"):
+        device.kernels.linear(torch.zeros(4, 2).T, packed, None, torch.zeros(2, 8), live)
+    with pytest.raises(ValueError, match="float32 lines of 4"):
+        device.kernels.linear(torch.zeros(2, 5), packed, None, torch.zeros(2, 8), live)

@@ -1,0 +1,95 @@
+"""What crosses between a gateway and a replica: one Call for each HTTP request, and the messages that answer it.
+
+The answer is a Failure alone, or Accepted and then Outputs. The last Output has the usage; a Failure may replace it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from engine.request import SamplingParams
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+    add_special_tokens: bool = True
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """In OpenAI's shapes, as the client sent them. engine.text checks them, on the replica."""
+
+    messages: list[dict[str, Any]]
+    tools: list[dict[str, Any]] = field(default_factory=list)
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+Prompt = Text | Conversation | list[int]
+
+
+@dataclass(frozen=True)
+class Call:
+    prompts: Sequence[Prompt]
+    params: SamplingParams  # max_tokens may be 0 here: the prompt is run, and nothing is generated
+    n: int = 1  # choices for each prompt
+    stream: bool = False
+    echo: bool = False
+    cache_salt: str = ""
+
+
+class Accepted(NamedTuple):
+    """The call is valid and in the engine's queue."""
+
+    fingerprint: str
+    simulated: bool
+    prompt_tokens: int
+
+
+class Failure(NamedTuple):
+    status: int
+    message: str
+    field: str | None = None
+
+
+class Scored(NamedTuple):
+    piece: bytes
+    logprob: float | None  # None for a prompt's first token
+    top: list[tuple[bytes, float]]
+    offset: int  # of its first character, in the choice's text
+
+
+class ToolDelta(NamedTuple):
+    number: int
+    name: str | None  # in the first delta of each call only
+    arguments: str
+
+
+class Delta(NamedTuple):
+    """What one choice has gained. Unless the call is streamed, that is all of it."""
+
+    choice: int
+    tokens: list[int]
+    text: str
+    reasoning: str
+    tools: list[ToolDelta]
+    logprobs: list[Scored] | None
+    finish: str | None
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    queue_seconds: float
+    prefill_seconds: float
+    decode_seconds: float
+
+
+class Output(NamedTuple):
+    deltas: list[Delta]
+    usage: Usage | None

@@ -1,0 +1,1 @@
+"""The HTTP side: validation, errors, and replies in the shapes of the OpenAI API."""

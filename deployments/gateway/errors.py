@@ -1,0 +1,46 @@
+"""Errors in the shape that OpenAI's clients read."""
+
+import logging
+from typing import Any
+
+import msgspec
+from fastapi import Request, Response
+from starlette.exceptions import HTTPException
+
+from engine.errors import RequestError
+
+_CODES = {404: "not_found", 405: "method_not_allowed", 413: "request_too_large", 503: "unavailable"}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.field, self.code = status, field, code or _CODES.get(status)
+
+    def body(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code}}
+
+
+def json_response(body: Any, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(body), status, media_type="application/json")
+
+
+def explain(error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, RequestError):
+        return ApiError(400, str(error), error.field)
+    logging.getLogger("ray.serve").error("a request failed", exc_info=error)
+    return ApiError(500, f"the server failed with {type(error).__name__}; its log has the details")
+
+
+async def respond(request: Request, error: Exception) -> Response:
+    headers = {}
+    if isinstance(error, HTTPException):
+        headers = dict(error.headers or {})
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+    known = explain(error)
+    response = json_response(known.body(), known.status)
+    response.headers.update(headers)
+    return response

@@ -1,0 +1,123 @@
+"""The gateway deployment and its routes."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from ray.serve.handle import DeploymentHandle
+from starlette.exceptions import HTTPException
+
+from deployments import metrics
+from deployments.calls import Accepted, Output
+from deployments.gateway.errors import ApiError, json_response, respond
+from deployments.gateway.model import Model
+from deployments.gateway.replies import ChatReply, CompletionReply, Reply, token_text
+from deployments.gateway.stream import EventStream
+from deployments.schemas.body import AnyBody, parse
+from deployments.schemas.chat import ChatBody
+from deployments.schemas.completion import CompletionBody
+from deployments.schemas.generation import Generation
+from deployments.schemas.tokens import DetokenizeBody, TokenizeBody
+from engine.errors import RequestError
+
+MAX_BODY_BYTES = 32 * 2**20
+
+
+class Gateway:
+    def __init__(self, handles: dict[str, DeploymentHandle]) -> None:
+        self._models = {name: Model(name, handle) for name, handle in handles.items()}
+        self._created = int(time.time())
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        # Bodies are parsed by `parse`, not by FastAPI, so there is no schema to publish.
+        app = FastAPI(openapi_url=None)
+        for kind in (ApiError, RequestError, HTTPException, Exception):
+            app.add_exception_handler(kind, respond)
+        app.add_route("/v1/chat/completions", self._chat, ["POST"])
+        app.add_route("/v1/completions", self._complete, ["POST"])
+        app.add_route("/v1/models", self._list_models, ["GET"])
+        app.add_route("/v1/models/{name:path}", self._describe_model, ["GET"])
+        app.add_route("/tokenize", self._tokenize, ["POST"])
+        app.add_route("/detokenize", self._detokenize, ["POST"])
+        app.add_route("/health", self._health, ["GET"])
+        app.add_route("/metrics", self._metrics, ["GET"])
+        return app
+
+    async def _chat(self, request: Request) -> Response:
+        return await self._generate(request, await _read(request, ChatBody), ChatReply)
+
+    async def _complete(self, request: Request) -> Response:
+        return await self._generate(request, await _read(request, CompletionBody), CompletionReply)
+
+    async def _generate(self, request: Request, body: Generation, shape: type[Reply]) -> Response:
+        model = self._model(body.model)
+        messages = model.generate(body.to_call())
+        try:
+            accepted = await anext(messages)
+        except ApiError as error:
+            error.field = body.culprit(error.field)
+            raise
+        assert isinstance(accepted, Accepted)
+        # Serve has put an id in this header if the client sent none, and repeats it in the response.
+        reply = shape(request.headers["x-request-id"], model.name, accepted, body.stream_options)
+        if body.stream:
+            return EventStream(messages, reply.chunks)
+        (output,) = [message async for message in messages]
+        assert isinstance(output, Output)
+        return json_response(reply.whole(output))
+
+    async def _tokenize(self, request: Request) -> Response:
+        body = await _read(request, TokenizeBody)
+        tokens, pieces, context = await self._model(body.model).ask(
+            "tokenize", body.to_prompt(), body.return_token_strs
+        )
+        texts = [token_text(piece) for piece in pieces] if body.return_token_strs else None
+        return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": texts})
+
+    async def _detokenize(self, request: Request) -> Response:
+        body = await _read(request, DetokenizeBody)
+        return json_response({"prompt": await self._model(body.model).ask("detokenize", body.tokens)})
+
+    async def _list_models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": await asyncio.gather(*map(self._card, self._models.values()))})
+
+    async def _describe_model(self, request: Request) -> Response:
+        return json_response(await self._card(self._model(request.path_params["name"])))
+
+    async def _health(self, request: Request) -> Response:
+        for model in self._models.values():
+            if not await model.reports():
+                raise ApiError(503, f"{model.name} has no replica that accepts requests yet")
+        return json_response({"status": "ok"})
+
+    async def _metrics(self, request: Request) -> Response:
+        by_model = await asyncio.gather(*(model.reports() for model in self._models.values()))
+        text = metrics.exposition([report for reports in by_model for report in reports])
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _card(self, model: Model) -> dict[str, Any]:
+        context = min((report.info.max_model_len for report in await model.reports()), default=None)
+        card = {"id": model.name, "object": "model", "created": self._created, "owned_by": "degas"}
+        return card | {"max_model_len": context}
+
+    def _model(self, name: str | None) -> Model:
+        if not name and len(self._models) == 1:
+            (name,) = self._models
+        if name not in self._models:
+            message = f"the model {str(name)[:200]!r} is not served here; use {' or '.join(self._models)}"
+            raise ApiError(404, message, "model", "model_not_found")
+        return self._models[name]
+
+
+async def _read(request: Request, kind: type[AnyBody]) -> AnyBody:
+    parts, size = [], 0
+    # Read to the end even when there is too much: a client that is still sending would not see the error.
+    async for part in request.stream():
+        size += len(part)
+        if size <= MAX_BODY_BYTES:
+            parts.append(part)
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"the request's body has {size:,} bytes but may have {MAX_BODY_BYTES:,}")
+    return parse(kind, b"".join(parts))

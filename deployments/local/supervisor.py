@@ -1,0 +1,159 @@
+"""`degas serve` itself: checks the settings, starts the cluster, reports on it, and ends all of it.
+
+Ray lives in another session, so a signal reaches this process alone and there is one way out, whenever it comes.
+"""
+
+import contextlib
+import http.client
+import os
+import pickle
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+from urllib.parse import urlsplit
+
+from deployments import notices
+from deployments.config import ServerConfig
+from deployments.local import environment, placement, ports, session
+from engine.errors import DegasError
+from engine.models.hub import locate
+
+Say = Callable[[str], None]
+
+MAX_FAILED_RESTARTS = 3
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class Crash(DegasError):
+    """A failure that only the cluster's logs explain, so they are kept."""
+
+
+def serve(config: ServerConfig, progress: Say, ready: Say) -> None:
+    """Returns once a signal has stopped the server. Raises DegasError if it cannot start or go on."""
+    for number in _SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, _interrupt)
+    with contextlib.suppress(KeyboardInterrupt), ports.claim(config.host, config.port) as claim:
+        host, port = claim.getsockname()[:2]
+        config = _settle(replace(config, host=host, port=port), progress)
+        progress("starting Ray")
+        with _private_folder() as folder, _cluster(config, folder) as (head, line):
+            _attend(head, line, claim, ports.url(host, port), progress, ready)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    _ignore_signals()
+    raise KeyboardInterrupt
+
+
+def _ignore_signals() -> None:
+    """A second Ctrl-C must not cut the cleaning up short."""
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _settle(config: ServerConfig, progress: Say) -> ServerConfig:
+    """Decide devices and download models here, once, rather than in every replica."""
+    gpus = placement.count_gpus() if any(each.engine.device in ("auto", "cuda") for each in config.models) else 0
+    models = []
+    for model in [placement.place(each, gpus) for each in config.models]:
+        folder = locate(model.engine.model, weights=model.engine.device != "simulated", progress=progress)
+        engine = replace(model.engine, model=str(folder.absolute()))
+        models.append(replace(model, engine=engine, served_model_name=model.name))
+    return replace(config, models=tuple(models))
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[Path]:
+    # Ray and HAProxy put Unix sockets deep inside it, and their paths may have about 100 bytes.
+    parent = tempfile.gettempdir()
+    folder = Path(tempfile.mkdtemp(prefix="degas-", dir=parent if len(parent) <= 8 else "/tmp"))
+    keep = False
+    try:
+        yield folder
+    except Crash as crash:
+        keep = True
+        raise DegasError(f"{crash}; the logs are in {folder}") from None
+    finally:
+        if not keep:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def _cluster(config: ServerConfig, folder: Path) -> Iterator[tuple[subprocess.Popen[bytes], socket.socket]]:
+    variables = environment.for_cluster(folder, config.host)
+    on_cpu = sum(model.replicas or 1 for model in config.models if model.engine.device == "cpu")
+    if on_cpu > 1 and not os.environ.get("DEGAS_CPU_THREADS"):
+        variables["DEGAS_CPU_THREADS"] = str(max(1, placement.count_cores() // on_cpu))
+    session.adopt_orphans()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line, open(folder / "head.log", "wb") as log:
+        line.bind(variables[notices.SOCKET_VARIABLE])
+        # Ray puts its driver's working folder first on every worker's path, where a user's engine.py would win.
+        head = subprocess.Popen(
+            [sys.executable, "-P", "-m", "deployments.local.head"],
+            cwd=folder,
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            assert head.stdin
+            pickle.dump(config, head.stdin)
+            head.stdin.flush()
+            yield head, line
+        finally:
+            _ignore_signals()
+            session.end(head.pid)
+
+
+def _attend(
+    head: subprocess.Popen[bytes], line: socket.socket, claim: socket.socket, url: str, progress: Say, ready: Say
+) -> None:
+    deployed = serving = False
+    failed_restarts = 0
+    while True:
+        line.settimeout(0.05 if deployed and not serving else 1)
+        try:
+            kind, text = notices.receive(line)
+        except TimeoutError:
+            kind = text = ""
+        if kind == "crash" or head.poll() is not None:
+            raise Crash(text if kind == "crash" else "Ray's first process ended")
+        session.reap()
+        if kind == "binding":
+            claim.close()
+        elif kind == "ready":
+            deployed, deadline = True, time.monotonic() + 60
+        elif kind == "up":
+            failed_restarts = 0
+        elif kind == "down":
+            failed_restarts += 1
+            if not serving or (failed_restarts >= MAX_FAILED_RESTARTS and not _healthy(url)):
+                raise DegasError(text)
+        if text:
+            progress(text)
+        if deployed and not serving:
+            if serving := _healthy(url):
+                ready(url)
+            elif time.monotonic() > deadline:
+                raise Crash(f"the server started but does not answer at {url}")
+
+
+def _healthy(url: str) -> bool:
+    # Not urllib, which would send this to a proxy named in the environment.
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=5)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False

@@ -1,0 +1,1 @@
+"""One model on one device: text in, tokens through the engine process, text out."""

@@ -1,0 +1,123 @@
+"""The engine process, as its replica sees it: work goes in once per turn of the loop, and messages come out."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from engine.config import EngineConfig
+from engine.errors import DegasError
+from engine.messages import EngineInfo, Results, Stats
+from engine.request import Request, Work
+
+
+class Child(asyncio.Protocol):
+    def __init__(
+        self, on_progress: Callable[[str], None], on_results: Callable[[Results], None], on_death: Callable[[str], None]
+    ) -> None:
+        self.stats: Stats | None = None
+        self.death: str | None = None  # why the engine is gone
+        self._on_progress, self._on_results, self._on_death = on_progress, on_results, on_death
+        self._loop = asyncio.get_running_loop()
+        self._ready: asyncio.Future[EngineInfo] = self._loop.create_future()
+        self._transport: asyncio.Transport | None = None
+        self._received = bytearray()
+        self._requests: list[Request] = []
+        self._aborts: list[int] = []
+
+    async def start(self, config: EngineConfig) -> EngineInfo:
+        """Raises DegasError if the engine cannot start."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            # No session of its own: it must die with the replica.
+            command = [sys.executable, "-P", "-m", "engine.process", str(theirs.fileno())]
+            self._process = subprocess.Popen(
+                command, pass_fds=[theirs.fileno()], env=_environment(), stdin=subprocess.DEVNULL
+            )
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
+        self._send(config)
+        return await self._ready
+
+    def add(self, request: Request) -> None:
+        self._flush_soon()
+        self._requests.append(request)
+
+    def abort(self, request: int) -> None:
+        self._flush_soon()
+        self._aborts.append(request)
+
+    def stop(self) -> None:
+        """The engine exits when its socket closes."""
+        self.death = self.death or "the engine was stopped"
+        if self._transport:
+            self._transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= 4 and len(received) >= (end := 4 + int.from_bytes(received[:4], "big")):
+            message = pickle.loads(received[4:end])
+            del received[:end]
+            self._handle(message)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if error and not isinstance(error, ConnectionError):
+            self._die(f"the engine's messages could not be handled: {error!r}")
+        self._burial = self._loop.create_task(self._bury())
+
+    def _handle(self, message: Any) -> None:
+        if isinstance(message, Results):
+            self._on_results(message)
+        elif isinstance(message, Stats):
+            self.stats = message
+        elif isinstance(message, EngineInfo):
+            self._ready.set_result(message)
+        elif isinstance(message, DegasError):
+            self._die(str(message))
+        else:
+            self._on_progress(message)
+
+    def _flush_soon(self) -> None:
+        if not self._requests and not self._aborts:
+            self._loop.call_soon(self._flush)
+
+    def _flush(self) -> None:
+        work, self._requests, self._aborts = Work(self._requests, self._aborts), [], []
+        self._send(work)
+
+    def _send(self, message: object) -> None:
+        if self._transport and not self._transport.is_closing():
+            body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            self._transport.write(len(body).to_bytes(4, "big") + body)
+
+    async def _bury(self) -> None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            await asyncio.to_thread(self._process.wait, 1)
+        status = self._process.returncode
+        self._process.kill()
+        if status == -signal.SIGKILL:
+            self._die("the engine process was killed, perhaps for lack of memory")
+        else:
+            self._die(f"the engine process ended unexpectedly, with status {status}")
+
+    def _die(self, cause: str) -> None:
+        if self.death is None:
+            self.death = cause
+            if self._ready.done():
+                self._on_death(cause)
+            else:
+                self._ready.set_exception(DegasError(cause))
+
+
+def _environment() -> dict[str, str]:
+    """Ray sets OMP_NUM_THREADS to 1 in its workers, which would leave torch one core to load and compute with."""
+    variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    if threads := variables.get("DEGAS_CPU_THREADS"):
+        variables["OMP_NUM_THREADS"] = threads
+    return variables

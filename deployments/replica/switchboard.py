@@ -1,0 +1,125 @@
+"""Fans each call out into the engine's requests, and each step's results back into answers."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from time import perf_counter
+from typing import NamedTuple
+
+from deployments.calls import Call, Failure
+from deployments.metrics import Tally
+from deployments.replica.answer import Answer
+from deployments.replica.choice import Choice
+from deployments.replica.prompts import Prepared
+from engine.messages import Results, Start
+from engine.request import Request
+from engine.text.tokenizer import Tokenizer
+
+# A message to a gateway costs far more than a token. So a stream's first and last tokens leave at once,
+# and those between are joined as far as it takes for all streams together to stay within this rate.
+MESSAGES_PER_SECOND = 2000
+
+
+class Line(NamedTuple):
+    answer: Answer
+    choice: Choice
+    counts_prompt: bool  # usage has each prompt once, however many choices it gets
+
+
+class Switchboard:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        end_tokens: Collection[int],
+        add: Callable[[Request], None],
+        abort: Callable[[int], None],
+    ) -> None:
+        self.tally = Tally()
+        self._tokenizer, self._end_tokens, self._add, self._abort = tokenizer, end_tokens, add, abort
+        self._ids = itertools.count()
+        self._lines: dict[int, Line] = {}
+        self._streams: set[Answer] = set()  # those that are getting tokens
+
+    def open(self, answer: Answer, call: Call, prompts: list[Prepared]) -> None:
+        answer.submitted = perf_counter()
+        answer.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
+        for index, (prompt, copy) in enumerate(itertools.product(prompts, range(call.n))):
+            params = replace(prompt.params, seed=_seed(prompt.params.seed, index)) if index else prompt.params
+            id = next(self._ids)
+            answer.open[id] = choice = Choice(index, prompt, self._tokenizer, self._end_tokens)
+            self._lines[id] = Line(answer, choice, copy == 0)
+            self._add(Request(id, prompt.tokens, params, call.cache_salt))
+
+    def close(self, answer: Answer) -> None:
+        """Abort whatever of it is still running."""
+        self._streams.discard(answer)
+        for id in answer.open:
+            del self._lines[id]
+            self._abort(id)
+        answer.open.clear()
+
+    def fail_all(self, failure: Failure) -> None:
+        for answer in {line.answer for line in self._lines.values()}:
+            self._fail(answer, failure)
+
+    def deliver(self, results: Results) -> None:
+        now, lines, tally = perf_counter(), self._lines, self.tally
+        gap = len(self._streams) / MESSAGES_PER_SECOND
+        for start in results.starts:
+            if line := lines.get(start.request):
+                self._started(line, start)
+        for id, logprobs in results.prompt_logprobs:
+            if line := lines.get(id):
+                line.choice.score_prompt(logprobs)
+        for id, token in zip(results.requests, results.tokens, strict=True):
+            if not (line := lines.get(id)):
+                continue  # it was aborted while this step was in flight
+            answer, choice, _ = line
+            if previous := choice.last_token_at:
+                tally.between_tokens.observe(now - previous)
+            elif not answer.first_token_at:
+                self._first_token(answer, now)
+            choice.last_token_at = now
+            if choice.prompt.generates:
+                answer.completion_tokens += 1
+                tally.generation_tokens += 1
+                choice.add(token, results.logprobs.get(id))
+            if choice.finish:
+                self._abort(id)
+                del lines[id], answer.open[id]
+            answer.changed(choice, now, gap if previous and not choice.finish else 0)
+        for id, reason, error in results.finishes:
+            if not (line := lines.get(id)):
+                continue
+            answer, choice, _ = line
+            if reason == "error":
+                self._fail(answer, Failure(500, error or "the engine refused the request"))
+            else:
+                choice.end(reason if choice.prompt.generates else "length")
+                del lines[id], answer.open[id]
+                answer.changed(choice, now, 0)
+
+    def _started(self, line: Line, start: Start) -> None:
+        self.tally.queue.observe(start.queue_seconds)
+        if line.answer.queue_seconds is None:
+            line.answer.queue_seconds = start.queue_seconds
+        if line.counts_prompt:
+            self.tally.prompt_tokens += len(line.choice.prompt.tokens)
+            self.tally.cached_tokens += start.cached_tokens
+            line.answer.cached_tokens += start.cached_tokens
+
+    def _first_token(self, answer: Answer, now: float) -> None:
+        answer.first_token_at = now
+        self.tally.first_token.observe(now - answer.arrived)
+        if answer.stream:
+            self._streams.add(answer)
+
+    def _fail(self, answer: Answer, failure: Failure) -> None:
+        self.close(answer)
+        answer.fail(failure)
+
+
+def _seed(seed: int | None, index: int) -> int:
+    """Hashed, since with `seed + index` the second choice would be the first of a request with the next seed."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {index}".encode(), digest_size=8).digest(), "big") >> 1

@@ -1,0 +1,1 @@
+"""The bodies of requests, and what each asks of a replica."""

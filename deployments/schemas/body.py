@@ -1,0 +1,51 @@
+"""What all request bodies share: null means absent, unknown fields are ignored, and refused ones are named."""
+
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import pydantic_core
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from engine.errors import RequestError
+
+
+class Refusal(NamedTuple):
+    advice: str
+    harmless: tuple[Any, ...] = ()  # values that ask for nothing
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(extra="ignore", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class Body(Part):
+    refused: ClassVar[dict[str, Refusal]] = {}
+
+    model: str | None = None  # may be left out when the server has only one
+
+
+AnyBody = TypeVar("AnyBody", bound=Body)
+
+
+def parse(kind: type[AnyBody], raw: bytes) -> AnyBody:
+    """Raises RequestError, naming the field at fault."""
+    try:
+        data = pydantic_core.from_json(raw, allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"the request's body is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise RequestError("the request's body must be a JSON object")
+    for name in kind.refused.keys() & data.keys():
+        if data[name] is not None and data[name] not in kind.refused[name].harmless:
+            raise RequestError(f"{name} is not supported; {kind.refused[name].advice}", name)
+    try:
+        return kind.model_validate(data)
+    except ValidationError as invalid:
+        first = invalid.errors(include_url=False, include_input=False)[0]
+        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
+        cause = first["msg"].removeprefix("Value error, ")
+        raise RequestError(f"{place}: {cause}" if place else cause, place or None) from None

@@ -1,0 +1,61 @@
+"""The two ways to ask for structured output, and the grammar that each means."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field
+
+from deployments.schemas.body import Part
+from engine.errors import RequestError
+from engine.request import Grammar
+
+_ANY_OBJECT = Grammar("json", '{"type": "object"}')
+
+
+class JsonSchema(Part):
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def to_grammar(self) -> Grammar | None:
+        if self.type != "json_schema":
+            return _ANY_OBJECT if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.definition is None:
+            raise RequestError("response_format of type json_schema needs json_schema.schema", "response_format")
+        return Grammar("json", json.dumps(self.json_schema.definition))
+
+
+class StructuredOutputs(Part):
+    # An unknown key here is a constraint that would not hold.
+    model_config = ConfigDict(extra="forbid")
+
+    schema_: Any = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = None
+
+    def to_grammar(self) -> Grammar:
+        asked = [_ANY_OBJECT] if self.json_object else []
+        if self.schema_ is not None:
+            asked.append(Grammar("json", self.schema_ if isinstance(self.schema_, str) else json.dumps(self.schema_)))
+        if self.regex is not None:
+            asked.append(Grammar("regex", self.regex))
+        if self.choice is not None:
+            asked.append(Grammar("regex", "|".join(map(_literal, self.choice))))
+        if self.grammar is not None:
+            asked.append(Grammar("grammar", self.grammar))
+        if len(asked) != 1:
+            raise RequestError(
+                f"structured_outputs has {len(asked)} of json, regex, choice and grammar but needs exactly one",
+                "structured_outputs",
+            )
+        return asked[0]
+
+
+def _literal(text: str) -> str:
+    """A pattern for exactly `text`. Python's re.escape writes escapes that other dialects read differently."""
+    return "(?:" + "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text) + ")"

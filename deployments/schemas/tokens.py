@@ -1,0 +1,26 @@
+"""The bodies of /tokenize and /detokenize, as vLLM has them."""
+
+from typing import Any
+
+from pydantic import Field, StrictInt
+
+from deployments.calls import Prompt, Text
+from deployments.schemas.body import Body
+from deployments.schemas.chat import Dialogue
+from engine.errors import RequestError
+
+
+class TokenizeBody(Dialogue):
+    messages: list[dict[str, Any]] = Field(default_factory=list)
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+    def to_prompt(self) -> Prompt:
+        if (self.prompt is None) == (not self.messages):
+            raise RequestError("give either prompt or messages", "prompt")
+        return self.conversation() if self.prompt is None else Text(self.prompt, self.add_special_tokens)
+
+
+class DetokenizeBody(Body):
+    tokens: list[StrictInt]

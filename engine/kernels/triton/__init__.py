@@ -1,0 +1,46 @@
+"""The kernels of the CUDA device.
+
+Grids depend on tensor shapes alone, so launches can be captured. A model's sizes are compiled in and a bucket's
+are not, so a model needs each kernel compiled once or twice, whatever its buckets. Tensors are contiguous.
+"""
+
+import os
+
+import torch
+from torch import Tensor
+
+from engine.kernels.interface import Batch, RowTable
+from engine.kernels.triton import attention, elementwise, inputs, rotary, sampler
+
+# Triton 3.10 stops fusing multiplies with adds unless it is asked to, and 3.9 warns of that.
+os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+
+
+class TritonKernels:
+    name = "triton"
+
+    prepare = staticmethod(inputs.prepare)
+    gather = staticmethod(elementwise.gather)
+    rms_norm = staticmethod(elementwise.rms_norm)
+    silu_mul = staticmethod(elementwise.silu_mul)
+    rotate_and_store = staticmethod(rotary.rotate_and_store)
+    sample = staticmethod(sampler.sample)
+
+    def __init__(self, processors: int = 132) -> None:
+        """`processors` is the card's number of multiprocessors, which decides how finely attention is split."""
+        self._processors = processors
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def pack(self, weight: Tensor) -> Tensor:
+        return weight.T
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
+        if bias is None:
+            torch.mm(x, weight, out=out)
+        else:
+            torch.addmm(bias, x, weight, out=out)
+
+    def attend(self, qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> None:
+        attention.attend(qkv, cache, rows, batch, out, self._processors)

@@ -1,0 +1,90 @@
+"""CudaDevice's own Python, on a stand-in for torch.cuda. tests/gpu runs the same engine cases on a card."""
+
+import gc
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from engine.devices import cuda
+from engine.devices.cuda import CudaDevice
+from engine.errors import DegasError
+from tests.engine.devices import fake_cuda
+from tests.engine.devices.fake_cuda import GIB
+from tests.gpu.cases import EngineCases, on_cuda
+
+
+@pytest.fixture(autouse=True)
+def fake(monkeypatch):
+    monkeypatch.setattr(cuda, "torch", fake := fake_cuda.FakeTorch())
+    monkeypatch.setitem(sys.modules, "engine.kernels.triton", SimpleNamespace(TritonKernels=fake_cuda.Kernels))
+    return fake
+
+
+class TestOnTheStandIn(EngineCases):
+    seeds = range(1)
+
+    @pytest.fixture
+    def serving(self):
+        return nullcontext
+
+
+def test_torchs_own_streams_can_be_entered():
+    assert hasattr(torch.Stream, "__enter__") and hasattr(torch.Stream, "__exit__")
+
+
+def test_graphs_share_one_pool_and_leave_the_collector_and_the_callers_stream_as_they_were(fake):
+    with on_cuda():
+        assert len(fake.pools) > 4 and len(set(fake.pools)) == 1
+        assert gc.isenabled() and fake_cuda.thread.stream is None
+
+
+def test_a_copy_goes_on_its_own_stream_without_blocking():
+    device, copies = CudaDevice(reference=False), []
+    target = SimpleNamespace(copy_=lambda source, non_blocking: copies.append((fake_cuda.thread.stream, non_blocking)))
+    device.transfer.copy(target, None)
+    device.compute.copy(target, None)
+    assert copies == [(device.transfer.native, True), (device.compute.native, True)]
+    assert device.transfer.native is not device.compute.native
+
+
+def test_times_are_seconds_from_the_earlier_event():
+    earlier, later = (CudaDevice(reference=False).event(timed=True) for _ in range(2))
+    earlier.native.at, later.native.at = 10.0, 10.25
+    assert later.seconds_since(earlier) == 0.25
+
+
+def test_the_cache_leaves_room_and_is_never_negative(fake):
+    device = CudaDevice(reference=False)
+    assert 16 * GIB < device.cache_bytes() < 19 * GIB
+    fake.free = GIB
+    assert device.cache_bytes() == 0
+
+
+def test_running_out_of_memory_says_how_much_there_is_and_what_to_lower():
+    with pytest.raises(DegasError, match=r"Fake 3090 has no room .* 20\.0 of its 24\.0 GiB .*--kv-cache-tokens"):
+        CudaDevice(reference=False).buffer((21 * GIB,), torch.uint8)
+
+
+@pytest.mark.parametrize(("built", "cause"), [(True, "no GPU is visible"), (False, "built without CUDA")])
+def test_a_missing_gpu_is_explained(fake, monkeypatch, built, cause):
+    fake.cuda.is_available = lambda: False
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
+    with pytest.raises(DegasError, match=f"{cause}.*--device cpu"):
+        CudaDevice(reference=False)
+
+
+def test_an_old_card_is_offered_the_reference_kernels_without_graphs(fake):
+    fake.card.major, fake.card.minor = 7, 5
+    with pytest.raises(DegasError, match=r"7\.5 .* 8\.0; use --kernels reference"):
+        CudaDevice(reference=False)
+    device = CudaDevice(reference=True)
+    assert (device.kernels.name, device.can_capture) == ("reference", False)
+
+
+def test_a_missing_triton_is_explained(monkeypatch):
+    monkeypatch.setitem(sys.modules, "engine.kernels.triton", None)
+    with pytest.raises(DegasError, match=r"Triton cannot be imported.*--kernels reference"):
+        CudaDevice(reference=False)

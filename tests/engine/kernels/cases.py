@@ -1,0 +1,215 @@
+"""What the Triton kernels must do. A subclass gives the fixtures `device`, `dtype` and `memory` (a torch device)."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine import layout
+from engine.kernels.comparison import run_both
+from engine.kernels.interface import Batch, RowTable
+from engine.kernels.selfcheck import check_kernels
+from engine.kernels.trials import Draw, Trials
+from engine.layout import BANNED_UNTIL, FROM_ROW, LOGPROBS, MIN_P, TEMPERATURE, TOP_K, TOP_P
+from engine.models.spec import Spec
+from engine.sampling import noise
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+from engine.kernels.triton.noise import gumbel  # noqa: E402
+
+TINY = Spec(vocab=211, context=4096, layers=1, width=72, mlp_width=104, heads=4, kv_heads=2, head_dim=16)
+WIDE = replace(TINY, vocab=9001, width=1100, mlp_width=1100)  # several tiles and blocks, the last of each partial
+
+HEADS = {
+    "groups of 3": {"heads": 6, "kv_heads": 2, "head_dim": 64},
+    "groups of 7, normed": {"heads": 14, "kv_heads": 2, "head_dim": 128, "head_norms": True},
+    "no groups, size 80": {"heads": 2, "kv_heads": 2, "head_dim": 80, "head_norms": True},
+    "a group of 20, size 96": {"heads": 20, "kv_heads": 1, "head_dim": 96},
+}
+
+
+@triton.jit
+def fill_with_noise(out, key, tokens):
+    each = tl.program_id(0) * 4096 + tl.arange(0, 4096)
+    tl.store(out + each, gumbel(tl.load(key), tl.load(key + 1), tl.load(key + 2), tl.load(tokens + each)))
+
+
+def penalties(presence=0.0, frequency=0.0, repetition=1.0):
+    return {layout.PENALISED: 1, layout.PRESENCE: presence, layout.FREQUENCY: frequency, layout.REPETITION: repetition}
+
+
+def random_draw(generator, logits):
+    """Its biases, counts and bans fall on likely tokens, where they matter."""
+    likely = logits.topk(30).indices.tolist()
+    settings = {
+        TEMPERATURE: generator.choice([0.0, 0.6, 1.0, 2.0]),
+        TOP_K: generator.choice([0, 0, 1, 5, 50, 3000]),
+        TOP_P: generator.choice([1.0, 1.0, 0.1, 0.5, 0.95]),
+        MIN_P: generator.choice([0.0, 0.0, 0.02, 0.4]),
+        LOGPROBS: generator.choice([-1, -1, 0, 2]),
+        BANNED_UNTIL: generator.choice([0, 1000]),
+    }
+    if generator.random() < 0.5:
+        settings |= penalties(generator.uniform(-2, 2), generator.uniform(-2, 2), generator.uniform(0.5, 2))
+    return Draw(
+        settings,
+        biases={token: generator.uniform(-3, 3) for token in generator.sample(likely, generator.choice([0, 9]))},
+        bans=generator.sample(likely[:8], generator.choice([0, 4])),
+        counts={token: generator.choice([1, 3, layout.IN_PROMPT, layout.IN_PROMPT + 2]) for token in likely[::2]},
+        allowed=generator.choice([None, None, generator.sample(range(len(logits)), 70)]),
+    )
+
+
+class KernelCases:
+    @pytest.fixture
+    def trials(self, device, dtype):
+        return Trials(device, WIDE, dtype)
+
+    def test_the_self_check_passes(self, device, dtype):
+        assert check_kernels(device, replace(TINY, head_norms=True), dtype) is None
+
+    @pytest.mark.parametrize(
+        ("runs", "entries", "tokens"),
+        [
+            ([], 4, 64),
+            ([(0, FROM_ROW, 1)], 1, 1),
+            ([(2, FROM_ROW, 1), (0, 13, 1), (0, 14, 600), (1, FROM_ROW, 1)], 5, 1100),
+            ([(0, 0, 3)], 1, 1100),
+        ],
+        ids=["empty", "full", "mixed", "more blocks of padding than entries"],
+    )
+    def test_prepare_clears_then_writes_then_unpacks(self, trials, runs, entries, tokens):
+        trials.prepare(runs, entries, tokens)
+
+    def test_prepare_takes_more_clears_and_writes_than_it_has_threads(self, device, dtype):
+        trials = Trials(device, replace(TINY, vocab=40_000), dtype)
+        trials.prepare([(row, 0, 1) for row in range(56)], 56, 56)
+
+    @pytest.mark.parametrize("lines", [0, 3])
+    @pytest.mark.parametrize("operation", ["gather", "rms_norm", "linear", "silu_mul"])
+    def test_line_operations_equal_the_reference(self, device, dtype, operation, lines):
+        getattr(Trials(device, WIDE, dtype, lines), operation)()
+
+    @pytest.mark.parametrize("heads", HEADS)
+    def test_attention_equals_the_reference_in_a_mixed_step(self, device, dtype, heads):
+        runs = [(1, 130, 1), (0, 0, 2), (2, 65, 21), (3, 0, 1)]
+        Trials(device, replace(TINY, **HEADS[heads]), dtype).attention(runs, 6, 28)
+
+    @pytest.mark.parametrize(
+        ("runs", "entries", "tokens"),
+        [
+            ([], 2, 2),
+            ([], 2, 16),
+            ([(0, 4224, 1)], 1, 1),
+            ([(3, 127, 1), (1, 128, 1), (0, 15, 1), (2, 16, 1), (4, 400, 1)], 8, 8),
+            ([(0, 32, 1), (0, 33, 1), (0, 34, 9), (0, 43, 1)], 4, 12),
+            ([(0, 0, 70)], 1, 70),
+            ([(row, 0, 2) for row in range(5)], 5, 10),
+        ],
+        ids=[
+            "empty decode",
+            "empty mixed",
+            "more splits than one merge takes",
+            "decode at the edges of pages and splits",
+            "several entries on one row",
+            "a chunk that fills its bucket",
+            "as many chunks as fit",
+        ],
+    )
+    def test_attention_equals_the_reference(self, device, dtype, runs, entries, tokens):
+        Trials(device, replace(TINY, heads=2, kv_heads=1), dtype).attention(runs, entries, tokens)
+
+    def test_pages_beyond_two_to_the_31_values_are_addressed(self, device, memory):
+        """Keys and values overlap, a page apart, and the host commits only the memory that is touched."""
+        page, size = 2**31 // 256 + 5, 256
+        cache = torch.empty((page + 2) * size, dtype=torch.float16, device=memory)
+        cache = cache.as_strided((2, page + 1, 1, 16, 16), (size, size, size, 16, 1))
+
+        def ints(*values):
+            return torch.tensor(values, dtype=torch.int32, device=memory)
+
+        rows = RowTable(ints([page] * layout.row_width(16, 16)), layout.counts_column(16))
+        for count in (1, 2):
+            entries, places = ints([0, 0, count, 0, layout.NOTHING, layout.NO_MASK]), ints(0, 1) + page * 16
+            batch = Batch(ints(1), ints(count), entries, ints(0), ints(0, 0), ints(0, 0), places, False)
+            qkv = torch.full((2, 48), float(count), dtype=torch.float16, device=memory)
+            out = torch.zeros_like(qkv[:, :16]).contiguous()
+            device.kernels.rotate_and_store(qkv, None, torch.ones(1, 16, device=memory), cache, batch)
+            device.kernels.attend(qkv, cache, rows, batch, out)
+            assert (cache[1, page, 0, :2] == count).all() and (out[:count] == count).all()
+
+    @pytest.mark.parametrize("key", [(0, 0, 0), (-1, -(2**31), 131_071), (123_456_789, 987, 5)])
+    def test_noise_equals_the_references(self, memory, key):
+        tokens, out = torch.arange(2**18), torch.empty(2**18, device=memory)
+        fill_with_noise[(2**6,)](out, torch.tensor(key, dtype=torch.int32, device=memory), tokens.int().to(memory))
+        torch.testing.assert_close(out.cpu(), noise.gumbel(*key, tokens), atol=3e-6, rtol=0)
+
+    def test_sampler_changes_nothing_in_an_empty_step(self, trials):
+        trials.sample(torch.full((2, WIDE.vocab), torch.nan), [])
+
+    def test_sampler_equals_the_reference_on_mixed_settings(self, trials):
+        logits, generator = 2 * trials.normal(26, WIDE.vocab), random.Random(0)
+        logits[-2:] = torch.nan
+        trials.sample(logits, [random_draw(generator, line) for line in logits[:-2]])
+
+    def test_filters_keep_exactly_the_references_tokens(self, device, dtype):
+        """With a few near-equal candidates, a cut-off that is one token out changes many of the draws."""
+        trials = Trials(device, TINY, dtype)
+        logits = torch.full((48, TINY.vocab), -9.0)
+        logits[:, [200, 7, 90, 33, 150]] = torch.tensor([0.5, 0.375, 0.25, 0.125, 0.0])
+        filters = [{TOP_K: 2}, {TOP_P: 0.4}, {TOP_K: 3, TOP_P: 0.7}, {MIN_P: 0.75, TOP_P: 0.7}]
+        trials.sample(logits, [Draw({TEMPERATURE: 1.0} | each) for each in filters * 12])
+
+    def test_ties_are_kept_by_filters_and_go_to_the_lowest_id(self, trials):
+        logits = trials.normal(7, WIDE.vocab).round().clamp(max=2)
+        logits[-1] = 0.0
+        logits[-1, ::2] = -0.0
+        warm = [
+            {TEMPERATURE: 1.0} | each for each in ({TOP_K: 1}, {TOP_K: 700}, {TOP_P: 0.0}, {TOP_P: 0.5}, {MIN_P: 1.0})
+        ]
+        trials.sample(logits, [Draw(each) for each in [{LOGPROBS: layout.MAX_LOGPROBS}, *warm, {LOGPROBS: 3}]])
+
+    def test_extreme_settings_equal_the_reference(self, trials):
+        extremes = [
+            {TEMPERATURE: 1e-30},
+            {TEMPERATURE: 1e-44, TOP_K: 9, TOP_P: 0.5},
+            {TEMPERATURE: 100.0},
+            {TEMPERATURE: 100.0, TOP_P: 1e-9},
+            {TEMPERATURE: 100.0, TOP_P: 0.3},
+            {TEMPERATURE: 1.0, TOP_P: 1 - 2**-24},
+            {TEMPERATURE: 1.0, TOP_K: WIDE.vocab - 1},
+            {TEMPERATURE: 1.0, TOP_K: 2**31 - 1, MIN_P: 1e-40},
+        ]
+        trials.sample(4 * trials.normal(len(extremes), WIDE.vocab), [Draw(each) for each in extremes])
+
+    def test_full_lists_of_biases_and_bans_apply_to_their_last_items(self, trials):
+        biases = {8 * index: index / 10 for index in range(layout.MAX_BIASES)}
+        bans = list(biases)[-layout.MAX_BANS :]
+        position = 5 + 2  # of the second entry's token
+        draws = [Draw(biases=biases), *(Draw({BANNED_UNTIL: until}, biases, bans) for until in (position, 100))]
+        trials.sample(torch.zeros(3, WIDE.vocab), draws)
+
+    def test_a_mask_that_allows_only_banned_tokens_still_wins(self, trials):
+        kinds = [{}, {TEMPERATURE: 0.01}, {TEMPERATURE: 1.0, TOP_K: 5, TOP_P: 0.9}]
+        draws = [Draw({BANNED_UNTIL: 100} | each, bans=[31, 9000], allowed=[31, 9000]) for each in kinds]
+        trials.sample(trials.normal(3, WIDE.vocab), draws)
+
+    def test_scoring_entries_report_their_token_and_leave_the_row_alone(self, trials):
+        row = Draw({LOGPROBS: 2, TEMPERATURE: 1.0} | penalties(1.0), action=8500)
+        draws = [row, Draw(action=0, row=0), Draw(action=layout.NOTHING, row=0), Draw(row=0), Draw(action=5)]
+        trials.sample(trials.normal(5, WIDE.vocab), draws)
+
+    @pytest.mark.parametrize("broken", [torch.nan, torch.inf, -torch.inf])
+    def test_broken_logits_give_tokens_of_the_vocabulary_and_harm_no_other_entry(self, device, trials, broken):
+        filtered = {TEMPERATURE: 1.0, TOP_K: 5, TOP_P: 0.9}
+        draws = [Draw({LOGPROBS: 2}), Draw(filtered), Draw({TEMPERATURE: 1.0, TOP_P: 0.5}), Draw(filtered, allowed=[])]
+        logits = trials.normal(5, WIDE.vocab)
+        logits[:2] = logits[2:4, ::3] = broken
+        arguments = trials.draws(logits, [*draws, Draw(filtered)])
+        got, wanted = (each[4] for each in run_both(device, lambda kernels, *rest: kernels.sample(*rest), *arguments))
+        tokens = torch.cat([got.tokens, got.logprobs[0, :3, 0]])
+        assert ((tokens >= 0) & (tokens < WIDE.vocab)).all()
+        assert got.tokens[4] == wanted.tokens[4]

@@ -1,0 +1,98 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine import layout
+from engine.errors import DegasError
+from engine.kernels.reference import ReferenceKernels
+from engine.kernels.selfcheck import check_kernels
+from engine.models.spec import Spec
+from tests.engine.kernels.shapes import SHAPES
+from tests.engine.strict import StrictDevice
+
+SPEC = Spec(
+    vocab=3000, context=512, layers=1, width=64, mlp_width=96, heads=6, kv_heads=2, head_dim=16, head_norms=True
+)
+SOUND = ReferenceKernels()
+
+
+def check(dtype=torch.bfloat16, spec=SPEC, **operations):
+    kernels = ReferenceKernels()
+    vars(kernels).update(operations, name="planted")
+    return check_kernels(StrictDevice(0, kernels=kernels), spec, dtype)
+
+
+def prepare_without_clears(inputs, rows, batch):
+    counts = rows.cells[:, -1].clone()
+    SOUND.prepare(inputs, rows, batch)
+    rows.cells[:, -1] = counts
+
+
+def attend_to_one_token_less(qkv, cache, rows, batch, out):
+    entries = batch.entries.clone()
+    entries[:, layout.START] -= 1
+    SOUND.attend(qkv, cache, rows, replace(batch, entries=entries), out)
+
+
+def sample_without(column, off):
+    def sample(logits, masks, rows, batch, out):
+        cells = rows.cells.view(torch.float32) if isinstance(off, float) else rows.cells
+        kept = cells[:, column].clone()
+        cells[:, column] = off
+        SOUND.sample(logits, masks, rows, batch, out)
+        cells[:, column] = kept
+
+    return sample
+
+
+FAULTS = [
+    ("prepare", prepare_without_clears),
+    ("gather", lambda source, indices, out, live: SOUND.gather(source, indices // 2, out, live)),
+    ("rms_norm", lambda x, update, *rest: SOUND.rms_norm(x, None, *rest)),
+    ("linear", lambda x, weight, bias, *rest: SOUND.linear(x, weight, None, *rest)),
+    ("silu_mul", lambda gate_up, out, live: SOUND.silu_mul(gate_up.roll(out.shape[1], 1), out, live)),
+    ("rotate_and_store", lambda qkv, norms, *rest: SOUND.rotate_and_store(qkv, None, *rest)),
+    ("attend", attend_to_one_token_less),
+    ("attend", lambda *arguments: None),
+    ("sample", sample_without(layout.SEED_HIGH, 0)),
+    ("sample", sample_without(layout.TOP_K, 0)),
+    ("sample", sample_without(layout.TOP_P, 1.0)),
+    ("sample", sample_without(layout.MIN_P, 0.0)),
+    ("sample", sample_without(layout.NUM_BANS, 0)),
+    ("sample", sample_without(layout.NUM_BIASES, 0)),
+    ("sample", sample_without(layout.PENALISED, 0)),
+]
+
+
+@pytest.mark.parametrize(("operation", "fault"), FAULTS)
+def test_a_wrong_kernel_is_named_with_the_way_on(operation, fault):
+    with pytest.raises(DegasError, match=rf"planted kernel for [\w ]*{operation}[\w ]* differs .*--kernels reference"):
+        check(**{operation: fault})
+
+
+def test_a_kernel_that_cannot_launch_is_named_with_the_cause():
+    def gather(*arguments):
+        raise RuntimeError("Failed to find C compiler")
+
+    with pytest.raises(DegasError, match=r"gather cannot run .*C compiler.*--kernels reference"):
+        check(gather=gather)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_kernels_that_round_differently_pass_at_a_real_models_sizes(dtype):
+    def off_by_rounding(operation, output):
+        def run(*arguments):
+            operation(*arguments)
+            arguments[output].mul_(1 + torch.finfo(dtype).eps)
+
+        return run
+
+    outputs = {"rms_norm": 4, "linear": 3, "silu_mul": 1, "rotate_and_store": 0, "attend": 4}
+    rounded = {name: off_by_rounding(getattr(SOUND, name), output) for name, output in outputs.items()}
+    assert check(dtype, SHAPES["qwen3-0.6b"], **rounded) is None
+
+
+def test_one_draw_decided_by_rounding_is_forgiven():
+    samplers = iter([sample_without(layout.SEED_HIGH, 0), SOUND.sample])
+    assert check(sample=lambda *arguments: next(samplers)(*arguments)) is None

@@ -1,0 +1,58 @@
+"""The Triton kernels in Triton's interpreter, which has no bfloat16 and runs one program at a time."""
+
+import os
+
+import pytest
+import torch
+
+from engine.kernels.selfcheck import check_kernels
+from engine.request import Request, SamplingParams
+from tests.engine.kernels.cases import TINY, KernelCases
+from tests.engine.scenarios import assert_nothing_held, assert_same, play_together, tiny_loop
+from tests.engine.strict import StrictDevice
+
+pytestmark = [
+    pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="tests/gpu runs these on the card"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, about the infinities that kernels rely on
+]
+
+
+def interpreter(processors):
+    from engine.kernels.triton import TritonKernels
+
+    return StrictDevice(0, kernels=TritonKernels(processors))
+
+
+class TestInFloat32(KernelCases):
+    @pytest.fixture
+    def device(self):
+        return interpreter(processors=9)
+
+    @pytest.fixture
+    def dtype(self):
+        return torch.float32
+
+    @pytest.fixture
+    def memory(self):
+        return "cpu"
+
+
+def test_the_self_check_allows_for_rounding_in_float16():
+    assert check_kernels(interpreter(processors=2), TINY, torch.float16) is None
+
+
+def test_a_whole_model_gives_the_reference_kernels_tokens_and_logprobs():
+    prompt = list(range(40, 59))
+    filtered = {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.3, "logit_bias": {7: 2.0}}
+    requests = [
+        Request(0, prompt, SamplingParams(max_tokens=4, temperature=0, logprobs=2)),
+        Request(1, prompt[:3], SamplingParams(max_tokens=4, seed=1, prompt_logprobs=True, **filtered)),
+        Request(2, [*prompt[:17], 9], SamplingParams(max_tokens=3, seed=2, allowed_token_ids=[3, 50, 99], logprobs=0)),
+    ]
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 12}
+    loop = tiny_loop(interpreter(processors=1), **limits)
+    replies = play_together(loop, *requests)
+    assert_same(replies, play_together(tiny_loop(StrictDevice(0), **limits), *requests))
+    assert [len(reply.tokens) for reply in replies.values()] == [4, 4, 3]
+    assert (loop.info.kernels, replies[2].cached_tokens) == ("triton", 16)
+    assert_nothing_held(loop)

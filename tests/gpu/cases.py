@@ -1,0 +1,63 @@
+"""What the whole engine must do on the CUDA device. A subclass gives the fixture `serving`, a context manager
+within which a hidden wait or a new compilation is an error."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from engine.devices.cuda import CudaDevice
+from engine.request import Request, SamplingParams
+from tests.engine.scenarios import (
+    BLOCKING,
+    assert_nothing_held,
+    assert_same,
+    play,
+    play_together,
+    scenario,
+    tiny_loop,
+    undisturbed,
+)
+from tests.engine.strict import StrictDevice
+
+
+def on_cuda(reference=False, **settings):
+    return closing(tiny_loop(CudaDevice(reference), kernels="reference" if reference else "auto", **settings))
+
+
+def on_the_host(arrivals):
+    return play(tiny_loop(StrictDevice(0), **BLOCKING), undisturbed(arrivals))
+
+
+class EngineCases:
+    seeds = range(6)
+
+    @pytest.mark.parametrize("settings", [{}, {"pipeline_depth": 1}, {"enforce_eager": True}], ids=str)
+    def test_every_mode_gives_the_hosts_tokens_without_waiting_or_compiling(self, serving, settings):
+        for seed in self.seeds:
+            traffic = scenario(seed)
+            with on_cuda(**traffic.settings | settings) as loop:
+                with serving():
+                    replies = play(loop, traffic.arrivals)
+                assert_nothing_held(loop)
+                stats = loop.stats()
+            assert stats.eager_steps == (stats.steps if "enforce_eager" in settings else 0)
+            assert_same(replies, on_the_host(traffic.arrivals))
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+    def test_identical_batches_give_identical_tokens_in_16_bits(self, serving, dtype):
+        params = {"max_tokens": 20, "ignore_eos": True, "top_p": 0.9, "logprobs": 1}
+        requests = [Request(id, range(id, 3 * id + 9), SamplingParams(seed=id, **params)) for id in range(5)]
+        replies = []
+        for settings in ({}, {"pipeline_depth": 1}, {"enforce_eager": True}):
+            with on_cuda(dtype=dtype, **settings) as loop, serving():
+                replies.append(play_together(loop, *requests))
+        assert_same(replies[1], replies[0])
+        assert_same(replies[2], replies[0])
+
+    @pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}, {"reference": True}], ids=str)
+    def test_the_loop_runs_on_a_thread_that_did_not_build_it(self, settings):
+        arrivals = scenario(0).arrivals
+        with on_cuda(**settings) as loop, ThreadPoolExecutor(1) as thread:
+            replies = thread.submit(play, loop, arrivals).result()
+        assert_same(replies, on_the_host(arrivals))

@@ -34,11 +34,15 @@ def reply_grammar(
         calls = [_call_schema(function, key, index) for index, function in enumerate(functions)]
         body = _json({"anyOf": calls})
         if format.style == "tagged":
-            rules["call"], between = rf'{tag(CALL_OPEN)} "\n" body "\n" {tag(CALL_CLOSE)}', r'"\n"'
+            rules["call"], between = rf'{tag(CALL_OPEN)} "\n" body "\n" {tag(CALL_CLOSE)}', r"/\n\n?/"
         else:
             marker = f"{tag('<|python_tag|>')}? " if "<|python_tag|>" in added_tokens else ""
             rules["call"], between = f"{marker}body", '"; "'
         rules |= {"body": body, "calls": f"call ({between} call)*" if format.parallel else "call"}
+        if format.constrained and format.parallel and format.style == "tagged":
+            # A model that wants to go on in prose would be forced into call after call. So it may begin a word,
+            # at which the parser ends the reply.
+            rules["calls"] += rf" ({between} /[^<\s][^<\n]{{0,15}}/?)?"
     start = "(" + " | ".join(name for name in ("answer", "calls") if name in rules) + ")"
 
     if format.thinking != "never":
@@ -47,7 +51,7 @@ def reply_grammar(
             rules["thought"] = f"THOUGHT {tag(THINK_CLOSE)}"
         else:
             rules["thought[lazy]"] = r"/(?s:.*)<\/think>/"
-        thought = r'thought "\n\n"'
+        thought = r"thought /\n\n?/"
         start = f"{thought} {start}" if format.thinking == "begun" else f"({tag(THINK_OPEN)} {thought})? {start}"
     return Grammar("grammar", "".join(f"{name}: {rule}\n" for name, rule in ({"start": start} | rules).items()))
 

@@ -80,7 +80,7 @@ class ReplyParser:
 
     def __init__(self, format: ReplyFormat) -> None:
         self.calls = 0  # if there are any, a finish reason of `stop` becomes `tool_calls`
-        self.done = False  # the one call allowed is complete: the rest is dropped, and need not be generated
+        self.done = False  # the last call is complete: the rest is dropped, and need not be generated
         self._format = format
         self._text = ""  # not yet read
         self._ended = False
@@ -128,6 +128,9 @@ class ReplyParser:
                 return
             yield from self._take(CALL_CLOSE)
             yield from self._skip(_SPACE)
+            if self._format.constrained and not self._text.startswith("<"):
+                self.done = True
+                return
 
     def _bare_calls(self) -> _Reading[None]:
         yield from self._calls((yield from self._skip(_SPACE)), ";,")

@@ -14,8 +14,7 @@ _NAME = re.compile(r"[\w.:/-]{1,128}")
 _INSTRUCTIONS = (
     "You can call the functions below. Each is described by one line of JSON.\n\n{tools}\n\n"
     "To call a function, write its name and its arguments in exactly this form:\n"
-    '{open}\n{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}\n{close}\n'
-    "Its result will come back inside <tool_response> tags."
+    '{open}\n{{"name": "function_name", "arguments": {{"argument_name": "value"}}}}\n{close}'
 )
 
 

@@ -1,0 +1,150 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.text.reply import Delta, Message, ReplyFormat, assemble
+
+NAMES = frozenset({"f", "g"})
+TAGGED, BARE = ReplyFormat("optional", "tagged", NAMES), ReplyFormat("never", "bare", NAMES)
+F, G = '{"name": "f", "arguments": {"x": [1, "}\\"</tool_call>"]}}', '{"name": "g", "parameters": {}}'
+CALL_F, CALL_G = ("f", '{"x": [1, "}\\"</tool_call>"]}'), ("g", "{}")
+seeded = settings(derandomize=True, deadline=None, max_examples=400)
+
+
+def tagged(body):
+    return f"<tool_call>\n{body}\n</tool_call>"
+
+
+def parse(format, pieces):
+    parser = format.parser()
+    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish()
+    assert all(delta.text for delta in deltas)
+    message = assemble(deltas)
+    assert parser.calls == len(message.tool_calls)
+    return message
+
+
+@pytest.mark.parametrize(
+    ("format", "text", "content", "reasoning", "calls"),
+    [
+        (TAGGED, " Hello <b> <tool \n", " Hello <b> <tool \n", "", []),
+        (TAGGED, "<think>\nHm.\n</think>\n\n  Yes", "  Yes", "Hm.", []),
+        (TAGGED, "<think>\nCut sh", "", "Cut sh", []),
+        (TAGGED, "Say <think>x</think>", "Say <think>x</think>", "", []),
+        (TAGGED, f"<think>{tagged(F)}</think>{tagged(G)}", "", tagged(F), [CALL_G]),
+        (ReplyFormat("begun"), "Hm.\n</think>\n\nYes", "Yes", "Hm.", []),
+        (ReplyFormat(), f"<think>x</think>{tagged(F)}", f"<think>x</think>{tagged(F)}", "", []),
+        (TAGGED, f"Sure.\n{tagged(F)}\n{tagged(G)}\n", "Sure.", "", [CALL_F, CALL_G]),
+        (TAGGED, f"<tool_call>{F}", "", "", [CALL_F]),
+        (TAGGED, tagged(f"[{F}, {G}]"), "", "", [CALL_F, CALL_G]),
+        (TAGGED, tagged('{"arguments": {"a":1}, "name": "g"}'), "", "", [("g", '{"a":1}')]),
+        (TAGGED, tagged('{"name": "g", "arguments": "{\\"a\\":1}"}'), "", "", [("g", '{"a": 1}')]),
+        (TAGGED, tagged('{"name": "g"}'), "", "", [CALL_G]),
+        (TAGGED, tagged('{"name": "f"') + tagged(G), tagged('{"name": "f"'), "", [CALL_G]),
+        (ReplyFormat(functions=NAMES, parallel=False), tagged(F) + tagged(G), "", "", [CALL_F]),
+        (ReplyFormat(functions=NAMES, constrained=True), tagged(F) + "\n\nThe", "", "", [CALL_F]),
+        (BARE, f" {F}; {G}", "", "", [CALL_F, CALL_G]),
+        (BARE, '{"type": "function", "name": "g", "parameters": {}}', "", "", [CALL_G]),
+        (BARE, f"Like {G}", f"Like {G}", "", []),
+        (BARE, '{"name": "g", "age": 3} is one', '{"name": "g", "age": 3} is one', "", []),
+    ],
+)
+def test_reply_is_sorted_the_same_whole_and_by_character(format, text, content, reasoning, calls):
+    assert parse(format, [text]) == parse(format, text) == Message(content, reasoning, calls)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "",
+        "f(x=1)",
+        '{"name": "unknown", "arguments": {}}',
+        '{"name": ["f"], "arguments": {}}',
+        '{"name": "f", "arguments": {"x": }}',
+        '{"name": "f", "arguments": {"x": NaN}}',
+        '{"name": "f", "arguments": [1]}',
+        '{"name": "f", "arguments": {"x": "cut \\',
+        '{"name": "f", "arguments": ' + "[" * 2000 + "]" * 2000 + "}",
+    ],
+    ids=lambda body: body[:40],
+)
+def test_malformed_call_becomes_content_unchanged(body):
+    for format, text in [(TAGGED, f"a \n{tagged(body)} b"), (TAGGED, f"<tool_call>{body}"), (BARE, f" {body}")]:
+        assert parse(format, [text]) == parse(format, text) == Message(text, "", [])
+
+
+def test_constrained_call_streams_its_name_and_then_its_arguments():
+    parser = ReplyFormat(functions=NAMES, constrained=True).parser()
+    assert parser.feed('<tool_call>\n{"name": "f", "argum') == []
+    assert parser.feed('ents": {"x": "a') == [Delta("call", "f"), Delta("arguments", '{"x": "a')]
+    assert parser.feed('b"}}\n</tool_call>\n<tool_call>\n{"name": "g", "arguments": {') == [
+        Delta("arguments", 'b"}'),
+        Delta("call", "g", 1),
+        Delta("arguments", "{", 1),
+    ]
+    assert parser.finish() == []
+
+
+def test_content_and_thinking_are_sent_as_they_come():
+    parser = TAGGED.parser()
+    assert parser.feed("<think>\nHm") == [Delta("reasoning", "Hm")]
+    assert parser.feed(" so</th") == [Delta("reasoning", " so")]
+    assert parser.feed("ink>\n\nYes") == [Delta("content", "Yes")]
+
+
+formats = st.builds(
+    ReplyFormat,
+    st.sampled_from(["never", "optional", "begun"]),
+    st.sampled_from(["tagged", "bare"]),
+    st.just(NAMES),
+    st.booleans(),
+    st.booleans(),
+)
+fragments = st.sampled_from(
+    [
+        F,
+        G,
+        tagged(F),
+        tagged(G),
+        F[:27],
+        F[:38],
+        "<tool_call>",
+        "</tool_call>",
+        "<think>",
+        "</think>",
+        *'\n a<{}[]"\\;,',
+    ]
+)
+
+
+def split(text, cuts):
+    cuts = sorted(cut % (len(text) + 1) for cut in cuts)
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
+
+
+@seeded
+@given(formats, st.lists(fragments, max_size=12).map("".join), st.lists(st.integers(0, 999)))
+def test_any_text_gives_the_same_reply_however_it_is_split(format, text, cuts):
+    assert parse(format, [text]) == parse(format, split(text, cuts)) == parse(format, text)
+
+
+values = st.recursive(
+    st.none() | st.integers() | st.lists(fragments, max_size=2).map("".join),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(fragments, inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@settings(seeded, max_examples=100)
+@given(
+    st.lists(st.tuples(st.sampled_from("fg"), st.dictionaries(fragments, values, max_size=2)), min_size=1, max_size=3),
+    st.booleans(),
+    st.booleans(),
+)
+def test_well_formed_calls_come_back_exactly(calls, bare, constrained):
+    bodies = [json.dumps({"name": name, "parameters" if bare else "arguments": value}) for name, value in calls]
+    text = "; ".join(bodies) if bare else "\n".join(map(tagged, bodies))
+    format = ReplyFormat("optional", "bare" if bare else "tagged", NAMES, constrained)
+    assert parse(format, text) == Message("", "", [(name, json.dumps(value)) for name, value in calls])

@@ -15,6 +15,8 @@ from deployments.gateway.errors import ApiError
 from deployments.metrics import Report
 
 _REPORT_SECONDS = 2
+# A replica whose engine has died turns calls away until three health checks have failed and Serve removes it.
+_RETRIES, _RETRY_SECONDS = 100, 0.1
 
 
 class Model:
@@ -25,16 +27,25 @@ class Model:
 
     async def generate(self, call: Call) -> AsyncGenerator[Accepted | Output, None]:
         """Accepted, then Outputs up to the one with the usage. Raises ApiError. Closing it aborts the call."""
-        messages: Any = self._generate.remote(call)
-        try:
-            with self._replica_may_die():
-                async for message in messages:
-                    if type(message) is Failure:
-                        raise ApiError(*message)
-                    yield message
-        except (GeneratorExit, asyncio.CancelledError):
-            messages.cancel()
-            raise
+        for retries in reversed(range(_RETRIES + 1)):
+            messages: Any = self._generate.remote(call)
+            accepted, failure = False, None
+            try:
+                with self._replica_may_die():
+                    async for message in messages:
+                        if type(message) is Failure:
+                            failure = message
+                        else:
+                            accepted = True
+                            yield message
+            except (GeneratorExit, asyncio.CancelledError):
+                messages.cancel()
+                raise
+            if not failure:
+                return
+            if accepted or failure.status != 503 or not retries:
+                raise ApiError(*failure)
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         with self._replica_may_die():

@@ -1,0 +1,149 @@
+"""Two simulated replicas: load, metrics, hang-ups, a dying engine and Ctrl-C. The last tests use the server up."""
+
+import signal
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import openai
+import pytest
+
+from tests.deployments.server import Server, eventually
+from tests.deployments.test_docs import documented_metrics
+
+ROWS = 16
+ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 8000}
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture(scope="module")
+def pair(real, thinking_folder, tmp_path_factory):
+    """It runs beside `real`, so two servers share the machine."""
+    flags = ["--device", "simulated", "--replicas", "2", "--served-model-name", "sim", "--max-num-seqs", str(ROWS)]
+    with Server(tmp_path_factory.mktemp("pair"), *flags, model=thinking_folder) as server:
+        yield server.ready()
+
+
+def settle(pair):
+    eventually(lambda: pair.total("degas_requests_running") == pair.total("degas_requests_waiting") == 0)
+    eventually(lambda: pair.total("degas_kv_pages", state="held") == 0)
+
+
+def test_two_servers_on_one_machine_each_answer_for_their_own_model(real, pair):
+    assert [card.id for card in pair.client.models.list()] == ["sim"] != [card.id for card in real.client.models.list()]
+    assert real.ask("/health")[0] == pair.ask("/health")[0] == 200
+
+
+def test_replies_and_metrics_say_that_they_are_simulated(real, pair):
+    assert pair.client.completions.create(model="sim", prompt="a", max_tokens=2).simulated
+    assert all(
+        each.simulated for each in pair.client.completions.create(model="sim", prompt="a", max_tokens=2, stream=True)
+    )
+    assert pair.total("degas_engine_info", simulated="true") == 2
+    assert real.total("degas_engine_info", simulated="false", device="cpu") == 1
+
+
+def test_each_replicas_series_appear_exactly_once_and_are_documented(pair):
+    samples = pair.samples()
+    assert set(Counter((each.name, *sorted(each.labels.items())) for each in samples).values()) == {1}
+    by_replica = Counter((each.labels["model"], each.labels["replica"]) for each in samples)
+    assert list(by_replica.values()) == [len(samples) // 2] * 2
+    names = {each.name.removesuffix("_bucket").removesuffix("_count").removesuffix("_sum") for each in samples}
+    assert names == documented_metrics()
+
+
+def test_idle_time_keeps_counting(pair):
+    before = pair.total("degas_device_seconds_total", state="idle")
+    eventually(lambda: pair.total("degas_device_seconds_total", state="idle") > before)
+
+
+def test_more_streams_than_rows_all_complete_and_the_counters_equal_their_usage(pair):
+    names = [f"degas_{kind}_tokens_total" for kind in ("prompt", "generation", "cached")]
+    before = [pair.total(name) for name in names]
+    completed = pair.total("degas_requests_total", outcome="completed")
+
+    def stream(number):
+        body = {"prompt": "word " * 40, "seed": number, "n": 1 + number % 2, "max_tokens": 60, "stop": "qu"}
+        *chunks, last = pair.events("/v1/completions", body | {"stream_options": {"include_usage": True}})
+        text = "".join(chunk["choices"][0]["text"] for chunk in chunks if chunk["choices"][0]["index"] == 0)
+        return body, text, last["usage"]
+
+    with ThreadPoolExecutor(4 * ROWS) as pool:
+        bodies, texts, usages = zip(*pool.map(stream, range(4 * ROWS)), strict=True)
+    reported = [
+        (each["prompt_tokens"], each["completion_tokens"], *each["prompt_tokens_details"].values()) for each in usages
+    ]
+    gained = [pair.total(name) - earlier for name, earlier in zip(names, before, strict=True)]
+    assert gained == list(map(sum, zip(*reported, strict=True))) and min(gained) > 0
+    assert pair.total("degas_requests_total", outcome="completed") == completed + 4 * ROWS
+    assert all(each.value > 60 for each in pair.samples() if each.name == "degas_generation_tokens_total")
+    assert [pair.ask("/v1/completions", body)[1]["choices"][0]["text"] for body in bodies[:4]] == list(texts[:4])
+    settle(pair)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_callers_who_hang_up_free_their_rows_and_their_places_in_the_queue(pair, stream):
+    aborted, completed = (pair.total("degas_requests_total", outcome=each) for each in ("aborted", "completed"))
+    callers = [pair.send("/v1/completions", ENDLESS | {"stream": stream, "n": 8}) for _ in range(6)]
+    eventually(lambda: pair.total("degas_requests_running") + pair.total("degas_requests_waiting") == 48)
+    assert pair.total("degas_requests_waiting") >= 48 - 2 * ROWS and pair.ask("/health")[0] == 200
+    for caller in callers:
+        caller.close()
+    settle(pair)
+    assert pair.total("degas_requests_total", outcome="aborted") == aborted + 6
+    assert pair.total("degas_requests_total", outcome="completed") == completed
+
+
+def test_reply_without_a_limit_fills_the_context(pair):
+    reply = pair.client.completions.create(model="sim", prompt=[7] * 8150)
+    assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (8192, "length")
+
+
+def test_template_kwargs_reach_the_template_and_thinking_gets_its_own_field(pair):
+    def ask(**fields):
+        return pair.client.chat.completions.create(model="sim", messages=HELLO, max_tokens=5, **fields)
+
+    plain = ask().choices[0].message
+    thought = ask(extra_body={"chat_template_kwargs": {"enable_thinking": True}}).choices[0].message
+    assert plain.content and "reasoning" not in plain.model_extra
+    assert not thought.content and thought.reasoning == thought.reasoning_content != ""
+    assert any("reasoning" in each.choices[0].delta.model_extra for each in ask(reasoning_effort="low", stream=True))
+
+
+def test_only_engine_processes_hold_torch_and_they_are_not_nice(pair):
+    engines = pair.named("engine.process")
+    holders = [each for each in pair.processes() if any("libtorch" in part.path for part in each.memory_maps())]
+    assert len(engines) == 2 and holders == engines
+    assert {each.nice() for each in engines} == {pair.named("degas serve")[0].nice()}
+    assert all("OMP_NUM_THREADS" not in each.environ() for each in engines)
+
+
+def test_dead_engines_fail_their_requests_clearly_and_are_replaced(pair):
+    stream = pair.client.completions.create(model="sim", prompt="Once", stream=True)
+    next(stream)
+    plain = pair.send("/v1/completions", ENDLESS)
+    eventually(lambda: pair.total("degas_requests_running") == 2)
+    replicas = {each.labels["replica"] for each in pair.samples()}
+    for engine in pair.named("engine.process"):
+        engine.kill()
+    with pytest.raises(openai.APIError, match="engine process was killed"):
+        list(stream)
+    response = plain.getresponse()
+    assert response.status == 503 and b"engine process was killed" in response.read()
+    eventually(lambda: pair.ask("/health")[0] == 503)
+    # A request that comes meanwhile waits for a new replica.
+    assert pair.client.completions.create(model="sim", prompt="a", max_tokens=3).usage.completion_tokens == 3
+    assert pair.ask("/health")[0] == 200 and not replicas & {each.labels["replica"] for each in pair.samples()}
+    assert pair.output.count("engine process was killed") == 2
+
+
+def test_ctrl_c_under_load_ends_every_process_and_the_stream(pair):
+    stream = pair.client.completions.create(model="sim", prompt="Once", stream=True)
+    next(stream)
+    (head,) = pair.named("deployments.local.head")
+    folder = Path(head.cwd())
+    assert len(pair.processes()) > 10
+    assert pair.stop(signal.SIGINT) == 0
+    assert pair.processes() == [] and not folder.exists() and "Traceback" not in pair.output
+    with pytest.raises(openai.APIError):
+        list(stream)

@@ -1,0 +1,119 @@
+"""Starting and stopping `degas serve`, and what it may touch meanwhile."""
+
+import ipaddress
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from deployments.config import ModelConfig
+from deployments.local.placement import place
+from engine.config import EngineConfig
+from engine.errors import DegasError
+from tests.deployments.server import FENCE, Server, eventually
+
+
+def last_word(server):
+    """The one line with which a server gave up."""
+    server.process.wait(400)
+    assert server.process.returncode == 1 and server.processes() == [] and "Traceback" not in server.output
+    (error,) = [line for line in server.output.splitlines() if line.startswith("Error: ")]
+    assert server.output.endswith(error + "\n")
+    return error
+
+
+def test_progress_is_shown_before_the_url(real):
+    places = [real.output.index(word) for word in ("starting Ray", "loading", "warming up", "http://127.0.0.1:")]
+    assert places == sorted(places)
+
+
+def test_no_process_of_the_server_tries_to_leave_loopback_or_writes_rays_files_at_home(real):
+    lines = real.fence_log.read_text().splitlines()
+    assert any("dashboard.py" in line for line in lines)  # the one that would ask for cloud metadata
+    assert [line for line in lines if not line.startswith("watching")] == []
+    assert not list(real.home.glob("*ray*"))
+
+
+def test_fence_notices_an_outside_address(tmp_path):
+    """Only the audit event is raised. No socket is opened."""
+    code = "import sys; sys.audit('socket.connect', None, ('outside.invalid', 80))"
+    env = os.environ | {"PYTHONPATH": str(FENCE), "DEGAS_TEST_FENCE_LOG": str(tmp_path / "log")}
+    assert subprocess.run([sys.executable, "-c", code], env=env, capture_output=True).returncode == 1
+    assert "outside socket.connect outside.invalid" in (tmp_path / "log").read_text()
+
+
+def test_only_the_ports_that_ray_cannot_move_are_open_beyond_loopback(real):
+    def is_loopback(address):
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+    exposed = [
+        process.cmdline()[0].split(":")[2].split(".")[0]
+        for process in real.processes()
+        for each in process.net_connections("tcp")
+        if each.status == psutil.CONN_LISTEN and not is_loopback(each.laddr.ip)
+    ]
+    haproxy = ["HAProxyManager"] if real.named("bin/haproxy") else []
+    assert sorted(exposed) == [*haproxy, "ServeReplica", "ServeReplica"]
+    assert haproxy or sys.platform != "linux"
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_signal_during_start_up_leaves_no_process(tmp_path, model_folder, number):
+    with Server(tmp_path, "--device", "simulated") as server:
+        eventually(lambda: server.named("dashboard/agent.py") or server.named("DashboardAgent"), 200)
+        if number == signal.SIGTERM:
+            assert server.stop(number) == 0 and server.processes() == []
+        else:
+            server.stop(number)
+            eventually(lambda: server.processes() == [], 10)
+        assert "Traceback" not in server.output
+
+
+def test_engine_that_cannot_start_ends_the_server_with_its_reason(tmp_path, model_folder):
+    with Server(tmp_path, "--device", "simulated", "--max-model-len", "100000") as server:
+        assert "max_model_len is 100,000" in last_word(server)
+        assert server.output.count("starting the engine") == 1
+
+
+def test_port_in_use_is_refused_before_ray_starts(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        with Server(tmp_path, "--port", port) as server:
+            assert f"port {port} is in use" in last_word(server) and "Ray" not in server.output
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause"),
+    [
+        ("owner/model", ["--device", "cuda"], "needs a GPU"),
+        ("owner/model", ["--replicas", "0"], "above 0"),
+        ("owner/model", ["--port", "70000"], "65535"),
+        ("./nowhere/at/all", [], "neither a folder"),
+    ],
+)
+def test_bad_setting_is_one_line(tmp_path, model, flags, cause):
+    with Server(tmp_path, *flags, model=model, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
+        assert cause in last_word(server)
+
+
+@pytest.mark.parametrize(
+    ("device", "asked", "gpus", "placed"),
+    [
+        ("auto", None, 0, ("cpu", 1)),
+        ("auto", None, 4, ("cuda", 4)),
+        ("cuda", 2, 4, ("cuda", 2)),
+        ("cpu", None, 4, ("cpu", 1)),
+    ],
+)
+def test_replicas_default_to_one_per_gpu_or_one(device, asked, gpus, placed):
+    model = place(ModelConfig(EngineConfig("m", device=device), replicas=asked), gpus)
+    assert (model.engine.device, model.replicas) == placed
+
+
+def test_more_replicas_than_gpus_are_refused():
+    with pytest.raises(DegasError, match="there are 2"):
+        place(ModelConfig(EngineConfig("m"), replicas=3), gpus=2)

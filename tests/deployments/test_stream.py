@@ -1,0 +1,53 @@
+"""An event stream whose client is slow, or whose source fails."""
+
+import asyncio
+import json
+
+from deployments.gateway.stream import MAX_BACKLOG_BYTES, EventStream
+
+PIECE = "x" * 2**20
+
+
+def read_after_the_source_has_ended(count, error=None):
+    """The events that a stalled client gets in the end, and how many messages were taken from the source."""
+    taken, received = [], bytearray()
+
+    async def run():
+        closed = asyncio.Event()
+
+        async def source():
+            try:
+                for number in range(count):
+                    taken.append(number)
+                    yield PIECE
+                    await asyncio.sleep(0)
+                if error:
+                    raise error
+            finally:
+                closed.set()
+
+        async def send(message):
+            await closed.wait()
+            received.extend(message.get("body", b""))
+
+        await asyncio.wait_for(EventStream(source(), lambda message: [message])({}, None, send), 60)
+
+    asyncio.run(run())
+    *events, done, _ = received.decode().split("\n\n")
+    assert done == "data: [DONE]"
+    return [json.loads(event.removeprefix("data: ")) for event in events], len(taken)
+
+
+def test_source_is_drained_while_the_client_stalls_and_nothing_is_lost():
+    assert read_after_the_source_has_ended(5) == ([PIECE] * 5, 5)
+
+
+def test_client_that_falls_too_far_behind_is_cut_off_with_an_error():
+    events, taken = read_after_the_source_has_ended(100)
+    assert taken <= MAX_BACKLOG_BYTES // len(PIECE) + 2
+    assert "behind" in events[-1]["error"]["message"]
+
+
+def test_unexpected_failure_ends_the_stream_with_an_error_that_hides_its_details():
+    events, _ = read_after_the_source_has_ended(1, KeyError("secret"))
+    assert events[-1]["error"]["type"] == "server_error" and "secret" not in json.dumps(events[-1])

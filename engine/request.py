@@ -92,8 +92,8 @@ def resolve(request: Request, info: EngineInfo) -> Request:
     defaults |= {"max_tokens": context - length, "seed": secrets.randbits(63)}
     params = replace(params, **{name: value for name, value in defaults.items() if getattr(params, name) is None})
     for name, (lowest, highest, whole) in _RANGES.items():
-        if (value := getattr(params, name)) is not None:
-            _check_number(name, value, lowest, highest, whole)
+        if name != "logprobs" or params.logprobs is not None:
+            _check_number(name, getattr(params, name), lowest, highest, whole)
     assert params.max_tokens is not None
     if length + params.max_tokens > context:
         raise RequestError(
@@ -121,6 +121,12 @@ def resolve(request: Request, info: EngineInfo) -> Request:
 
 
 def _check_constraints(params: SamplingParams, vocab: int) -> None:
+    if (grammar := params.grammar) is not None and not (
+        isinstance(grammar, Grammar)
+        and grammar.kind in ("json", "regex", "grammar")
+        and isinstance(grammar.source, str)
+    ):
+        raise RequestError('grammar must be Grammar(kind, text), of kind "json", "regex" or "grammar"', "grammar")
     if params.allowed_token_ids is not None:
         if params.grammar:
             raise RequestError("allowed_token_ids cannot be combined with a grammar", "allowed_token_ids")

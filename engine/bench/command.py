@@ -83,6 +83,8 @@ def bubble(
             report = measure(loop, method, streams, progress)
     except DegasError as error:
         raise click.ClickException(str(error)) from None
+    finally:
+        gc.unfreeze()
     report.print()
     for path, write in [(json_path, report.write_json), (picture, report.write_picture), (trace, report.write_trace)]:
         if path:

@@ -26,7 +26,9 @@ class Run:
 class Traffic:
     """A reply is cut off from outside after `reply_tokens`. Like an end token, that leaves a zombie."""
 
-    def __init__(self, loop: Loop, params: Callable[[int], SamplingParams], prompt_tokens: int, reply_tokens: int):
+    def __init__(
+        self, loop: Loop, params: Callable[[int], SamplingParams], prompt_tokens: int, reply_tokens: int
+    ) -> None:
         self._loop, self._params = loop, params
         self._prompt_tokens, self._reply_tokens = prompt_tokens, reply_tokens
         self._ids, self._random = count(), random.Random(0)

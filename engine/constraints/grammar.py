@@ -1,5 +1,6 @@
 """JSON Schemas, regular expressions and grammars, through llguidance."""
 
+import json
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
+from llguidance.gbnf_to_lark import any_to_lark
 from numpy.typing import NDArray
 
 from engine.errors import RequestError
@@ -26,6 +28,10 @@ JSON_OPTIONS: Any = {
     "lenient": False,
     "coerce_one_of": False,
 }
+# Sets of tokens that llguidance can allow in one go. Its own have two lengths; more make the masks near the end
+# of a bounded string a quarter cheaper.
+_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_STRING}{{1,{most}}}" for most in (4, 6, 8, 10, 14, 20, 30)), f"{_STRING}+"]
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _NAMES = {"json": "JSON schema", "regex": "regular expression", "grammar": "grammar"}
 
@@ -54,7 +60,9 @@ class GrammarCompiler:
         try:
             if end_tokens:
                 text = tokenizer_json.read_text(encoding="utf-8-sig")
-                self._tokenizer = llguidance.LLTokenizer(text, n_vocab=vocab, eos_token=list(end_tokens))
+                self._tokenizer = llguidance.LLTokenizer(
+                    text, n_vocab=vocab, eos_token=list(end_tokens), slices=_SLICES
+                )
         except (OSError, ValueError) as error:
             self._refusal = f"its tokenizer cannot be read for that: {_brief(str(error))}"
 
@@ -97,10 +105,14 @@ class GrammarCompiler:
 
 def _translated(grammar: Grammar) -> str:
     if grammar.kind == "json":
-        return LLMatcher.grammar_from_json_schema(grammar.source, overrides=JSON_OPTIONS)
-    if grammar.kind == "regex":
-        return LLMatcher.grammar_from_regex(grammar.source)
-    return llguidance.grammar_from("grammar", grammar.source)
+        definition = LLMatcher.grammar_from_json_schema(grammar.source, overrides=JSON_OPTIONS)
+        lark = "start: %json " + json.dumps(json.loads(definition)["grammars"][0]["json_schema"])
+    elif grammar.kind == "regex":
+        lark = f"start: /{llguidance.regex_to_lark(grammar.source, 'd')}/"
+    else:
+        lark = any_to_lark(grammar.source)
+    # Forcing would tokenize fixed text, and turn a literal that spells a special token into that token.
+    return LLMatcher.grammar_from_lark(lark + '\n%llguidance {"no_forcing": true}\n')
 
 
 def _brief(message: str) -> str:

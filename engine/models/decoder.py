@@ -120,6 +120,9 @@ class Decoder:
 
         def joined(part: str, *rest: int) -> Tensor:
             parts = [self._weights(f"{name}.{part}", (size, *rest)) for name, size in outputs.items()]
-            return self._device.place(torch.cat(parts).to(self.dtype))
+            whole = torch.empty((sum(outputs.values()), *rest), dtype=self.dtype, device=parts[0].device)
+            for target, source in zip(whole.split(list(outputs.values())), parts, strict=True):
+                target.copy_(source)  # torch.cat would import torch's compiler for tensors without values
+            return self._device.place(whole)
 
         return Linear(self._device.kernels.pack(joined("weight", inputs)), joined("bias") if biased else None)

@@ -24,7 +24,8 @@ def mix(x: Words) -> Words:
 def gumbel(seed_low: int, seed_high: int, position: int, tokens: Tensor) -> Tensor:
     """Noise for the int64 `tokens`, as candidates for `position`."""
     first = mix(seed_low + position * GOLDEN)
-    second = mix(seed_high ^ first)
+    # Mixed again, or a seed below 2**32 would always give token 0 the bits 0, which is the largest noise.
+    second = mix(seed_high + mix(first + GOLDEN))
     bits = mix(mix(tokens + first) ^ second)
     uniform = ((bits.float() + 0.5) * 2**-32).clamp(max=LARGEST_UNIFORM)
     # Large noise comes from small uniforms, where float32 is dense, so rare tokens get their full share.

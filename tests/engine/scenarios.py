@@ -54,7 +54,7 @@ def _folder():
 
 
 def tiny_loop(device=None, **settings):
-    """A loop of the tiny model in float32, on `device` or on the one that the settings name."""
+    """A loop of the tiny model in float32, on `device` or on the best one present."""
     checkpoint = Checkpoint(SPEC, random_weights, end_tokens=(END,), folder=Path(_folder().name))
     config = EngineConfig("tiny", **{"dtype": "float32"} | ROOMY | settings)
     return start(config, checkpoint=checkpoint, device=device)

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Installs Degas from this checkout into .venv. Usage: ./install.sh [EXTRAS], as in ./install.sh test,lint
+set -euo pipefail
+cd "$(dirname "$0")"
+
+python=${PYTHON:-python3}
+if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    echo "Degas needs Python 3.11 or newer; name one with PYTHON=..." >&2
+    exit 1
+fi
+[ -x .venv/bin/pip ] || "$python" -m venv .venv
+
+# On Linux, torch's default build brings several GB of CUDA libraries. Without a GPU, take its CPU build first:
+# from pip's own sources if they have it, or else from PyTorch's index, which uv knows.
+if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! .venv/bin/pip show -q torch 2>/dev/null; then
+    torch=torch==2.13.0
+    echo "No GPU found: installing the CPU build of torch."
+    if ! .venv/bin/pip install -q "$torch+cpu" 2>/dev/null; then
+        .venv/bin/pip install -q uv
+        .venv/bin/uv pip install -q --python .venv/bin/python --torch-backend cpu "$torch"
+    fi
+fi
+
+echo "Installing Degas and its dependencies into .venv."
+.venv/bin/pip install -q -e ".${1:+[$1]}"

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+from engine.bench.command import bubble
+
+SHORT = ["--device", "simulated", "--gpu-profile", "b200", "--steps", "24", "--reply-tokens", "6"]
+
+
+def test_it_writes_the_table_the_figures_the_picture_and_the_trace(tmp_path):
+    files = {name: tmp_path / file for name, file in [("json", "f.json"), ("picture", "p.png"), ("trace", "t.json")]}
+    flags = [part for name, path in files.items() for part in (f"--{name}", str(path))]
+    result = CliRunner().invoke(bubble, ["llama-8b", "--streams", "1,8", *SHORT, *flags], catch_exceptions=False)
+    assert "simulated B200" in result.stdout and "zombie" in result.stdout
+
+    found = json.loads(files["json"].read_text())
+    assert found["simulated"] and [line["streams"] for line in found["table"]] == [1, 8]
+    assert found["table"][1]["zombie_tax"] == pytest.approx(1 / 7, abs=0.04)
+    assert Image.open(files["picture"]).format == "PNG"
+
+    events = json.loads(files["trace"].read_text())["traceEvents"]
+    threads = {event["tid"]: [] for event in events if event["name"] == "thread_name"}
+    for event in events:
+        if event["ph"] == "X":
+            assert not threads[event["tid"]] or threads[event["tid"]][-1] <= event["ts"], "spans overlap"
+            threads[event["tid"]].append(event["ts"] + event["dur"])
+    assert len(threads) == 4 and all(threads.values())
+    assert {"forward", "sample", "bubble", "commit"} <= {event["name"] for event in events}
+
+
+def test_the_json_workload_runs_real_grammars_and_needs_a_tokenizer():
+    flags = ["--workload", "json", "--streams", "4", *SHORT]
+    assert CliRunner().invoke(bubble, flags, catch_exceptions=False).exit_code == 0
+    result = CliRunner().invoke(bubble, ["llama-8b", *flags])
+    assert result.exit_code == 1 and "tokenizer" in result.stderr
+
+
+@pytest.mark.parametrize("flags", [["--streams", "1,x"], ["--picture", "p.gif"], ["--json", "no/such/f.json"]])
+def test_a_bad_flag_is_refused_before_the_run(flags):
+    result = CliRunner().invoke(bubble, flags)
+    assert result.exit_code == 2 and flags[0] in result.stderr

@@ -1,0 +1,155 @@
+import json
+import random
+import re
+from contextlib import closing
+
+import jsonschema
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from engine.config import EngineConfig
+from engine.constraints import grammar as grammar_module
+from engine.constraints.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
+from engine.errors import RequestError
+from engine.layout import mask_words
+from engine.models.hub import locate
+from engine.pipeline.startup import start
+from engine.request import Grammar, Request, SamplingParams
+from tests.engine.scenarios import play_together
+
+MODEL, VOCAB, END = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 2
+
+
+@pytest.fixture(scope="module")
+def tokenizer_json():
+    return locate(MODEL, weights=False) / "tokenizer.json"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tokenizer_json):
+    return Tokenizer.from_file(str(tokenizer_json))
+
+
+@pytest.fixture(scope="module")
+def compiler(tokenizer_json):
+    return GrammarCompiler(tokenizer_json, VOCAB, [END])
+
+
+def random_schema(draw, depth=2):
+    low = draw.randint(-50, 50)
+    leaves = [
+        {"type": "boolean"},
+        {"type": ["integer", "null"], "minimum": low, "maximum": low + draw.randint(0, 500)},
+        {"type": "integer", "multipleOf": 5, "minimum": 0, "exclusiveMaximum": 200},
+        {"type": "number", "minimum": low, "maximum": low + 0.5},
+        {"type": "string", "minLength": 1, "maxLength": draw.randint(1, 12)},
+        {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+        {"type": "string", "format": "date"},
+        {"enum": draw.sample(["red", 'say "hi"', "naïve 😀", "<|im_end|>", 3, None, [1]], 3)},
+        {"const": "fixed\n"},
+        {"$ref": "#/$defs/point"},
+    ]
+    kind = draw.choice(["object", "object", "array", "anyOf", "leaf"] if depth else ["leaf"])
+    if kind == "leaf":
+        return draw.choice(leaves)
+    children = [random_schema(draw, depth - 1) for _ in range(draw.randint(1, 3))]
+    if kind == "array":
+        return {"type": "array", "items": children[0], "minItems": draw.randint(0, 1), "maxItems": 2}
+    if kind == "anyOf":
+        return {"anyOf": children}
+    properties = dict(zip(draw.sample(["id", "größe", "a b", "type", "x/y"], len(children)), children, strict=True))
+    required = [name for name in properties if draw.random() < 0.7]
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+POINT = {"type": "array", "prefixItems": [{"enum": [0, 1]}, {"type": "boolean"}], "items": False, "minItems": 2}
+SCHEMAS = [random_schema(random.Random(seed)) | {"$defs": {"point": POINT}} for seed in range(200)]
+
+
+# The simulated device takes any token that its mask allows, so it goes where a trained model would not.
+@pytest.mark.parametrize("device", ["cpu", "simulated"])
+def test_every_reply_that_stops_validates_against_its_schema(tokenizer, device):
+    prompt = tokenizer.encode("An example in JSON:\n").ids
+    grammars = [Grammar("json", json.dumps(schema)) for schema in SCHEMAS]
+    params = [SamplingParams(max_tokens=64, seed=seed, grammar=grammar) for seed, grammar in enumerate(grammars)]
+    with closing(start(EngineConfig(MODEL, device=device))) as loop:
+        replies = play_together(loop, *(Request(id, prompt, each) for id, each in enumerate(params)))
+    assert [reply.error for reply in replies.values() if reply.error] == []
+    stopped = {id: reply for id, reply in replies.items() if reply.reason == "stop"}
+    assert len(stopped) >= 170
+    for id, reply in stopped.items():
+        text = tokenizer.decode(reply.tokens[:-1])
+        jsonschema.validate(json.loads(text), SCHEMAS[id], format_checker=jsonschema.FormatChecker([]))
+
+
+def walk(compiler, grammar, choose, steps=40):
+    """The tokens that come of letting `choose` pick among the allowed ones."""
+    constraint, mask, tokens = compiler.compile(grammar), np.zeros(mask_words(VOCAB), np.int32), []
+    while len(tokens) < steps:
+        assert constraint.fill(mask) is None
+        if (token := choose(np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist())) == END:
+            break
+        constraint.advance(token)
+        tokens.append(token)
+    return tokens
+
+
+@pytest.mark.parametrize("extra", [{}, {"x-guidance": {"whitespace_flexible": True, "whitespace_pattern": r"\s+"}}])
+def test_a_model_cannot_pad_json_with_whitespace(compiler, tokenizer, extra):
+    def blankest(allowed):
+        return min(allowed, key=lambda token: len(tokenizer.decode([token]).strip()))
+
+    schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2} | extra
+    assert tokenizer.decode(walk(compiler, Grammar("json", json.dumps(schema)), blankest)) in (
+        "[null, null]",
+        "[null,null]",
+    )
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        Grammar("regex", r"(yes|no)\d"),
+        Grammar("grammar", 'start: ("yes" | "no") /[0-9]/'),
+        Grammar("grammar", 'root ::= ("yes" | "no") [0-9]'),
+    ],
+)
+def test_regex_lark_and_gbnf_each_hold_a_reply_to_their_language(compiler, tokenizer, grammar):
+    for seed in range(10):
+        assert re.fullmatch(r"(yes|no)[0-9]", tokenizer.decode(walk(compiler, grammar, random.Random(seed).choice)))
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        (Grammar("json", "{"), "JSON schema is invalid"),
+        (Grammar("json", '{"type": "array", "uniqueItems": true}'), "uniqueItems"),
+        (Grammar("json", '{"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}'), "uniqueItems"),
+        (Grammar("json", '{"$ref": "#/$defs/missing"}'), "missing"),
+        (Grammar("json", '{"$ref": "other.json"}'), "other.json"),
+        (Grammar("json", '{"type": "integer", "minimum": 2, "maximum": 1}'), "minimum"),
+        (Grammar("json", '{"items":' * 5000 + "{}" + "}" * 5000), "recursion"),
+        (Grammar("regex", "(a"), "unclosed"),
+        (Grammar("regex", r"(a)\1"), "backreference"),
+        (Grammar("regex", "a" * (MAX_GRAMMAR_CHARACTERS + 1)), "may have"),
+        (Grammar("regex", "\ud800"), "surrogate"),
+        (Grammar("grammar", "start: missing"), "missing"),
+        (Grammar("grammar", "start: " + "(" * 20_000 + '"a"' + ")" * 20_000), "grammar"),
+        (Grammar("grammar", "root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000), "grammar"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value.kind,
+)
+def test_a_grammar_that_cannot_be_used_is_refused_with_its_cause(compiler, grammar, cause):
+    with pytest.raises(RequestError, match=cause):
+        compiler.check(grammar)
+
+
+def test_compiled_grammars_are_kept_within_a_bound(compiler, monkeypatch):
+    built, build = [], compiler._build
+    monkeypatch.setattr(compiler, "_build", lambda grammar: (built.append(grammar.source), build(grammar))[1])
+    monkeypatch.setattr(grammar_module, "CACHED_GRAMMARS", 2)
+    compiler._cache.clear()
+    for source in "abacab":
+        compiler.compile(Grammar("regex", source))
+    assert built == list("abcb")

@@ -1,0 +1,90 @@
+from engine.layout import NOTHING, SAMPLE
+from engine.messages import Results
+from engine.request import Request, SamplingParams
+from engine.scheduler.job import Job
+from engine.scheduler.pages import PagePool, extend_keys
+from engine.scheduler.scheduler import Limits, Scheduler
+
+
+def scheduler_of(*lengths, pages=100, step_tokens=64, max_tokens=100):
+    scheduler = Scheduler(Limits(rows=4, step_tokens=step_tokens, context=1000), pages, prefix_caching=False)
+    for id, length in enumerate(lengths):
+        scheduler.add(Job(Request(id, [id] * length, SamplingParams(max_tokens=max_tokens)), (), 0))
+    return scheduler
+
+
+def shape(plan):
+    return [row.job.id for row in plan.decodes], [(row.job.id, *rest) for row, *rest in plan.chunks]
+
+
+def commit(scheduler, plan):
+    scheduler.commit(plan, [7] * plan.entries, None, Results())
+
+
+def run_until_preemption(scheduler):
+    """At depth 2. Returns the plan in flight."""
+    behind = scheduler.plan(0)
+    while not scheduler.preemptions and scheduler.has_work:
+        ahead = scheduler.plan(0)
+        if behind:
+            commit(scheduler, behind)
+        behind = ahead
+    return behind
+
+
+def test_one_budget_covers_decodes_and_chunks_and_a_prompt_decodes_before_its_commit():
+    scheduler = scheduler_of(10, 150)
+    assert shape(scheduler.plan(0)) == ([], [(0, 0, 10, SAMPLE), (1, 0, 54, NOTHING)])
+    assert shape(scheduler.plan(0)) == ([0], [(1, 54, 63, NOTHING)])
+    assert shape(scheduler.plan(0)) == ([0], [(1, 117, 33, SAMPLE)])
+    assert shape(scheduler.plan(0)) == ([0, 1], [])
+
+
+def test_the_youngest_is_preempted_and_goes_to_the_front_of_the_queue():
+    scheduler = scheduler_of(10, 10, 10, 500, pages=6)
+    run_until_preemption(scheduler)
+    assert [job.id for job in scheduler.waiting] == [2, 3]
+    assert scheduler.preemptions == 1
+
+
+def test_nobody_is_preempted_for_pages_that_a_zombie_is_about_to_release():
+    scheduler = scheduler_of(15, 32, pages=4)
+    commit(scheduler, scheduler.plan(0))
+    behind = scheduler.plan(0)
+    assert scheduler.pages.available == 0
+    scheduler.abort(1)
+    assert scheduler.plan(0) is None
+    commit(scheduler, behind)
+    assert shape(scheduler.plan(0)) == ([0], []) and scheduler.preemptions == 0
+
+
+def test_a_waiting_request_can_be_aborted():
+    scheduler = scheduler_of(5)
+    scheduler.abort(0)
+    scheduler.abort(0)
+    assert not scheduler.has_work and scheduler.plan(0) is None
+
+
+def keys_of(tokens, salt=""):
+    extend_keys(keys := [], tokens, salt, len(tokens) // 16)
+    return keys
+
+
+def test_a_pages_key_covers_the_salt_and_every_earlier_token():
+    keys = keys_of([1] * 32)
+    assert keys_of([1] * 31 + [2])[0] == keys[0] != keys[1]
+    assert keys_of([2] + [1] * 31)[1] != keys[1] != keys_of([1] * 32, "salt")[1]
+
+
+def test_eviction_takes_the_least_recently_used_prefix_from_its_end():
+    pool, prefixes = PagePool(4), [keys_of([token] * 32) for token in (1, 2)]
+    for keys in prefixes:
+        pages = [pool.take() for _ in keys]
+        for page, key in zip(pages, keys, strict=True):
+            pool.publish(page, key)
+        pool.release(pages)
+    pool.share(used := pool.find(prefixes[0]))
+    pool.release(used)
+    pool.take()
+    assert [len(pool.find(keys)) for keys in prefixes] == [2, 1]
+    assert pool.counts() == {"held": 1, "cached": 3, "free": 0}

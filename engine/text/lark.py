@@ -80,7 +80,7 @@ def _embedded(grammar: Grammar) -> str:
             raise RequestError(f"the schema is not valid JSON: {error}", "grammar") from None
         return _json(schema if isinstance(schema, dict) else {"allOf": [schema]})
     if grammar.kind == "regex":
-        return f"/{regex_to_lark(grammar.source, '')}/"
+        return f"/{regex_to_lark(grammar.source, 'd')}/"
     try:
         return f"%lark {{\n{any_to_lark(grammar.source)}\n}}"
     except Exception as error:  # the converter raises nothing more specific

@@ -109,7 +109,7 @@ def _draw(scores: Pointer, size: int, peak: float, cells: Pointer, position: int
         floor = top_p_floor(scores, size, floor, float64(settings[layout.TOP_P]), kept, weights)
 
     first = _mix((lanes() & 0) + (cells[layout.SEED_LOW] + position * GOLDEN))
-    second = _mix(first ^ cells[layout.SEED_HIGH])
+    second = _mix(_mix(first + GOLDEN) + cells[layout.SEED_HIGH])
     leader, token = -math.inf, 0
     for at in range(0, size, LANES):
         values = load(scores + at, LANES)

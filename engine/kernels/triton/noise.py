@@ -21,7 +21,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def gumbel(seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     first = _mix(seed_low.to(tl.uint32) + position.to(tl.uint32) * GOLDEN)
-    second = _mix(seed_high.to(tl.uint32) ^ first)
+    second = _mix(seed_high.to(tl.uint32) + _mix(first + GOLDEN))
     bits = _mix(_mix(tokens.to(tl.uint32) + first) ^ second)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, LARGEST_UNIFORM)
     # Triton has no log1p, and 1 - u loses a small u, so those take the series of -log(1 - u).

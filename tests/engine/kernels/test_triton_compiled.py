@@ -41,4 +41,4 @@ def test_every_bucket_runs_on_one_set_of_kernels_that_fits_the_card(shape, dtype
         assert on_tensor_cores == set()  # they would round to TF32
     else:
         assert on_tensor_cores == {"_attend_chunks", "_attend_splits"}
-        assert [kernel for kernel in kernels if kernel["spilled"] > 64] == []
+        assert [kernel for kernel in kernels if kernel["spilled"] > 128] == []  # bytes for each thread

@@ -1,0 +1,155 @@
+import json
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+
+import pytest
+
+from engine import LLM, DegasError, Grammar, RequestError, SamplingParams
+from tests.engine.models.folders import SMOLLM2, save_model
+from tests.engine.text.folders import PLAIN, qwen
+
+GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+LONG = replace(GREEDY, max_tokens=200)
+HELLO = [{"role": "user", "content": "Hello"}]
+SETTINGS = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 1024, "max_num_seqs": 4}
+needs_grammars = pytest.mark.skipif(not find_spec("llguidance"), reason="needs llguidance")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return qwen(save_model(tmp_path_factory.mktemp("model"), "qwen3"), PLAIN)
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, **SETTINGS) as llm:
+        yield llm
+
+
+def stats(llm):
+    return llm._driver._loop.stats()
+
+
+def test_importing_the_package_and_its_text_layer_loads_no_torch():
+    modules = "engine, engine.config, engine.models.hub, engine.text.chat, engine.text.transcript"
+    code = f"import sys, {modules}; from engine import SamplingParams; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_batch_keeps_its_order_and_each_prompt_its_params(llm):
+    prompts = ["the dog", [5, 6, 7], "Hello", "Paris", "fox", "over"]
+    params = [replace(GREEDY, max_tokens=count) for count in (9, 2, 5, 1, 7, 3)]
+    replies = llm.generate(prompts, params)
+    assert replies == [llm.generate([prompt], each)[0] for prompt, each in zip(prompts, params, strict=True)]
+    assert [(len(reply.token_ids), reply.finish_reason) for reply in replies] == [
+        (each.max_tokens, "length") for each in params
+    ]
+
+
+def test_streams_read_in_turn_equal_the_batch(llm):
+    streams, texts = [llm.stream("the dog", GREEDY), llm.stream_chat(HELLO, GREEDY)], ["", ""]
+    for _ in range(GREEDY.max_tokens + 2):
+        texts = [text + next(stream, "") for text, stream in zip(texts, streams, strict=True)]
+    replies = llm.generate("the dog", GREEDY) + llm.chat(HELLO, GREEDY)
+    assert [stream.reply for stream in streams] == replies
+    assert texts == [reply.text for reply in replies]
+
+
+def test_threads_share_one_engine(llm):
+    prompts = ["the dog", "Hello", "Paris"]
+    with ThreadPoolExecutor(3) as pool:
+        texts = list(pool.map(lambda prompt: "".join(llm.stream(prompt, GREEDY)), prompts))
+    assert texts == [reply.text for reply in llm.generate(prompts, GREEDY)]
+
+
+def test_closing_or_dropping_a_stream_aborts_it(llm):
+    with llm.stream("the dog", LONG) as stream:
+        next(stream)
+        assert stats(llm).running == 1
+    assert list(stream) == [] and stream.reply is None
+    next(llm.stream("the fox", LONG))
+    llm.generate("Hello", GREEDY)
+    assert stats(llm).running == stats(llm).waiting == stats(llm).kv_pages["held"] == 0
+
+
+def test_stop_string_cuts_the_text_and_frees_the_request(llm):
+    letters = replace(LONG, temperature=1, seed=0, allowed_token_ids=range(64, 90))
+    whole = llm.generate("the dog", letters)[0].text
+    reply = llm.generate("the dog", replace(letters, stop=whole[10:13], logprobs=0))[0]
+    assert (reply.text, reply.finish_reason) == (whole[: whole.index(whole[10:13])], "stop")
+    assert len(reply.token_ids) == len(reply.logprobs) == len(reply.text) + 3
+    llm.generate("Hello", GREEDY)
+    assert stats(llm).running == 0
+
+
+def test_logprobs_of_a_reply_equal_those_of_the_same_tokens_as_a_prompt(llm):
+    reply = llm.generate([[5, 6]], replace(GREEDY, logprobs=2))[0]
+    assert [(each.token, len(each.top)) for each in reply.logprobs] == [(token, 2) for token in reply.token_ids]
+    echo = llm.generate([[5, 6, *reply.token_ids]], SamplingParams(max_tokens=1, prompt_logprobs=True))[0]
+    expected = [each.logprob for each in reply.logprobs]
+    assert [each.logprob for each in echo.prompt_logprobs[1:]] == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "params", "complaint"),
+    [
+        ("", GREEDY, "prompt is empty"),
+        ([400], GREEDY, "prompt holds 400"),
+        (7, GREEDY, "a prompt is text or a list of token ids"),
+        ("dog " * 300, GREEDY, "prompt has"),
+        ("dog", SamplingParams(top_p=2), "top_p is 2"),
+        pytest.param("dog", SamplingParams(grammar=Grammar("regex", "(")), "the regular", marks=needs_grammars),
+    ],
+    ids=lambda value: str(value)[:16],
+)
+def test_bad_item_in_a_batch_raises_before_anything_runs(llm, prompt, params, complaint):
+    before = stats(llm).steps
+    with pytest.raises(RequestError, match=f"item 1 of the batch: {complaint}"):
+        llm.generate(["fine", prompt], [GREEDY, params])
+    assert (stats(llm).steps, stats(llm).waiting) == (before, 0)
+
+
+def test_ctrl_c_inside_a_tick_aborts_the_batch_and_leaves_the_engine_sound(llm, monkeypatch):
+    expected, loop = llm.generate("the dog", GREEDY), llm._driver._loop
+    commit = loop._commit
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        commit(*arguments)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop, "_commit", interrupted)
+        llm.generate("the fox", LONG)
+    signal.signal(signal.SIGINT, previous)
+    assert llm.generate("the dog", GREEDY) == expected
+    assert (stats(llm).running, len(loop.free_slots)) == (0, 2)
+
+
+def test_closed_llm_says_so(folder):
+    with LLM(folder, **SETTINGS) as llm:
+        stream = llm.stream("dog", LONG)
+    for use in (lambda: llm.generate("dog"), lambda: next(stream)):
+        with pytest.raises(DegasError, match="closed"):
+            use()
+
+
+@needs_grammars
+def test_smollm2_answers_follows_a_schema_and_calls_a_tool():
+    city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "get_weather", "parameters": city}}]
+    params = SamplingParams(temperature=0, max_tokens=80)
+    schema = Grammar("json", json.dumps(city | {"additionalProperties": False}))
+    with LLM(SMOLLM2, **SETTINGS) as llm:
+        capital = [{"role": "user", "content": "What is the capital of France?"}]
+        plain, formatted = llm.chat([capital, capital], [params, replace(params, grammar=schema)])
+        weather = [{"role": "user", "content": "What is the weather in Paris?"}]
+        (called,) = llm.chat(weather, params, tools=tools, tool_choice="required")
+    assert "Paris" in plain.text and (plain.finish_reason, plain.token_ids[-1]) == ("stop", 2)
+    assert json.loads(formatted.text) == {"city": "Paris"}
+    assert (called.text, called.finish_reason) == ("", "tool_calls")
+    assert called.tool_calls == [("get_weather", '{"city": "Paris"}')]

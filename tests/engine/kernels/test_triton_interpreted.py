@@ -26,7 +26,7 @@ def interpreter(processors):
 class TestInFloat32(KernelCases):
     @pytest.fixture
     def device(self):
-        return interpreter(processors=9)
+        return interpreter(processors=16)
 
     @pytest.fixture
     def dtype(self):
@@ -46,7 +46,7 @@ def test_a_whole_model_gives_the_reference_kernels_tokens_and_logprobs():
     filtered = {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.3, "logit_bias": {7: 2.0}}
     requests = [
         Request(0, prompt, SamplingParams(max_tokens=4, temperature=0, logprobs=2)),
-        Request(1, prompt[:3], SamplingParams(max_tokens=4, seed=1, prompt_logprobs=True, **filtered)),
+        Request(1, prompt[:3], SamplingParams(max_tokens=4, seed=1, ignore_eos=True, prompt_logprobs=True, **filtered)),
         Request(2, [*prompt[:17], 9], SamplingParams(max_tokens=3, seed=2, allowed_token_ids=[3, 50, 99], logprobs=0)),
     ]
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 12}

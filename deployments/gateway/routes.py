@@ -15,14 +15,12 @@ from deployments.gateway.errors import ApiError, json_response, respond
 from deployments.gateway.model import Model
 from deployments.gateway.replies import ChatReply, CompletionReply, Reply, token_text
 from deployments.gateway.stream import EventStream
-from deployments.schemas.body import AnyBody, parse
+from deployments.schemas.body import MAX_BODY_BYTES, AnyBody, parse
 from deployments.schemas.chat import ChatBody
 from deployments.schemas.completion import CompletionBody
 from deployments.schemas.generation import Generation
 from deployments.schemas.tokens import DetokenizeBody, TokenizeBody
 from engine.errors import RequestError
-
-MAX_BODY_BYTES = 32 * 2**20
 
 
 class Gateway:

@@ -54,7 +54,7 @@ def _privacy() -> dict[str, str]:
     return {
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this puts the node's address on loopback
-        # Serve binds a few ports to every interface and has no setting for it. They all ask for this token.
+        # Without a token, whoever reaches one of the ports of Ray can run code through it.
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         "PYTHONSAFEPATH": "1",

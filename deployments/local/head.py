@@ -50,6 +50,8 @@ def _deploy(config: ServerConfig, folder: Path) -> None:
     from deployments.application import application
 
     home = environment.hide_from_cloud(folder)
+    # Gateways listen on the server's address, and HAProxy looks for them at the node's.
+    node = "127.0.0.1" if config.host == "0.0.0.0" or ":" in config.host else config.host
     ray.init(
         address="local",
         num_cpus=1,  # Degas asks Ray for none, and Ray keeps an idle worker for each
@@ -58,9 +60,8 @@ def _deploy(config: ServerConfig, folder: Path) -> None:
         include_dashboard=False,
         log_to_driver=False,
         logging_level=logging.WARNING,
-        runtime_env={"env_vars": home},
-        # Gateways listen on the server's address, and HAProxy looks for them at the node's.
-        _node_ip_address=None if config.host == "0.0.0.0" or ":" in config.host else config.host,
+        runtime_env={"env_vars": home, "worker_process_setup_hook": "deployments.local.patches.apply"},
+        _node_ip_address=node,
     )
     notices.tell("binding")
     serve.start(http_options={"host": config.host, "port": config.port}, logging_config={"enable_access_log": False})

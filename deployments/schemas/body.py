@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from engine.errors import RequestError
 
+MAX_BODY_BYTES = 32 * 2**20
+
 
 class Refusal(NamedTuple):
     advice: str

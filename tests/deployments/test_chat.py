@@ -72,7 +72,9 @@ def test_max_completion_tokens_wins_over_max_tokens(client):
 
 
 def test_choices_differ_and_a_seed_repeats_them(client):
-    first, second, other = (chat(client, STORY, n=3, seed=seed, temperature=1.5) for seed in (7, 7, 8))
+    first, second, other = (
+        chat(client, STORY, n=3, seed=seed, temperature=1.5, extra_body={"ignore_eos": True}) for seed in (7, 7, 8)
+    )
     texts = [[choice.message.content for choice in reply.choices] for reply in (first, second, other)]
     assert [choice.index for choice in first.choices] == [0, 1, 2]
     assert texts[0] == texts[1] and len({*texts[0], *texts[2]}) == 6

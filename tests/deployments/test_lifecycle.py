@@ -1,6 +1,5 @@
 """Starting and stopping `degas serve`, and what it may touch meanwhile."""
 
-import ipaddress
 import os
 import signal
 import socket
@@ -46,19 +45,16 @@ def test_fence_notices_an_outside_address(tmp_path):
     assert "outside socket.connect outside.invalid" in (tmp_path / "log").read_text()
 
 
-def test_only_the_ports_that_ray_cannot_move_are_open_beyond_loopback(real):
-    def is_loopback(address):
-        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+def test_every_port_is_on_loopback(real):
+    sockets = [each for process in real.processes() for each in process.net_connections("tcp")]
+    addresses = [each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN]
+    assert len(addresses) > 10 and set(addresses) == {"127.0.0.1"}
 
-    exposed = [
-        process.cmdline()[0].split(":")[2].split(".")[0]
-        for process in real.processes()
-        for each in process.net_connections("tcp")
-        if each.status == psutil.CONN_LISTEN and not is_loopback(each.laddr.ip)
-    ]
-    haproxy = ["HAProxyManager"] if real.named("bin/haproxy") else []
-    assert sorted(exposed) == [*haproxy, "ServeReplica", "ServeReplica"]
-    assert haproxy or sys.platform != "linux"
+
+@pytest.mark.skipif(sys.platform != "linux", reason="HAProxy's wheel is for Linux")
+def test_haproxy_takes_the_requests(real):
+    (haproxy,) = real.named("bin/haproxy")
+    assert real.address in [f"{each.laddr.ip}:{each.laddr.port}" for each in haproxy.net_connections("tcp")]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])

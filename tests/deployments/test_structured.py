@@ -45,14 +45,14 @@ def test_parse_fills_nested_models_plain_and_streamed(client):
 
 
 def test_json_object_gives_an_object(real, client):
-    closing = {str(token(real, word)): 20 for word in ("}", '"}')}
+    closing = {str(token(real, "}")): 30, str(token(real, '"')): 20}
     assert isinstance(
         json.loads(text(client, ASK, response_format={"type": "json_object"}, max_tokens=80, logit_bias=closing)), dict
     )
 
 
 def test_every_kind_of_constraint_holds_in_one_batch_with_a_plain_request(client):
-    schema, odd = Address.model_json_schema(), ["a.b (c)|d", 'x\\y "z"\n']
+    schema, odd = Address.model_json_schema() | {"additionalProperties": False}, ["a.b (c)|d", 'x\\y "z"\n']
     kinds = [
         ({"json": schema}, lambda said: jsonschema.Draft202012Validator(schema).is_valid(json.loads(said))),
         ({"json": json.dumps(schema)}, Address.model_validate_json),
@@ -92,7 +92,7 @@ def test_streamed_call_adds_up_to_the_plain_one(real, client):
 
 
 def test_required_gives_several_calls_or_one_if_parallel_calls_are_off(real, client):
-    reluctant = {str(token(real, "<|im_end|>")): -100}
+    reluctant = {str(token(real, "<|im_end|>")): -100, str(token(real, "\n")): 20}
     fields = {"tools": TOOLS[1:], "tool_choice": "required", "max_tokens": 70, "logit_bias": reluctant}
     several = chat(client, WEATHER, **fields).choices[0].message.tool_calls
     assert len({call.id for call in several}) > 1 and json.loads(several[0].function.arguments) == {}

@@ -1,0 +1,43 @@
+"""Three corrections to Serve for which it has no setting.
+
+They reach into Ray's private modules, so check them when Ray changes. A test fails for each that stops working.
+"""
+
+import re
+from typing import Any
+
+import ray
+from ray._private.authentication import http_token_authentication
+from ray.serve._private import haproxy, replica
+
+
+def apply() -> None:
+    """Ray calls this in each worker, before the worker does anything."""
+    _notice_hang_ups()
+    _bind_grpc_to_the_node()
+    _bind_haproxy_metrics_to_loopback()
+
+
+def _notice_hang_ups() -> None:
+    """With splicing on, HAProxy often misses that a client has left while it waits for a reply's first byte."""
+    haproxy.HAPROXY_CONFIG_TEMPLATE = re.sub(r" *option splice-\w+\n", "", haproxy.HAPROXY_CONFIG_TEMPLATE)
+
+
+def _bind_grpc_to_the_node() -> None:
+    """Serve binds each replica's port to every interface, though callers only use the node's address."""
+    add_port = replica.add_port_to_grpc_server
+
+    def add_node_port(server: Any, address: str) -> Any:
+        return add_port(server, address.replace("[::]", ray.util.get_node_ip_address()))
+
+    replica.add_port_to_grpc_server = add_node_port
+
+
+def _bind_haproxy_metrics_to_loopback() -> None:
+    """On every interface, this server would also ask DNS for the machine's name."""
+    start = http_token_authentication.start_metrics_wsgi_server
+
+    def start_on_loopback(port: int, app: Any, addr: str = "127.0.0.1", reuse_port: bool = False) -> Any:
+        return start(port, app, addr, reuse_port)
+
+    http_token_authentication.start_metrics_wsgi_server = haproxy.start_metrics_wsgi_server = start_on_loopback

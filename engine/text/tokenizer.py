@@ -82,10 +82,6 @@ class Tokenizer:
         """A token's exact bytes, which may be part of a character. Empty for an id that the tokenizer lacks."""
         return self._bytes[token] if 0 <= token < len(self._bytes) else b""
 
-    def token_text(self, token: int) -> str:
-        """A token as logprobs name it. Part of a character is written as escapes, so that names stay distinct."""
-        return self.token_bytes(token).decode(errors="backslashreplace")
-
     def shown_bytes(self, token: int) -> bytes:
         """What a token adds to a reply: nothing, if it is special."""
         return b"" if token in self._hidden else self.token_bytes(token)

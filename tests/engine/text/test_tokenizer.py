@@ -47,11 +47,10 @@ def test_control_token_split_between_two_texts_stays_text(load):
 
 
 @pytest.mark.parametrize("kind", ["qwen", "pieces"])
-def test_bytes_of_a_split_character_add_up_and_have_distinct_names(load, kind):
+def test_tokens_of_a_split_character_keep_their_exact_bytes(load, kind):
     tokenizer = load(kind)
     ids = tokenizer.encode("ᚠ", add_special_tokens=False)[-3:]
     assert [tokenizer.token_bytes(id) for id in ids] == [b"\xe1", b"\x9a", b"\xa0"]
-    assert [tokenizer.token_text(id) for id in ids] == [r"\xe1", r"\x9a", r"\xa0"]
 
 
 def test_ids_beyond_the_tokenizer_have_no_text(load):

@@ -10,14 +10,14 @@ from engine import layout
 from engine.kernels.cpu.compiler import inline, routine
 from engine.kernels.cpu.elementary import exp, larger
 from engine.kernels.cpu.elementwise import copy, normalise
-from engine.kernels.cpu.pointers import Pointer, load, pointer_like, store
+from engine.kernels.cpu.pointers import Pointer, load, pointer_like, prefetch, store
 from engine.kernels.cpu.tile import COLUMNS, multiply, place
 from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, total, where
 from engine.layout import ENTRY, PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES, "a page of keys must be one panel"
 
-SPAN = 128  # positions whose scores are held at once
+SPAN = 64  # positions whose scores are held at once
 TASK_LINES = 48  # about this many queries share each pass over the pages
 
 
@@ -99,6 +99,9 @@ def attend(
     pages, last_page = cells + (entry[layout.ROW] * row_width + layout.PAGES), (length - 1) // PAGE_TOKENS
     keys, values, page_stride = keys + kv_head * page_size, values + kv_head * page_size, kv_heads * page_size
 
+    for index in range(min(SPAN // PAGE_TOKENS, last_page + 1)):
+        prefetch(keys + pages[index] * page_stride, page_size)
+
     padded = (head_dim + COLUMNS - 1) // COLUMNS * COLUMNS
     queries, sums, scores = scratch, scratch + lines * padded, scratch + 2 * lines * padded
     tallies = scores + lines * SPAN  # for each line, a vector of the peak score, and one that sums to the weight
@@ -113,11 +116,12 @@ def attend(
 
     for start in range(0, length, SPAN):
         size = min(SPAN, length - start)
+        # While a span's keys are read its values are prefetched, and while those are read, the next span's keys.
         for at in range(0, size, COLUMNS):
             index = (start + at) // PAGE_TOKENS
-            left, right = keys + pages[index] * page_stride, keys + pages[min(index + 1, last_page)] * page_stride
-            ahead = values + pages[index] * page_stride
-            multiply(lines, queries, padded, left, right, PAGE_TOKENS, head_dim, scores + at, SPAN, True, ahead)
+            one, other = pages[index] * page_stride, pages[min(index + 1, last_page)] * page_stride
+            panels, ahead = (keys + one, keys + other), (values + one, values + other)
+            multiply(lines, queries, padded, panels, PAGE_TOKENS, head_dim, scores + at, SPAN, True, ahead)
         for line in range(lines):
             visible = position + line // group + 1 - start
             tally = tallies + 2 * LANES * line
@@ -125,14 +129,15 @@ def attend(
         for at in range(0, size, PAGE_TOKENS):
             index = (start + at) // PAGE_TOKENS
             page = values + pages[index] * page_stride
+            later = keys + pages[min(index + SPAN // PAGE_TOKENS, last_page)] * page_stride
             if padded > head_dim:  # the last panel reads past the page, which may end the cache
                 copy(page, spare, page_size)
                 page = spare
             depth = min(PAGE_TOKENS, size - at)  # what lies beyond may be NaN, which no weight of 0 would cancel
             for column in range(0, padded, COLUMNS):
-                left, right = page + place(page, 0, 0, column), page + place(page, 0, 0, column + LANES)
-                ahead = keys + (pages[min(index + SPAN // PAGE_TOKENS, last_page)] * page_stride + column * PAGE_TOKENS)
-                multiply(lines, scores + at, SPAN, left, right, head_dim, depth, sums + column, padded, False, ahead)
+                panels = page + place(page, head_dim, 0, column), page + place(page, head_dim, 0, column + LANES)
+                ahead = later + column * PAGE_TOKENS, later + (column + LANES) * PAGE_TOKENS
+                multiply(lines, scores + at, SPAN, panels, head_dim, depth, sums + column, padded, False, ahead)
 
     for line in range(lines):
         target = out + (((token + line // group) * kv_heads + kv_head) * group + line % group) * head_dim

@@ -55,9 +55,9 @@ class CpuKernels:
     def linear(self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
         if (x.dtype, x.shape[1], out.shape[1]) != (torch.float32, weight.inputs, weight.outputs):
             raise ValueError(f"linear takes float32 lines of {weight.inputs} and gives lines of {weight.outputs}")
-        arguments = x, weight.blocks, _optional(bias, weight.blocks), out, weight.inputs, weight.outputs
+        arguments = x, *weight.panels, _optional(bias, weight.panels), out, weight.inputs, weight.outputs
         rows = linear.TASK_ROWS
-        self._emit(Call(linear.linear, arguments, live, len(out), rows, len(weight.blocks), scratch=rows * COLUMNS))
+        self._emit(Call(linear.linear, arguments, live, len(out), rows, weight.panels.shape[1], scratch=rows * COLUMNS))
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> None:
         kv_heads, _, head_dim = heads = _heads(qkv, cache)

@@ -8,17 +8,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.cpu.pointers import CACHE_LINE, Pointer, load, store
-from engine.kernels.cpu.tile import COLUMNS, multiply, place
+from engine.kernels.cpu.tile import COLUMNS, multiply
 from engine.kernels.cpu.vectors import LANES
 
 TASK_ROWS = 96  # their inputs stay in the second-level cache while the weights pass
-DEPTH = 192  # this much of a block stays in the first-level cache while the rows pass
+DEPTH = 384  # this much of a panel stays in the first-level cache while the rows pass
+SHORT_LEAD = 32  # the depths by which prefetches lead when memory is the limit
 SLAB_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Packed:
-    blocks: Tensor  # [outputs / COLUMNS, even inputs, COLUMNS], each block ordered as `tile.place` says
+    """A block of COLUMNS outputs is a left and a right panel. They lie apart: a core reads two streams faster."""
+
+    panels: Tensor  # [2, blocks, even inputs, LANES], each panel ordered as `tile.place` says
     outputs: int
     inputs: int
 
@@ -34,11 +37,11 @@ class Packer:
         if outputs % COLUMNS or inputs % 2:
             weight = functional.pad(weight, (0, inputs % 2, 0, -outputs % COLUMNS))
         units = weight.contiguous().view(torch.int32) if weight.dtype == torch.bfloat16 else weight
-        ordered = units.unflatten(0, (-1, COLUMNS)).transpose(1, 2)
-        blocks = self._take(weight.nbytes).view(units.dtype).view(ordered.shape)
+        ordered = units.unflatten(0, (-1, 2, LANES)).permute(1, 0, 3, 2)
+        panels = self._take(weight.nbytes).view(units.dtype).view(ordered.shape)
         # numpy, because torch's threads would go on spinning beside the kernels' own.
-        np.copyto(blocks.numpy(), ordered.detach().numpy())
-        return Packed(blocks.view(weight.dtype).view(len(blocks), -1, COLUMNS), outputs, inputs)
+        np.copyto(panels.numpy(), ordered.detach().numpy())
+        return Packed(panels.view(weight.dtype).view(2, panels.shape[1], -1, LANES), outputs, inputs)
 
     def _take(self, size: int) -> Tensor:
         if len(self._free) < size:
@@ -54,21 +57,22 @@ def linear(
     block: int,
     sums: Pointer,
     x: Pointer,
-    blocks: Pointer,
+    lefts: Pointer,
+    rights: Pointer,
     bias: Pointer,
     out: Pointer,
     inputs: int,
     outputs: int,
 ) -> None:
-    weights = blocks + block * (inputs + inputs % 2) * COLUMNS
+    rows = last - first
+    lead = (DEPTH if rows > 2 else SHORT_LEAD) * LANES
     for start in range(0, inputs, DEPTH):
-        depth = min(DEPTH, inputs - start)
-        left = weights + start * COLUMNS
-        right = left + place(blocks, COLUMNS, 0, LANES)
+        at = (block * (inputs + inputs % 2) + start) * LANES
+        lines, left, right, depth = x + (first * inputs + start), lefts + at, rights + at, min(DEPTH, inputs - start)
         # A thread takes blocks in turn, so what follows in memory is what it reads next.
-        ahead = left + DEPTH * COLUMNS
-        lines = x + (first * inputs + start)
-        multiply(last - first, lines, inputs, left, right, COLUMNS, depth, sums, COLUMNS, start == 0, ahead)
+        multiply(
+            rows, lines, inputs, (left, right), LANES, depth, sums, COLUMNS, start == 0, (left + lead, right + lead)
+        )
     for column in range(block * COLUMNS, min((block + 1) * COLUMNS, outputs), LANES):
         for row in range(first, last):
             result = load(sums + ((row - first) * COLUMNS + column % COLUMNS), LANES)

@@ -21,7 +21,9 @@ from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat, words
 COLUMNS = 2 * LANES
 TILE_ROWS = TARGET.tile_rows
 
-_Operands = namedtuple("_Operands", "x x_stride left right width depth out out_stride fresh ahead pace")
+_Operands = namedtuple(
+    "_Operands", "x x_stride left right width depth out out_stride fresh left_ahead right_ahead pace"
+)
 
 
 @intrinsic
@@ -41,24 +43,26 @@ def multiply(
     rows: int,
     x: Pointer,
     x_stride: int,
-    left: Pointer,
-    right: Pointer,
+    panels: tuple[Pointer, Pointer],
     width: int,
     depth: int,
     out: Pointer,
     out_stride: int,
     fresh: bool,
-    ahead: Pointer,
+    ahead: tuple[Pointer, Pointer],
 ) -> None:
-    """out[:rows, :32] += x[:rows, :depth] @ [left, right], from zero if `fresh`.
+    """out[:rows, :32] += x[:rows, :depth] @ panels, from zero if `fresh`.
 
-    Meanwhile as many elements as the panels have are prefetched from `ahead`, at an even pace.
+    Meanwhile as many elements as a panel has are prefetched from each of the two places ahead, at an even pace.
     """
+    (left, right), (left_ahead, right_ahead) = panels, ahead
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-    pace = (CACHE_LINE + tiles - 1) // tiles
+    pace = (CACHE_LINE + tiles - 1) // tiles if tiles > 1 else CACHE_LINE  # bytes between prefetches
     while rows:
-        taken = rows // tiles  # even shares, since a tile of few rows is slow
-        ahead = _tile(taken, (x, x_stride, left, right, width, depth, out, out_stride, fresh, ahead, pace))
+        taken = rows // tiles if tiles > 1 else rows  # even shares, since a tile of few rows is slow
+        _tile(taken, (x, x_stride, left, right, width, depth, out, out_stride, fresh, left_ahead, right_ahead, pace))
+        left_ahead += depth * pace // (CACHE_LINE // LANES)
+        right_ahead += depth * pace // (CACHE_LINE // LANES)
         x += taken * x_stride
         out += taken * out_stride
         rows -= taken
@@ -71,19 +75,17 @@ def _tile(typing: Any, rows: Any, operands: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = _Operands(*cgutils.unpack_tuple(builder, values[1]))
-        ahead = cgutils.alloca_once_value(builder, builder.bitcast(given.ahead, cgutils.voidptr_t))
         done = builder.append_basic_block()
         switch = builder.switch(values[0], done)
         for count in range(1, TILE_ROWS + 1):
             switch.add_case(LONG(count), case := builder.append_basic_block())
             builder.position_at_end(case)
-            for sides in [[0, 1]] if 2 * count <= TARGET.sums else [[0], [1]]:
-                _emit_pass(builder, kind, given._replace(ahead=ahead), count, sides)
+            for sides in [[0, 1]] if 2 * (count + 1) <= TARGET.sums else [[0], [1]]:
+                _emit_pass(builder, kind, given, count, sides)
             builder.branch(done)
         builder.position_at_end(done)
-        return builder.bitcast(builder.load(ahead), given.ahead.type)
 
-    return kind(types.int64, operands), emit
+    return types.none(types.int64, operands), emit
 
 
 def _emit_pass(builder: Any, kind: PointerType, given: _Operands, rows: int, sides: list[int]) -> None:
@@ -108,13 +110,20 @@ def _emit_pass(builder: Any, kind: PointerType, given: _Operands, rows: int, sid
             x = builder.gep(line(given.x, given.x_stride, row), [builder.add(even, LONG(odd))])
             factor = splat(builder, builder.load(x))
             for side, panel in panels.items():
-                builder.store(multiply_add(builder, factor, panel, builder.load(sums[row, side])), sums[row, side])
+                result = multiply_add(builder, factor, panel, builder.load(sums[row, side]))
+                builder.store(_pinned(builder, result), sums[row, side])
 
+    # A pass over one side covers half of what lies ahead, but on both sides, to keep two streams going.
+    pace = given.pace if len(sides) == 2 else builder.lshr(builder.add(given.pace, LONG(1)), LONG(1))
+    lines = 2 * LANES * kind.itemsize // CACHE_LINE  # of one panel in each turn of the loop
+    covered = builder.mul(builder.mul(builder.lshr(given.depth, LONG(1)), pace), LONG(sides[0] * lines))
+    offset = cgutils.alloca_once_value(builder, covered)
     paired = builder.and_(given.depth, LONG(-2))
     with cgutils.for_range_slice(builder, LONG(0), paired, LONG(2)) as (even, _):
-        for _ in range(len(sides) * 2 * LANES * kind.itemsize // CACHE_LINE):
-            emit_prefetch(builder, ahead := builder.load(given.ahead))
-            builder.store(builder.gep(ahead, [given.pace]), given.ahead)
+        for _ in range(lines):
+            for ahead in given.left_ahead, given.right_ahead:
+                emit_prefetch(builder, cgutils.pointer_add(builder, ahead, builder.load(offset)))
+            builder.store(builder.add(builder.load(offset), pace), offset)
         step(even, 0)
         step(even, 1)
     with builder.if_then(builder.icmp_signed("<", paired, given.depth)):
@@ -127,8 +136,26 @@ def _read(builder: Any, kind: PointerType, panel: Any, width: Any, even: Any, od
     if kind.stored != "bfloat16":
         stored = as_vector(builder, builder.gep(panel, [builder.mul(builder.add(even, LONG(odd)), width)]))
         return widen(builder, kind.stored, builder.load(stored, align=1))
-    if odd:
-        # Makes LLVM read the words again. Keeping them from the even depth would push sums out of the registers.
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
     pairs = builder.load(as_vector(builder, builder.gep(panel, [builder.mul(even, width)]), INT), align=1)
     return builder.bitcast(builder.and_(pairs, words(-1 << 16)) if odd else builder.shl(pairs, words(16)), FLOAT_LANES)
+
+
+def _pinned(builder: Any, vector: Any) -> Any:
+    """The same vector, through assembly that is empty but that no later read may overtake.
+
+    Left to itself, LLVM reads the operands of later rows early, and pushes sums out of the registers to hold them.
+    """
+    if not TARGET.x86:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+        return vector
+
+    def pick(first: Any, second: Any, start: int, count: int) -> Any:
+        return builder.shuffle_vector(first, second, ir.VectorType(INT, count)(list(range(start, start + count))))
+
+    size, constraints = TARGET.register_lanes, "=v,0,~{memory}"
+    pieces = [pick(vector, vector, start, size) for start in range(0, LANES, size)]
+    pieces = [builder.asm(ir.FunctionType(each.type, [each.type]), "", constraints, [each], True) for each in pieces]
+    while len(pieces) > 1:
+        size *= 2
+        pieces = [pick(first, second, 0, size) for first, second in zip(pieces[::2], pieces[1::2], strict=True)]
+    return pieces[0]

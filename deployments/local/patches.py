@@ -1,6 +1,6 @@
-"""Three corrections to Serve for which it has no setting.
+"""Corrections to Serve for which it has no setting.
 
-They reach into Ray's private modules, so check them when Ray changes. A test fails for each that stops working.
+They reach into Ray's private modules, so check them when Ray changes.
 """
 
 import re
@@ -14,6 +14,7 @@ from ray.serve._private import haproxy, replica
 def apply() -> None:
     """Ray calls this in each worker, before the worker does anything."""
     _notice_hang_ups()
+    _leave_dns_alone()
     _bind_grpc_to_the_node()
     _bind_haproxy_metrics_to_loopback()
 
@@ -21,6 +22,11 @@ def apply() -> None:
 def _notice_hang_ups() -> None:
     """With splicing on, HAProxy often misses that a client has left while it waits for a reply's first byte."""
     haproxy.HAPROXY_CONFIG_TEMPLATE = re.sub(r" *option splice-\w+\n", "", haproxy.HAPROXY_CONFIG_TEMPLATE)
+
+
+def _leave_dns_alone() -> None:
+    """Without a section of this name, HAProxy opens a socket to the system's resolver, which it never needs."""
+    haproxy.HAPROXY_CONFIG_TEMPLATE += "\nresolvers default\n"
 
 
 def _bind_grpc_to_the_node() -> None:

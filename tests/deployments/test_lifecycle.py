@@ -45,10 +45,11 @@ def test_fence_notices_an_outside_address(tmp_path):
     assert "outside socket.connect outside.invalid" in (tmp_path / "log").read_text()
 
 
-def test_every_port_is_on_loopback(real):
-    sockets = [each for process in real.processes() for each in process.net_connections("tcp")]
+def test_every_port_and_every_connection_is_on_loopback(real):
+    sockets = [each for process in real.processes() for each in process.net_connections("inet")]
     addresses = [each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN]
     assert len(addresses) > 10 and set(addresses) == {"127.0.0.1"}
+    assert {each.raddr.ip.removeprefix("::ffff:") for each in sockets if each.raddr} == {"127.0.0.1"}
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="HAProxy's wheel is for Linux")

@@ -1,0 +1,75 @@
+"""`degas simulate`. What is slow to import is imported when it runs."""
+
+import json
+import os
+from pathlib import Path
+
+import click
+
+from autoscaling.policy import SCALE_DOWN_SECONDS, TARGET_SECONDS, Goals
+from engine.devices.profiles import PROFILES
+from engine.errors import DegasError
+
+_POSITIVE = click.FloatRange(min=0, max=1e9, min_open=True)
+_SECONDS = click.FloatRange(min=0, max=1e6)
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("trace", default="bursts")
+@click.option("--scale", type=_POSITIVE, default=1.0, help="Multiplies the trace's rate of requests.")
+@click.option("--minutes", type=_POSITIVE, help="Replay only the start of the trace.")
+@click.option("--seed", type=int, default=0, help="Seeds the built-in traces and the router.")
+@click.option("--gpu-profile", type=click.Choice(list(PROFILES)), default="rtx3090", help="The simulated card.")
+@click.option("--kv-cache-tokens", type=click.IntRange(min=1), help="For each replica. Default: Moondream 2's.")
+@click.option("--cold-start", type=_SECONDS, default=60.0, help="Seconds from asking for a replica until it serves.")
+@click.option("--min-replicas", type=click.IntRange(min=0), default=1, help="Fewest replicas.")
+@click.option("--max-replicas", type=click.IntRange(min=1), default=32, help="Most replicas.")
+@click.option("--target-ttft", type=_POSITIVE, default=TARGET_SECONDS, help="Target seconds to the first token.")
+@click.option("--scale-down-delay", type=_SECONDS, default=SCALE_DOWN_SECONDS, help="Seconds a spare replica stays.")
+@click.option("--baseline/--no-baseline", default=True, help="Search Serve's default policy for its best setting.")
+@click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the runs in this PNG, SVG or PDF.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+def simulate(
+    trace: str,
+    scale: float,
+    minutes: float | None,
+    seed: int,
+    gpu_profile: str,
+    kv_cache_tokens: int | None,
+    cold_start: float,
+    min_replicas: int,
+    max_replicas: int,
+    target_ttft: float,
+    scale_down_delay: float,
+    baseline: bool,
+    plot: Path | None,
+    as_json: bool,
+) -> None:
+    """Replay traffic through the router and the autoscaling policy, on simulated GPUs.
+
+    TRACE is bursts, daily, mixed, or a CSV file with the columns time, prompt_tokens and output_tokens.
+    """
+    from autoscaling.simulation import report
+    from autoscaling.simulation.cluster import Setup, moondream_kv_tokens
+    from autoscaling.simulation.comparison import compare
+    from autoscaling.simulation.traces import open_trace
+
+    try:
+        if any(value != value for value in (scale, minutes, cold_start)):
+            raise DegasError("--scale, --minutes and --cold-start must be numbers, not nan")
+        if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise DegasError(f"cannot draw {plot}; its name must end in .png, .svg or .pdf")
+        if plot and not os.access(plot.parent, os.W_OK):
+            raise DegasError(f"cannot draw {plot}: {plot.parent} is not a folder that can be written to")
+        goals, profile = Goals(min_replicas, max_replicas, target_ttft, scale_down_delay), PROFILES[gpu_profile]
+        setup = Setup(goals, profile, kv_cache_tokens or moondream_kv_tokens(profile), cold_start, seed)
+        arrivals = open_trace(trace, scale, minutes, seed)
+        comparison = compare(arrivals, setup, baseline, lambda text: click.secho(text, err=True, dim=True))
+    except DegasError as error:
+        raise click.ClickException(str(error)) from None
+    figures = report.figures(trace, comparison)
+    click.echo(json.dumps(figures, indent=2) if as_json else report.table(figures))
+    if plot:
+        from autoscaling.simulation.picture import draw
+
+        draw(trace, comparison, plot)

@@ -39,7 +39,10 @@ LOGPROBS = 12  # how many top logprobs to report beside the chosen token's; -1 r
 NUM_BIASES = 13
 NUM_BANS = 14
 BANNED_UNTIL = 15  # the bans hold for tokens at positions below this
-SETTINGS = 16
+BOTH_WAYS = 16  # positions below this all attend to each other
+LOCATES = 17  # 1 if the region heads give values to the row's coordinate and size tokens
+STATE = 18  # of its automaton, written by `locate`; 0 is none
+SETTINGS = 32
 
 MAX_BIASES = 1024
 MAX_BANS = 128
@@ -52,6 +55,12 @@ IN_PROMPT = 1 << 30  # set in a token's count if the prompt holds it; the bits b
 BANNED = -1e30  # finite, so that a mask which allows only banned tokens still wins
 
 MAX_LOGPROBS = 20
+
+# Ids above any vocabulary, for what is fed forward but is not a token of the model's.
+FEATURE_IDS = 1 << 22  # plus a line of the table of image features
+COORDINATE_IDS = 1 << 24  # plus a bin: the value is bin / BINS
+SIZE_IDS = 1 << 25  # plus width's bin * BINS + height's: each value is 2 ** (10 * bin / (BINS - 1) - 10)
+BINS = 1024
 
 
 def pages_for(tokens: int) -> int:

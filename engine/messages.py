@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from engine.models.spec import RegionSpec, VisionSpec
+
 Reason = Literal["stop", "length", "error"]
 
 
@@ -20,6 +22,8 @@ class EngineInfo:
     kv_cache_tokens: int
     end_tokens: tuple[int, ...]
     sampling_defaults: dict[str, float]  # from the model's generation config, by SamplingParams' names
+    vision: VisionSpec | None = None
+    regions: RegionSpec | None = None
 
 
 class Logprobs(NamedTuple):
@@ -70,6 +74,7 @@ class Stats:
     eager_steps: int  # run without a graph, so gaps inside them went unseen
     zombie_rows: int
     preemptions: int
+    encoded_crops: int
     running: int
     waiting: int
     kv_pages: dict[str, int]  # held, cached, free

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from engine import layout
 from engine.errors import RequestError
 from engine.messages import EngineInfo
+from engine.models.automata import is_value
 
 MAX_STOP_TOKENS = 64
 
@@ -45,11 +46,25 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
+class Visual:
+    """One run of image tokens in a prompt, and the crops that it is made from. See VisionSpec."""
+
+    key: bytes  # equal only for equal crops in an equal grid
+    position: int  # of its first token; the prompt holds some token of the vocabulary in each of its places
+    crops: Sequence[Any]  # numpy uint8 [patches, patch_bytes], row by row; a patch is by channel, row and column
+    grid: tuple[int, int] = (1, 1)  # rows and columns of tiles, where they are stitched
+
+
+@dataclass(frozen=True)
 class Request:
     id: int  # unique within one engine's life
     prompt: Sequence[int]
     params: SamplingParams
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
+    visuals: Sequence[Visual] = ()  # by rising position
+    # With region heads: the automaton that the reply follows, or "free" for any text with values among it.
+    regions: Literal["point", "detect", "free"] | None = None
+    resumed: Sequence[int] = ()  # the reply so far, from another engine; only what follows is reported
 
 
 @dataclass(frozen=True)
@@ -105,7 +120,12 @@ def resolve(request: Request, info: EngineInfo) -> Request:
         raise RequestError(
             f"min_tokens is {params.min_tokens:,} but the reply may have {params.max_tokens:,}", "min_tokens"
         )
-    _check_tokens("prompt", request.prompt, context, info.vocab)
+    if len(request.resumed) >= params.max_tokens:
+        raise RequestError("the reply that is to be resumed has already reached max_tokens", "max_tokens")
+    for tokens in (request.prompt, request.resumed):
+        plain = [token for token in tokens if not is_value(token)] if info.regions else tokens
+        _check_tokens("prompt", plain, context, info.vocab)
+    _check_vision(request, params, info)
     _check_tokens("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS, info.vocab)
     _check_tokens("logit_bias", params.logit_bias.keys(), layout.MAX_BIASES, info.vocab)
     for bias in params.logit_bias.values():
@@ -118,6 +138,33 @@ def resolve(request: Request, info: EngineInfo) -> Request:
     if params.prompt_logprobs and params.logprobs is None:
         params = replace(params, logprobs=0)
     return replace(request, params=params)
+
+
+def _check_vision(request: Request, params: SamplingParams, info: EngineInfo) -> None:
+    if request.regions and not info.regions:
+        raise RequestError("this model has no region heads")
+    if request.regions and (is_penalised(params) or params.logprobs is not None):
+        raise RequestError("penalties and logprobs cannot be had with points and boxes")
+    if params.prompt_logprobs and (request.visuals or max(request.prompt) >= info.vocab):
+        raise RequestError("a prompt with an image has no logprobs", "prompt_logprobs")
+    if not request.visuals:
+        return
+    if not (spec := info.vision):
+        raise RequestError("this model cannot see images; send text alone, or serve a vision model", "messages")
+    if spec.both_ways and [visual.position for visual in request.visuals] != [1]:
+        raise RequestError("this model takes one image, at the start of its prompt", "messages")
+    end = 0
+    for visual in request.visuals:
+        if visual.position < end or (end := visual.position + spec.tokens) > len(request.prompt):
+            raise RequestError("an image does not fit its place in the prompt", "prompt")
+        shapes = {crop.shape for crop in visual.crops}
+        fits = min(visual.grid) > 0 and len(visual.crops) == spec.crops(visual.grid) <= spec.most_crops
+        if not fits or shapes != {(spec.patches, spec.patch_bytes)}:
+            raise RequestError("an image was not cropped for this model", "prompt")
+
+
+def is_penalised(params: SamplingParams) -> bool:
+    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1))
 
 
 def _check_constraints(params: SamplingParams, vocab: int) -> None:

@@ -5,7 +5,9 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING
 
 from engine.constraints.allowed import AllowedTokens
+from engine.constraints.values import WithoutValues
 from engine.errors import RequestError
+from engine.messages import EngineInfo
 from engine.request import Grammar
 from engine.scheduler.job import Job
 
@@ -16,9 +18,9 @@ _THREADS = 4  # so that one slow grammar does not hold up the others
 
 
 class Workshop:
-    def __init__(self, vocab: int, compiler: "GrammarCompiler | None") -> None:
+    def __init__(self, info: EngineInfo, compiler: "GrammarCompiler | None") -> None:
         self.jobs: dict[int, Job] = {}  # whose grammars are being compiled
-        self._vocab, self._compiler = vocab, compiler
+        self._info, self._compiler = info, compiler
         self._threads = ThreadPoolExecutor(_THREADS, "degas-grammar")
         self._done: SimpleQueue[tuple[Job, str | None]] = SimpleQueue()
 
@@ -26,7 +28,7 @@ class Workshop:
         """Whether the job can run now. If not, `collect` gives it back later."""
         params = job.request.params
         if params.allowed_token_ids is not None:
-            job.constraint = AllowedTokens(params.allowed_token_ids, self._vocab)
+            job.constraint = AllowedTokens(params.allowed_token_ids, self._info.vocab)
         if not params.grammar:
             return True
         if not self._compiler:
@@ -56,6 +58,10 @@ class Workshop:
         try:
             if job.id in self.jobs:
                 job.constraint = compiler.compile(grammar)
+                if self._info.regions:
+                    job.constraint = WithoutValues(job.constraint, self._info.regions)
+                for token in job.request.resumed:
+                    job.constraint.advance(token)
         except BaseException as failure:  # a Rust panic is no Exception, and the job must not hang on it
             error = str(failure)
         self._done.put((job, error))

@@ -117,8 +117,8 @@ class CpuDevice:
             self._team = team.Team(machine.thread_count())
             self._record = kernels.record
             self.kernels = kernels.CpuKernels(lambda call: self.compute.submit(self._playing(tape.Tape([call]))))
-        # Copies take microseconds, less than waking a second thread would, so one queue serves as both streams.
-        self.compute = self.transfer = CpuStream()
+        # Copies take microseconds, less than waking a second thread would, so one queue serves as every stream.
+        self.compute = self.transfer = self.pixels = CpuStream()
         atexit.register(self.close)  # the threads must stop before the interpreter frees their code and tensors
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

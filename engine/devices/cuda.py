@@ -83,7 +83,7 @@ class CudaDevice:
         if not reference:
             self.kernels = self._triton_kernels((card.major, card.minor), card.multi_processor_count)
         self.can_capture = not reference
-        self.compute, self.transfer = CudaStream(self._device), CudaStream(self._device)
+        self.compute, self.transfer, self.pixels = (CudaStream(self._device) for _ in range(3))
         # Dropping one graph can free a cuBLAS workspace that the others use, so they all stay until `close`.
         self._graphs: list[Graph] = []
 
@@ -129,8 +129,8 @@ class CudaDevice:
         return graphs
 
     def synchronize(self) -> None:
-        self.compute.native.synchronize()
-        self.transfer.native.synchronize()
+        for stream in (self.compute, self.transfer, self.pixels):
+            stream.native.synchronize()
 
     def cache_bytes(self) -> int:
         self.synchronize()

@@ -48,6 +48,10 @@ class Device(Protocol):
     def transfer(self) -> Stream:
         """The copy stream."""
 
+    @property
+    def pixels(self) -> Stream:
+        """For uploading images. On the copy stream they would queue behind a download, which waits for its step."""
+
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Device memory, not initialised."""
 

@@ -2,7 +2,7 @@
 
 The decode times are Moondream 2's, from Moondream's article "Popping the GPU Bubble", whatever model is loaded.
 The article times no prefill. The cost assumed for a prompt token is that model's 2.6 GFLOP at 43 TFLOP/s on
-an RTX 3090, and at 520 TFLOP/s on a B200.
+an RTX 3090, and at 520 TFLOP/s on a B200; for a crop of an image, its encoder's 660 GFLOP at the same rates.
 """
 
 from bisect import bisect_left
@@ -18,6 +18,7 @@ class Profile:
     forward_ms: tuple[float, ...]  # at STREAMS
     sampling_ms: tuple[float, ...]
     prompt_token_ms: float
+    crop_ms: float
 
     def forward_seconds(self, entries: int, tokens: int) -> float:
         return (_interpolated(self.forward_ms, entries) + (tokens - entries) * self.prompt_token_ms) / 1000
@@ -34,6 +35,6 @@ def _interpolated(times: tuple[float, ...], streams: int) -> float:
 
 
 PROFILES = {
-    "rtx3090": Profile("RTX 3090", 24 * 2**30, (4.87, 6.66, 10.24), (0.20, 0.27, 0.26), prompt_token_ms=0.06),
-    "b200": Profile("B200", 180 * 10**9, (2.45, 3.12, 3.80), (0.14, 0.14, 0.14), prompt_token_ms=0.005),
+    "rtx3090": Profile("RTX 3090", 24 * 2**30, (4.87, 6.66, 10.24), (0.20, 0.27, 0.26), 0.06, 15.3),
+    "b200": Profile("B200", 180 * 10**9, (2.45, 3.12, 3.80), (0.14, 0.14, 0.14), 0.005, 1.27),
 }

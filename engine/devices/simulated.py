@@ -14,7 +14,7 @@ from engine.kernels.interface import Kernels
 from engine.kernels.simulated import Effect, SimulatedKernels
 
 _USABLE_MEMORY = 0.9
-_COPY_SECONDS = 5e-6  # assumed for each transfer; all that a step moves is small
+_COPY_SECONDS, _BUS_BYTES_PER_SECOND = 5e-6, 24e9  # assumed for each transfer
 _SPIN_SECONDS = 2e-4  # a sleep overshoots, so a wait ends as CUDA's does: spinning
 
 
@@ -40,8 +40,9 @@ class SimulatedStream:
         self._free_at = max(self._free_at, perf_counter()) + sum(effect() for effect in effects)
 
     def copy(self, target: Tensor, source: Tensor) -> None:
-        target.numpy()[...] = source.numpy()  # torch would wake its thread pool for a large one
-        self._free_at = max(self._free_at, perf_counter()) + _COPY_SECONDS
+        if not target.is_meta:
+            target.numpy()[...] = source.numpy()  # torch would wake its thread pool for a large one
+        self._free_at = max(self._free_at, perf_counter()) + _COPY_SECONDS + source.nbytes / _BUS_BYTES_PER_SECOND
 
     def record(self, event: SimulatedEvent) -> None:
         event.at = self._free_at = max(self._free_at, perf_counter())
@@ -65,14 +66,14 @@ class SimulatedDevice:
 
     def __init__(self, profile: Profile) -> None:
         self.name = f"simulated {profile.name}"
-        self.compute, self.transfer = SimulatedStream(), SimulatedStream()
+        self.compute, self.transfer, self.pixels = (SimulatedStream() for _ in range(3))
         self._kernels = SimulatedKernels(profile)
         self.kernels: Kernels = self._kernels
         self._memory, self._used = profile.memory_bytes, 0
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Integers steer the step, so they are real. Floats only take up the card's memory."""
-        tensor = torch.empty(tuple(shape), dtype=dtype, device="meta" if dtype.is_floating_point else "cpu")
+        """Words steer the step, so they are real. Floats and pixels only take up the card's memory."""
+        tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu" if dtype == torch.int32 else "meta")
         self._used += tensor.nbytes
         if self._used > self._memory:
             raise DegasError(
@@ -84,7 +85,8 @@ class SimulatedDevice:
         return torch.empty(tuple(shape), dtype=dtype)
 
     def place(self, tensor: Tensor) -> Tensor:
-        return self.buffer(tensor.shape, tensor.dtype)
+        placed = self.buffer(tensor.shape, tensor.dtype)
+        return placed if placed.is_meta else placed.copy_(tensor)
 
     def event(self, timed: bool) -> SimulatedEvent:
         return SimulatedEvent()
@@ -96,7 +98,7 @@ class SimulatedDevice:
         return [self._recorded(program) for program in programs]
 
     def synchronize(self) -> None:
-        for stream in (self.compute, self.transfer):
+        for stream in (self.compute, self.transfer, self.pixels):
             stream.record(event := SimulatedEvent())
             event.synchronize()
 

@@ -56,6 +56,15 @@ class HeadNorms:
     eps: float
 
 
+@dataclass(frozen=True)
+class RegionScores:
+    logits: Tensor  # [entries, vocab]
+    coordinates: Tensor  # [entries, BINS]
+    sizes: Tensor  # [entries, 2 * BINS]: the width's bins, then the height's
+    coordinate_token: int
+    size_token: int
+
+
 class Kernels(Protocol):
     name: str
 
@@ -68,8 +77,8 @@ class Kernels(Protocol):
     def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
         """Apply the packed inputs' clears, then its writes, then fill all of `batch`."""
 
-    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
-        """out[i] = source[indices[i]], cast to out's dtype."""
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor, first: int = 0) -> None:
+        """out[i] = source[indices[i] - first], cast to out's dtype. Where source has no such line, out[i] stays."""
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
         """x += update, if there is one; then out = norm(x) * weight."""
@@ -92,8 +101,51 @@ class Kernels(Protocol):
         """Causal attention of each entry's queries over its row's pages. out is [tokens, heads * head_dim].
 
         Unwritten parts of a page may hold NaN, and a page table holds anything past the entry's last page.
-        Several entries may name one row.
+        Several entries may name one row. A query below its row's BOTH_WAYS sees every position below that; its
+        entry then reaches at least that far.
         """
 
     def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         """Carry out each entry's ACTION. logits is [entries, vocab], masks int32 [lines, mask_words]."""
+
+    # Only vision models use the rest.
+
+    def normalise(self, pixels: Tensor, out: Tensor, live: Tensor) -> None:
+        """uint8 to [-1, 1]. `out` may be wider than `pixels`, and gets zeros there."""
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        updates: tuple[Tensor, ...],
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        out: Tensor,
+        live: Tensor,
+    ) -> None:
+        """x += each of up to two updates; then out = norm(x) * weight + bias."""
+
+    def gelu(self, x: Tensor, live: Tensor) -> None:
+        """In place, in its tanh form."""
+
+    def attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
+        """Full attention within each run of `patches` lines. qkv is [lines, 3 * heads * head_dim]."""
+
+    def average(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+        """out[i] = the mean of the lines of source that indices[i] lists. At least one comes first, then -1s."""
+
+    def scatter(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+        """out[indices[i]] = source[i]."""
+
+    def fourier(self, ids: Tensor, coordinate_speeds: Tensor, size_speeds: Tensor, out: Tensor, live: Tensor) -> None:
+        """The waves of ids that carry values. The speeds are float32, [1, c] and [2, s].
+
+        A line of `out` has c cosines and c sines of a coordinate, s and s of a size, a 1 if the id is a coordinate,
+        and a 1 if it is a size. All else is 0.
+        """
+
+    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
+        """After `sample`, for rows that locate: an automaton overrules the token, and the heads give it its value.
+
+        automata is int32 [states, 4]: two tokens, each with its next state. Of equal scores the lowest id wins.
+        """

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine import layout
+from engine.kernels import reference_vision
 from engine.kernels.interface import Batch, HeadNorms, RowTable, Samples
 from engine.layout import PAGE_TOKENS
 from engine.sampling.sampler import sample
@@ -15,6 +16,15 @@ from engine.sampling.sampler import sample
 
 class ReferenceKernels:
     name = "reference"
+
+    normalise = staticmethod(reference_vision.normalise)
+    layer_norm = staticmethod(reference_vision.layer_norm)
+    gelu = staticmethod(reference_vision.gelu)
+    attend_crops = staticmethod(reference_vision.attend_crops)
+    average = staticmethod(reference_vision.average)
+    scatter = staticmethod(reference_vision.scatter)
+    fourier = staticmethod(reference_vision.fourier)
+    locate = staticmethod(reference_vision.locate)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
@@ -49,9 +59,11 @@ class ReferenceKernels:
             batch.places[offset : offset + count] = pages * PAGE_TOKENS + positions % PAGE_TOKENS
             batch.last[index] = offset + count - 1
 
-    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor, first: int = 0) -> None:
         n = int(live)
-        out[:n] = source[indices[:n].long()]
+        lines = indices[:n].long() - first
+        found = (lines >= 0) & (lines < len(source))
+        out[:n][found] = source[lines[found]].to(out.dtype)
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
         n = int(live)
@@ -96,7 +108,7 @@ class ReferenceKernels:
                 queries.transpose(0, 1)[None],
                 keys[None],
                 values[None],
-                attn_mask=positions <= positions[start:, None],
+                attn_mask=(positions <= positions[start:, None]) | (positions < rows.cells[row, layout.BOTH_WAYS]),
                 enable_gqa=True,
             )
             out[offset : offset + count] = attended[0].transpose(0, 1).flatten(1)

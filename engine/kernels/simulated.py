@@ -9,7 +9,9 @@ from torch import Tensor
 
 from engine import layout
 from engine.devices.profiles import Profile
-from engine.kernels.interface import Batch, RowTable, Samples
+from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
+
+_OBJECTS = 13  # an automaton takes its way out once in so many chances
 
 Effect = Callable[[], float]  # does a kernel's bookkeeping, and returns its seconds
 
@@ -34,6 +36,13 @@ class SimulatedKernels:
         """Its time is part of the forward's, which `prepare` charges."""
 
     gather = rms_norm = linear = silu_mul = rotate_and_store = attend = _arithmetic
+    normalise = layer_norm = gelu = average = scatter = fourier = _arithmetic
+
+    def attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
+        """A program's first call is charged for the whole encoder."""
+        if not self.effects:
+            lines = live.numpy()
+            self.effects.append(lambda: int(lines[0]) / patches * self._profile.crop_ms / 1000)
 
     def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
         words, cells = inputs.numpy(), rows.cells.numpy().reshape(-1)
@@ -72,6 +81,27 @@ class SimulatedKernels:
                     logprobs[entry, :, 0] = (token + np.arange(-1, layout.MAX_LOGPROBS).clip(0)) % vocab
                     logprobs[entry, :, 1] = uniform
             return self._profile.sampling_seconds(len(self._entries)) if self._entries else 0
+
+        self.effects.append(effect)
+
+    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
+        width, cells = rows.cells.shape[1], rows.cells.numpy().reshape(-1).data
+        states, sampled = automata.tolist(), tokens.numpy().data
+
+        def effect() -> float:
+            for entry, (row, _, _, _, action, _) in enumerate(self._entries):
+                at = row * width
+                if action != layout.SAMPLE or not cells[at + layout.LOCATES]:
+                    continue
+                token, draw = sampled[entry], hash((cells[at + layout.LENGTH], sampled[entry])) >> 8
+                if state := cells[at + layout.STATE]:
+                    token, cells[at + layout.STATE] = states[state][:2] if draw % _OBJECTS else states[state][2:]
+                if token == scores.coordinate_token:
+                    token = layout.COORDINATE_IDS + (draw >> 8) % layout.BINS
+                elif token == scores.size_token:
+                    token = layout.SIZE_IDS + (draw >> 8) % layout.BINS**2
+                sampled[entry] = token
+            return 0
 
         self.effects.append(effect)
 

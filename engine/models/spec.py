@@ -12,6 +12,63 @@ class Llama3Scaling:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    """A SigLIP tower, and how its patches become tokens. A *visual* is one unbroken run of image tokens.
+
+    With `shuffle` (SmolVLM), each crop is a visual: squares of that many patches a side become tokens.
+    Without (Moondream), a visual is the whole picture as one crop, then a grid of tiles that are stitched.
+    """
+
+    side: int  # of a crop, in pixels
+    patch: int
+    layers: int
+    width: int
+    mlp_width: int
+    heads: int
+    norm_eps: float = 1e-6
+    shuffle: int = 0
+    projector_width: int = 0
+    margin: int = 0  # patches that a tile shares with each neighbour, and loses when they are stitched
+    most_crops: int = 1  # in a visual
+    both_ways: bool = False  # a prompt's one visual, and all before it, attend to each other
+
+    @property
+    def across(self) -> int:
+        return self.side // self.patch
+
+    @property
+    def patches(self) -> int:
+        return self.across**2
+
+    @property
+    def patch_bytes(self) -> int:
+        return 3 * self.patch**2
+
+    @property
+    def group(self) -> int:
+        """Lines of the tower's width that the projector reads for one token."""
+        return self.shuffle**2 or 2
+
+    @property
+    def tokens(self) -> int:
+        """In a visual."""
+        return self.patches // (self.shuffle**2 or 1)
+
+    def crops(self, grid: tuple[int, int]) -> int:
+        return 1 if self.shuffle else 1 + grid[0] * grid[1]
+
+
+@dataclass(frozen=True)
+class RegionSpec:
+    mlp_width: int = 8192
+    coordinate_features: int = 128
+    size_features: int = 256
+    coordinate_token: int = 5
+    size_token: int = 6
+    end_token: int = 0
+
+
+@dataclass(frozen=True)
 class Spec:
     vocab: int
     context: int
@@ -30,3 +87,6 @@ class Spec:
     head_norms: bool = False
     tied: bool = False
     dtype: str = "bfloat16"  # as published
+    forward: str = "decoder"  # or phi
+    vision: VisionSpec | None = None
+    regions: RegionSpec | None = None

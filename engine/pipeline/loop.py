@@ -7,7 +7,7 @@ from engine.constraints.workshop import Workshop
 from engine.messages import EngineInfo, Finish, Results, Stats
 from engine.pipeline.packing import Packer
 from engine.pipeline.phases import Phases
-from engine.pipeline.programs import Launch, Launches, Programs
+from engine.pipeline.programs import Launches, Programs
 from engine.pipeline.slot import Slot
 from engine.pipeline.timeline import Marks, Timeline
 from engine.request import Request, resolve
@@ -23,7 +23,6 @@ class Step:
     plan: Plan
     slot: Slot
     marks: Marks
-    sample: Launch
 
 
 class Loop:
@@ -46,9 +45,8 @@ class Loop:
         self._compute, self._transfer = programs.device.compute, programs.device.transfer
         self._packer = Packer(programs.limits, info.vocab)
         self.free_slots = list(programs.slots)
-        self._samplers = dict(zip(programs.slots, launches.sample, strict=True))
         self._in_flight: Step | None = None
-        self._steps = 0
+        self._steps = self._crops = 0
 
     @property
     def has_work(self) -> bool:
@@ -57,7 +55,11 @@ class Loop:
     def add(self, request: Request) -> None:
         """Raises RequestError if the request is invalid. A bad grammar is found later, and ends in a Finish."""
         now = self.phases.enter("receive")
-        job = Job(resolve(request, self.info), self.info.end_tokens, now)
+        request, vision = resolve(request, self.info), self.info.vision
+        both_ways = (
+            request.visuals[0].position + vision.tokens if request.visuals and vision and vision.both_ways else 0
+        )
+        job = Job(request, self.info.end_tokens, now, both_ways)
         if self._workshop.equip(job):
             self._enqueue(job)
 
@@ -98,6 +100,7 @@ class Loop:
             eager_steps=self._steps if self._launches.eager else 0,
             zombie_rows=scheduler.zombie_rows,
             preemptions=scheduler.preemptions,
+            encoded_crops=self._crops,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self._workshop.jobs),
             kv_pages=scheduler.pages.counts(),
@@ -128,14 +131,34 @@ class Loop:
         self.phases.enter("launch")
         # On the compute stream, so that the shared inputs and the row table change only after the step in flight.
         self._compute.copy(self.programs.inputs[:words], slot.pinned_inputs[:words])
+        crops = self._upload_images(plan, slot) if plan.encoded else 0
         marks.began_at = perf_counter()
         self._compute.record(marks.began)
+        if crops:
+            self._launches.slots[slot].normalise[crops]()
+            self._launches.encode[crops]()
         forward()
         self._compute.record(marks.forwarded)
-        step = Step(plan, slot, marks, self._samplers[slot][entries])
+        step = Step(plan, slot, marks)
         if not plan.masked:
             self._sample(step)
         return step
+
+    def _upload_images(self, plan: Plan, slot: Slot) -> int:
+        """Returns the number of crops. The pixels cross while the step in flight still runs."""
+        buffers, encoder, stream = slot.images, self.programs.model.encoder, self.programs.device.pixels
+        assert buffers and encoder
+        crops = [crop for visual, _ in plan.encoded for crop in visual.crops]
+        for target, crop in zip(buffers.host_crops, crops, strict=False):
+            target[:] = crop
+        lines = len(crops) * encoder.spec.patches
+        stream.copy(buffers.pixels[:lines], buffers.pinned_pixels[:lines])
+        stream.record(buffers.landed)
+        words = encoder.pack([(visual.grid, place) for visual, place in plan.encoded], buffers.host_inputs)
+        self._compute.copy(encoder.inputs[:words], buffers.pinned_inputs[:words])
+        self._compute.wait(buffers.landed)
+        self._crops += len(crops)
+        return len(crops)
 
     def _finalize(self, step: Step, results: Results) -> None:
         """Every earlier step is committed, so each constraint has seen all of its tokens."""
@@ -155,8 +178,10 @@ class Loop:
         self._sample(step)
 
     def _sample(self, step: Step) -> None:
-        slot = step.slot
-        step.sample()
+        slot, launches, entries = step.slot, self._launches.slots[step.slot], step.plan.entries
+        launches.sample[entries]()
+        if step.plan.locates:
+            launches.locate[entries]()
         self._compute.record(step.marks.sampled)
         # Only now: a wait queued before that record would bind to the event's previous one.
         self._transfer.wait(step.marks.sampled)

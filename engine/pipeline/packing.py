@@ -4,7 +4,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import layout
-from engine.sampling.settings import count_cells, is_penalised, run_of, setting_cells
+from engine.models.automata import state_after
+from engine.request import is_penalised
+from engine.sampling.settings import count_cells, run_of, setting_cells
 from engine.scheduler.job import Row
 from engine.scheduler.plan import Plan
 from engine.scheduler.scheduler import Limits
@@ -34,6 +36,8 @@ class Packer:
             out[at : at + layout.ENTRY] = row.index, start, size, offset, action, layout.NO_MASK
             out[tokens_at + offset : tokens_at + offset + size] = row.job.tokens[start : start + size]
             at, offset = at + layout.ENTRY, offset + size
+        for offset, size, line in plan.features:
+            out[tokens_at + offset :][:size] = np.arange(line, line + size) + layout.FEATURE_IDS
         for line, (entry, _) in enumerate(plan.masked):
             out[layout.HEADER + entry * layout.ENTRY + layout.MASK] = line
 
@@ -57,6 +61,8 @@ class Packer:
         job = row.job
         params, prompt_length = job.request.params, len(job.request.prompt)
         cells = setting_cells(params, prompt_length, job.stop_tokens)
+        state = state_after(job.request.regions or "free", len(job.tokens) - prompt_length)
+        cells.append(run_of(layout.BOTH_WAYS, np.array([job.both_ways, job.locates, state], np.int32)))
         cells.append(run_of(layout.PAGES, np.array(row.pages, np.int32)))
         if is_penalised(params):
             cells.append(count_cells(job.tokens, prompt_length, self._counts_column))

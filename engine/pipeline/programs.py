@@ -1,6 +1,6 @@
-"""The forward and the sampler of each bucket, over buffers that never move."""
+"""The encoder, the forward and the sampler of each bucket, over buffers that never move."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,27 +10,38 @@ from torch import Tensor
 from engine import layout
 from engine.devices.interface import Device, Program
 from engine.kernels.interface import Batch, Kernels, RowTable, Samples
-from engine.models.decoder import Decoder
+from engine.models.model import Model
 from engine.pipeline.buckets import Bucket, decode_buckets, mixed_buckets
 from engine.pipeline.packing import input_words
 from engine.pipeline.slot import Slot
 from engine.scheduler.scheduler import Limits
 
 Launch = Callable[[], None]  # queues work on the compute stream
+Family = dict[int, Program]  # by the largest size that each serves
+
+
+@dataclass(frozen=True)
+class SlotLaunches:
+    """The programs that name one slot's buffers."""
+
+    sample: list[Launch]  # by entries
+    locate: list[Launch]  # by entries
+    normalise: list[Launch]  # by crops
 
 
 @dataclass(frozen=True)
 class Launches:
-    """Each list is indexed by a step's live size."""
+    """Each list is indexed by a step's live size, and is empty if the model has no such part."""
 
     decode: list[Launch]  # by entries
     mixed: list[Launch]  # by tokens
-    sample: list[list[Launch]]  # by slot, then entries
+    encode: list[Launch]  # by crops
+    slots: dict[Slot, SlotLaunches]
     eager: bool
 
 
 class Programs:
-    def __init__(self, device: Device, model: Decoder, limits: Limits) -> None:
+    def __init__(self, device: Device, model: Model, limits: Limits) -> None:
         def words(*shape: int) -> Tensor:
             return device.buffer(shape, torch.int32)
 
@@ -40,7 +51,7 @@ class Programs:
         self.rows = RowTable(
             words(limits.rows, layout.row_width(limits.context, vocab)), layout.counts_column(limits.context)
         )
-        self.slots = [Slot(device, limits, vocab) for _ in range(2)]
+        self.slots = [Slot(device, limits, vocab, model.encoder) for _ in range(2)]
         self.cache = model.new_cache(1)  # until the memory left for the real one is known
         self._live = words(1), words(1)
         self._per_entry = words(limits.rows, layout.ENTRY), words(limits.rows)
@@ -50,17 +61,17 @@ class Programs:
     def warm_up(self) -> None:
         """Run the largest step, so that the libraries take the memory that they will keep."""
         self._upload_empty_step()
-        self.device.run(partial(self._forward, self._mixed[-1]))
-        self.device.run(partial(self._sample, self.slots[0], self._decode[-1]))
+        for family in self._families():
+            if family:
+                self.device.run(family[max(family)])
         self.device.synchronize()
 
     def launches(self, graphs: bool) -> Launches:
         """Every program has run once when this returns, so none compiles or loads while serving."""
         self._upload_empty_step()
-        groups = [(self._mixed, self._forward), (self._decode, self._forward)]
-        groups += [(self._decode, partial(self._sample, slot)) for slot in self.slots]
+        families = self._families()
         # The largest come first, so that the others fit in the memory that those took.
-        programs: list[Program] = [partial(run, bucket) for buckets, run in groups for bucket in reversed(buckets)]
+        programs = [family[size] for family in families for size in sorted(family, reverse=True)]
         launches: list[Launch]
         if graphs:
             launches = [graph.replay for graph in self.device.capture(programs)]
@@ -69,15 +80,41 @@ class Programs:
         for launch in launches:
             launch()
         self.device.synchronize()
-        remaining = iter(launches)
-        mixed, decode, *sample = (_by_size(buckets, [next(remaining) for _ in buckets][::-1]) for buckets, _ in groups)
-        return Launches(decode, mixed, sample, eager=not graphs)
+        found = dict(zip(programs, launches, strict=True))
+        encode, mixed, decode, *rest = (_by_size(family, found) for family in families)
+        slots = {slot: SlotLaunches(*rest[3 * index : 3 * index + 3]) for index, slot in enumerate(self.slots)}
+        return Launches(decode, mixed, encode, slots, eager=not graphs)
+
+    def _families(self) -> list[Family]:
+        """In the order that `launches` unpacks."""
+        encoder, regions = self.model.encoder, self.model.regions
+        families: list[Family] = [
+            {crops: partial(encoder.forward, crops) for crops in self._crop_counts()} if encoder else {},
+            {bucket.tokens: partial(self._forward, bucket) for bucket in self._mixed},
+            {bucket.tokens: partial(self._forward, bucket) for bucket in self._decode},
+        ]
+        for slot in self.slots:
+            families += [
+                {bucket.entries: partial(self._sample, slot, bucket) for bucket in self._decode},
+                {bucket.entries: partial(self._locate, slot, bucket) for bucket in self._decode if regions},
+                {encoder.most_crops: partial(encoder.normalise, slot.images.pixels)} if encoder and slot.images else {},
+            ]
+        return families
+
+    def _crop_counts(self) -> range:
+        """A crop is too much work to pad with, so each count has its graph."""
+        encoder = self.model.encoder
+        assert encoder
+        return range(encoder.spec.crops((1, 1)) if self.device.pads else encoder.most_crops, encoder.most_crops + 1)
 
     def _upload_empty_step(self) -> None:
         """A step of nothing but padding runs every kernel and changes no row and no page."""
         slot = self.slots[0]
         slot.host_inputs[: layout.HEADER] = 0
         self.device.compute.copy(self.inputs[: layout.HEADER], slot.pinned_inputs[: layout.HEADER])
+        if slot.images and (encoder := self.model.encoder):
+            words = encoder.pack([], slot.images.host_inputs)
+            self.device.compute.copy(encoder.inputs[:words], slot.images.pinned_inputs[:words])
 
     def _batch(self, bucket: Bucket) -> Batch:
         entries, last = (each[: bucket.entries] for each in self._per_entry)
@@ -94,9 +131,14 @@ class Programs:
         out = Samples(slot.samples.tokens[:entries], slot.samples.logprobs[:entries])
         kernels.sample(self.model.logits[:entries], slot.masks, self.rows, self._batch(bucket), out)
 
+    def _locate(self, slot: Slot, bucket: Bucket, kernels: Kernels) -> None:
+        assert self.model.regions
+        logits, tokens = self.model.logits[: bucket.entries], slot.samples.tokens[: bucket.entries]
+        self.model.regions.locate(kernels, logits, self.rows, self._batch(bucket), tokens)
 
-def _by_size(buckets: Sequence[Bucket], launches: Sequence[Launch]) -> list[Launch]:
+
+def _by_size(family: Family, launches: Mapping[Program, Launch]) -> list[Launch]:
     table: list[Launch] = []
-    for bucket, launch in zip(buckets, launches, strict=True):
-        table += [launch] * (bucket.tokens + 1 - len(table))
+    for size in sorted(family):
+        table += [launches[family[size]]] * (size + 1 - len(table))
     return table

@@ -1,6 +1,7 @@
 """From a config to a loop that is ready: load, warm up, size the KV cache, capture, check."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -16,17 +17,25 @@ from engine.layout import PAGE_TOKENS, pages_for
 from engine.messages import EngineInfo
 from engine.models.checkpoint import Checkpoint, open_checkpoint
 from engine.models.decoder import Decoder
+from engine.models.loader import Loader
+from engine.models.model import Model, Sizes
+from engine.models.phi import Phi
 from engine.models.spec import Spec
 from engine.models.weights import no_weights
 from engine.pipeline.loop import Loop
 from engine.pipeline.programs import Launches, Programs
 from engine.pipeline.rehearsal import check_graphs, rehearse
+from engine.scheduler.features import FeatureCache
 from engine.scheduler.scheduler import Limits, Scheduler
 
 if TYPE_CHECKING:
     from engine.constraints.grammar import GrammarCompiler
 
 Progress = Callable[[str], None]
+
+FORWARDS: dict[str, type[Model]] = {"decoder": Decoder, "phi": Phi}
+_KEPT_IMAGE_TOKENS = 2**17
+_STEP_CROPS = 8  # where crops are encoded apart. On a CPU a single one already makes a long step.
 
 
 def start(
@@ -58,8 +67,8 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
 
     progress(f"loading the model in {dtype} on {device.name}")
     weights = no_weights if device.kind == "simulated" else checkpoint.weights
-    sizes = {"max_len": limits.context, "max_tokens": limits.step_tokens, "max_entries": limits.rows}
-    model = Decoder(spec, weights, device, getattr(torch, dtype), **sizes)
+    sizes = _sizes(config, spec, limits, device)
+    model = FORWARDS[spec.forward](spec, Loader(weights, device, getattr(torch, dtype)), sizes)
     programs = Programs(device, model, limits)
 
     progress("warming up")
@@ -85,11 +94,15 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
         kv_cache_tokens=pages * PAGE_TOKENS,
         end_tokens=checkpoint.end_tokens,
         sampling_defaults=checkpoint.sampling_defaults,
+        vision=spec.vision,
+        regions=spec.regions,
     )
 
     def new_loop(launches: Launches, compiler: "GrammarCompiler | None" = None) -> Loop:
-        scheduler = Scheduler(limits, pages, config.enable_prefix_caching)
-        return Loop(info, programs, launches, scheduler, Workshop(spec.vocab, compiler), config.pipeline_depth)
+        caching = config.enable_prefix_caching
+        features = FeatureCache(spec.vision, sizes.feature_slots, sizes.crops, caching) if spec.vision else None
+        scheduler = Scheduler(limits, pages, caching, features)
+        return Loop(info, programs, launches, scheduler, Workshop(info, compiler), config.pipeline_depth)
 
     if device.kind == "cuda" and graphs:
         progress("checking the graphs against eager")
@@ -102,13 +115,31 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
 def _limits(config: EngineConfig, spec: Spec, device: Device) -> Limits:
     rows, step_tokens = (64, 512) if device.kind == "cpu" else (256, 2048)
     rows = config.max_num_seqs or min(rows, config.max_num_batched_tokens or rows)
-    step_tokens = config.max_num_batched_tokens or max(step_tokens, rows)
+    # An image that attends both ways is never split, so it has to fit beside a token for every other row.
+    fewest = rows + (spec.vision.tokens if spec.vision and spec.vision.both_ways else 0)
+    step_tokens = config.max_num_batched_tokens or max(step_tokens, fewest)
+    if step_tokens < fewest:
+        raise DegasError(
+            f"max_num_batched_tokens is {step_tokens:,} but must be at least {fewest:,}, "
+            f"for an image and {rows} running requests"
+        )
     context = config.max_model_len or min(spec.context, pages_for(config.kv_cache_tokens or spec.context) * PAGE_TOKENS)
     if not 2 <= context <= spec.context:
         raise DegasError(f"max_model_len is {context:,} but must be from 2 to the model's context, {spec.context:,}")
     if rows > (most := (2**31 - 1) // layout.row_width(context, spec.vocab)):
         raise DegasError(f"max_num_seqs is {rows:,} but may be at most {most:,} with this vocabulary")
     return Limits(rows, step_tokens, context)
+
+
+def _sizes(config: EngineConfig, spec: Spec, limits: Limits, device: Device) -> Sizes:
+    sizes = Sizes(limits.context, limits.step_tokens, limits.rows)
+    if not (vision := spec.vision):
+        return sizes
+    crops = _STEP_CROPS if vision.shuffle and device.kind != "cpu" else vision.most_crops
+    # A step reads at most this many visuals: whole ones, and a part of one at each end of each chunk.
+    read = limits.step_tokens // vision.tokens + (limits.rows + 1)
+    kept = min(config.kv_cache_tokens or _KEPT_IMAGE_TOKENS, _KEPT_IMAGE_TOKENS) // vision.tokens
+    return replace(sizes, crops=crops, feature_slots=max(read, kept))
 
 
 def _cache_pages(config: EngineConfig, device: Device, page_bytes: int) -> int:

@@ -7,17 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine import layout
-from engine.request import SamplingParams
+from engine.request import SamplingParams, is_penalised
 
 _GREEDY_BELOW = 1e-5  # a lower temperature could overflow the scores, and would change nothing
 _SETTINGS = struct.Struct("<iififfQifffiiii")  # in the order of the layout's columns
-_SETTING_COLUMNS = np.arange(layout.SETTINGS, dtype=np.int32)
+_SETTING_COLUMNS = np.arange(layout.BANNED_UNTIL + 1, dtype=np.int32)
 
 Cells = tuple[NDArray[np.int32], NDArray[np.int32]]  # columns, values
-
-
-def is_penalised(params: SamplingParams) -> bool:
-    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1))
 
 
 def run_of(column: int, values: NDArray[np.int32]) -> Cells:
@@ -60,4 +56,5 @@ def count_cells(tokens: Sequence[int], prompt_length: int, counts_column: int) -
     distinct, which = np.unique(np.array(tokens, np.int32), return_inverse=True)
     counts = np.bincount(which[prompt_length:], minlength=len(distinct)).astype(np.int32)
     counts[which[:prompt_length]] |= layout.IN_PROMPT
-    return distinct + counts_column, counts
+    counted = distinct < layout.FEATURE_IDS  # a coordinate in a prompt is no token to penalise
+    return distinct[counted] + counts_column, counts[counted]

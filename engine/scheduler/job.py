@@ -11,10 +11,12 @@ class Job:
 
     __slots__ = (
         "arrived",
+        "both_ways",
         "constraint",
         "id",
         "keys",
         "limit",
+        "locates",
         "reports_logprobs",
         "request",
         "row",
@@ -24,15 +26,18 @@ class Job:
         "tokens",
     )
 
-    def __init__(self, request: Request, end_tokens: tuple[int, ...], arrived: float) -> None:
+    def __init__(self, request: Request, end_tokens: tuple[int, ...], arrived: float, both_ways: int = 0) -> None:
         params = request.params
         assert params.max_tokens is not None, "the request has not been resolved"
         self.id, self.request, self.arrived = request.id, request, arrived
-        self.tokens = list(request.prompt)  # then each committed token
-        self.limit = len(self.tokens) + params.max_tokens
+        self.tokens = [*request.prompt, *request.resumed]  # then each committed token
+        self.limit = len(request.prompt) + params.max_tokens
+        self.both_ways = both_ways  # leading positions that attend to each other, and so run in one step
+        self.locates = request.regions is not None
         self.stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_tokens)
         self.reports_logprobs = params.logprobs is not None
-        self.scored = 1 if params.prompt_logprobs else len(self.tokens)  # the next prompt token to score
+        # The next prompt token to score. Those of a resumed request were reported before its first token.
+        self.scored = 1 if params.prompt_logprobs and not request.resumed else len(request.prompt)
         self.constraint: Constraint | None = None
         self.keys: list[bytes] = []  # of its full pages, as far as they have been needed
         self.started = False

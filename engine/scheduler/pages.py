@@ -6,13 +6,19 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 from engine.layout import PAGE_TOKENS
+from engine.request import Visual
 
 
-def extend_keys(keys: list[bytes], tokens: Sequence[int], salt: str, pages: int) -> None:
-    """Grow `keys` to cover `pages` pages. A key stands for the salt and all tokens up to its page's end."""
+def extend_keys(
+    keys: list[bytes], tokens: Sequence[int], salt: str, pages: int, visuals: Sequence[Visual] = ()
+) -> None:
+    """Grow `keys` to cover `pages` pages. A key stands for the salt and all tokens and images up to its page's end."""
     key = keys[-1] if keys else hashlib.sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
     for start in range(len(keys) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
         key = hashlib.sha256(b"page" + key + array("i", tokens[start : start + PAGE_TOKENS])).digest()
+        for visual in visuals:
+            if start <= visual.position < start + PAGE_TOKENS:
+                key = hashlib.sha256(b"image" + key + bytes([visual.position - start]) + visual.key).digest()
         keys.append(key)
 
 

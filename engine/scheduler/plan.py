@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from engine.request import Visual
 from engine.scheduler.job import Row
 
 
@@ -25,6 +26,9 @@ class Plan:
     grown: list[Row] = field(default_factory=list)  # their last page is new
     masked: list[tuple[int, Row]] = field(default_factory=list)  # (entry, row), in the order of the masks
     reports_logprobs: bool = False
+    locates: bool = False  # a row can use the region heads
+    encoded: list[tuple[Visual, int]] = field(default_factory=list)  # before the forward, each into a slot
+    features: list[tuple[int, int, int]] = field(default_factory=list)  # (offset, tokens, first line of features)
 
     @property
     def entries(self) -> int:

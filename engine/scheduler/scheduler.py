@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from engine import layout
 from engine.layout import PAGE_TOKENS, pages_for
 from engine.messages import Finish, Logprobs, Reason, Results, Start
+from engine.scheduler.features import FeatureCache
 from engine.scheduler.job import Job, Row
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.plan import Chunk, Plan
@@ -30,14 +31,14 @@ def most_writes(tokens: int) -> int:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, pages: int, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, pages: int, prefix_caching: bool, features: FeatureCache | None = None) -> None:
         self.pages = PagePool(pages)
         self.waiting: OrderedDict[Job, None] = OrderedDict()
         self.running: dict[Row, None] = {}  # oldest first
         self.zombies: list[Row] = []
         self.free_rows = list(reversed(range(limits.rows)))
         self.zombie_rows = self.preemptions = 0
-        self._limits, self._prefix_caching = limits, prefix_caching
+        self._limits, self._prefix_caching, self._features = limits, prefix_caching, features
         self._jobs: dict[int, Job] = {}
         self._planned = self._committed = 0  # numbers of steps
 
@@ -71,7 +72,7 @@ class Scheduler:
                     continue
                 row.launched, row.last_step = launched + 1, plan.step
                 job = row.job
-                if job.constraint or job.reports_logprobs:
+                if job.constraint or job.reports_logprobs or job.locates:
                     _note_sampling(plan, row, len(plan.decodes))
                 plan.decodes.append(row)
         plan.tokens = len(plan.decodes)
@@ -154,6 +155,8 @@ class Scheduler:
                 size, action = 1, job.tokens[start + 1]
             else:
                 size = min(row.known - start, self._limits.step_tokens - plan.tokens)
+                if self._features and not (size := self._features.fit(job, start, size, plan)):
+                    return
                 action = layout.SAMPLE if start + size == row.known else layout.NOTHING
             if action == layout.SAMPLE:
                 _note_sampling(plan, row, plan.entries)
@@ -179,6 +182,7 @@ class Scheduler:
             job.row = row = Row(self.free_rows.pop(), job, pages, len(shared) * PAGE_TOKENS, known, len(shared), now)
             del self.waiting[job]
             self.running[row] = None
+            row.last_step = plan.step
             plan.admitted.append(row)
             self._prefill(row, plan)
 
@@ -189,7 +193,7 @@ class Scheduler:
         # The position before the first token that needs logits has to run.
         needs_logits = job.scored if job.scored < len(job.request.prompt) else len(job.tokens)
         usable = (needs_logits - 1) // PAGE_TOKENS
-        extend_keys(job.keys, job.tokens, job.request.cache_salt, usable)
+        extend_keys(job.keys, job.tokens, job.request.cache_salt, usable, job.request.visuals)
         shared = self.pages.find(job.keys[:usable])
         if (missing := len(shared)) < usable:
             key = job.keys[missing]
@@ -202,7 +206,7 @@ class Scheduler:
         """Offer the full pages among the first `written` positions, whose steps are all committed."""
         if self._prefix_caching:
             job, full = row.job, written // PAGE_TOKENS
-            extend_keys(job.keys, job.tokens, job.request.cache_salt, full)
+            extend_keys(job.keys, job.tokens, job.request.cache_salt, full, job.request.visuals)
             for index in range(row.published, full):
                 self.pages.publish(row.pages[index], job.keys[index])
             row.published = full
@@ -240,5 +244,6 @@ class Scheduler:
 
 def _note_sampling(plan: Plan, row: Row, entry: int) -> None:
     plan.reports_logprobs |= row.job.reports_logprobs
+    plan.locates |= row.job.locates
     if row.job.constraint:
         plan.masked.append((entry, row))

@@ -24,7 +24,7 @@ class DeviceFault(Exception):
 
 def poison(tensor):
     tensor = raw(tensor)
-    tensor.fill_(torch.nan if tensor.is_floating_point() else POISON)
+    tensor.fill_(torch.nan if tensor.is_floating_point() else POISON % 256 if tensor.dtype == torch.uint8 else POISON)
 
 
 class Allocation:
@@ -172,7 +172,7 @@ class StrictDevice:
 
     def __init__(self, seed, kernels=None):
         self.kernels = kernels or ReferenceKernels()
-        self.compute, self.transfer = StrictStream(self), StrictStream(self)
+        self.compute, self.transfer, self.pixels = self._streams = [StrictStream(self) for _ in range(3)]
         self.sealed = False  # set once the loop runs: nothing may be allocated then
         self._random = random.Random(seed)
         # How often work runs before it must, and how far the stream that nobody waits for gets ahead.
@@ -219,7 +219,7 @@ class StrictDevice:
         self.drain()
 
     def drain(self):
-        for stream in (self.transfer, self.compute):
+        for stream in reversed(self._streams):
             stream.record(event := self.event(timed=False))
             event.synchronize()
 
@@ -232,16 +232,16 @@ class StrictDevice:
     def drift(self):
         if self._random.random() < self._haste:
             for _ in range(self._random.randrange(40)):
-                self._random.choice((self.compute, self.transfer)).advance()
+                self._random.choice(self._streams).advance()
 
     def reach(self, record):
-        """Run what the record needs, and let the other stream overtake it as far as the seed says."""
+        """Run what the record needs, and let another stream overtake it as far as the seed says."""
         while record.at is None:
             stream = record.stream
-            if blocker := stream.blocker():
+            while blocker := stream.blocker():
                 stream = blocker.stream
-            if stream is self.transfer or self._haste:
-                other = self.compute if stream is self.transfer else self.transfer
+            if stream is not self.compute or self._haste:
+                other = self.compute if stream is not self.compute else self.transfer
                 for _ in range(min(self._random.randint(0, self._overtaking), len(other.queue))):
                     other.advance()
             stream.advance()

@@ -19,6 +19,8 @@ from triton.runtime.jit import JITFunction
 
 from engine.kernels.triton import TritonKernels
 from engine.models.decoder import Decoder
+from engine.models.loader import Loader
+from engine.models.model import Sizes
 from engine.models.weights import no_weights
 from engine.pipeline.programs import Programs
 from engine.scheduler.scheduler import Limits
@@ -46,7 +48,7 @@ class ShapesDevice:
     kernels = TritonKernels()
 
     def __init__(self):
-        self.compute = self.transfer = self
+        self.compute = self.transfer = self.pixels = self
 
     def buffer(self, shape, dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -79,8 +81,11 @@ def compile_model(spec, dtype, capability):
     JITFunction.run = only_compile
     try:
         device, limits = ShapesDevice(), Limits(256, 2048, spec.context)
-        sizes = {"max_len": limits.context, "max_tokens": limits.step_tokens, "max_entries": limits.rows}
-        model = Decoder(replace(spec, layers=2), no_weights, device, dtype, **sizes)
+        model = Decoder(
+            replace(spec, layers=2),
+            Loader(no_weights, device, dtype),
+            Sizes(limits.context, limits.step_tokens, limits.rows),
+        )
         Programs(device, model, limits).launches(graphs=False)
     finally:
         JITFunction.run = launch

@@ -87,8 +87,7 @@ def value_baked_into_a_graph(loop):
 
     programs._sample, loop._packer.pack = sample, pack_and_note
     programs.device.sealed = False
-    launches = programs.launches(graphs=not loop._launches.eager)
-    loop._samplers = dict(zip(programs.slots, launches.sample, strict=True))
+    loop._launches = programs.launches(graphs=not loop._launches.eager)
 
 
 def host_reads_the_device(loop):

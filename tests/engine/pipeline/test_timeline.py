@@ -25,6 +25,7 @@ def clock(monkeypatch):
     for module in (simulated, loop_module, phases, timeline):
         monkeypatch.setattr(module, "perf_counter", clock)
     monkeypatch.setattr(simulated, "_COPY_SECONDS", 0)
+    monkeypatch.setattr(simulated, "_BUS_BYTES_PER_SECOND", float("inf"))
     monkeypatch.setattr(
         simulated.SimulatedEvent, "synchronize", lambda event: setattr(clock, "now", max(clock.now, event.at))
     )

@@ -1,0 +1,21 @@
+"""A constraint over a reply whose tokens may carry coordinates and sizes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.constraints.interface import Constraint
+from engine.models.automata import plain_token
+from engine.models.spec import RegionSpec
+
+
+class WithoutValues:
+    """Shows `inner` the vocabulary's tokens alone."""
+
+    def __init__(self, inner: Constraint, spec: RegionSpec) -> None:
+        self._inner, self._spec = inner, spec
+
+    def advance(self, token: int) -> None:
+        self._inner.advance(plain_token(token, self._spec))
+
+    def fill(self, mask: NDArray[np.int32]) -> str | None:
+        return self._inner.fill(mask)

@@ -1,0 +1,1 @@
+"""Images: decoding, crops, and their way to the engine."""

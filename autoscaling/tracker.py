@@ -56,6 +56,7 @@ class Tracker:
             if len(self._gateways) > _MOST_GATEWAYS:
                 del self._gateways[next(iter(self._gateways))]
         self._pending[id] = _Reply(now, prompt_tokens, uncached, max_tokens, gateway)
+        self._fade(now)
         self._arrived += uncached
 
     def started(self, id: int, cached_tokens: int) -> None:
@@ -70,6 +71,7 @@ class Tracker:
             reply.started, reply.first_step = True, self._steps
             self._first_token_at, self._only_decoded = now, False
             self._new_tokens += reply.uncached
+            self._fade(now)
             self._prefilled += reply.uncached
             self._firsts += 1
             self._first_seconds += now - reply.opened_at
@@ -117,8 +119,8 @@ class Tracker:
             reply.in_stats = True
 
     def load(self, now: float, alive: bool = True) -> Load:
-        """The present report. Ask for it every second or oftener: it is what fades the rates."""
-        fade = math.exp(min(0.0, self._faded_at - now) / RECENT_SECONDS)
+        """The present report."""
+        self._fade(now)
         pending, usual, count = self._pending, self._reply_tokens, len(self._pending) + len(self._decoding)
         backlog = waited = queued = 0.0
         claimed, started = float(self._held if count else 0), 0
@@ -141,7 +143,7 @@ class Tracker:
             claimed += (ahead if ahead < left else max(0, left)) + (0 if reply.in_stats else reply.uncached)
         running = min(self._rows, len(self._decoding) + started)
         firsts = max(1.0, self._firsts + len(pending))
-        load = Load(
+        return Load(
             taken_at=now,
             alive=alive,
             running=running,
@@ -162,13 +164,14 @@ class Tracker:
             gateways=dict(self._gateways),
             prefixes=self._prefixes.bitmap(),
         )
-        self._faded_at = now
+
+    def _fade(self, now: float) -> None:
+        fade, self._faded_at = math.exp(min(0.0, self._faded_at - now) / RECENT_SECONDS), now
         self._arrived *= fade
         self._prefilled *= fade
         self._firsts *= fade
         self._first_seconds *= fade
         self._queue_seconds *= fade
-        return load
 
     def _queued(self, reply: _Reply, now: float) -> float:
         return max(0.0, now - reply.opened_at - self._step_seconds - reply.uncached * self._token_seconds)

@@ -1,0 +1,125 @@
+"""An engine reduced to its schedule: the scheduler's order of work, at a profile's step times.
+
+Decode steps between two events are taken as one stretch, so the cost is by the request and not by the token.
+"""
+
+import heapq
+import math
+from collections import deque
+from dataclasses import dataclass
+from functools import cache
+
+from autoscaling.hint import Hint
+from autoscaling.load import Load
+from autoscaling.tracker import Tracker
+from engine.devices.profiles import Profile
+from engine.layout import PAGE_TOKENS
+
+ROWS, STEP_TOKENS = 256, 2048  # the engine's defaults on a GPU
+
+
+@dataclass(slots=True)
+class _Job:
+    id: int
+    tokens: int  # in the KV cache, when it was last admitted
+    uncomputed: int
+    to_make: int
+    answered: bool = False
+    first_step: int = 0
+
+
+@cache
+def _step_seconds(profile: Profile) -> list[float]:
+    return [profile.forward_seconds(rows, rows) + profile.sampling_seconds(rows) for rows in range(ROWS + 1)]
+
+
+class Replica:
+    def __init__(self, name: str, profile: Profile, kv_tokens: int, now: float) -> None:
+        self.name = name
+        self.due = math.inf  # when the present stretch ends, and `advance` must be called
+        self.requests = 0
+        self._tracker = Tracker(ROWS, kv_tokens, now)
+        self._times, self._token_seconds = _step_seconds(profile), profile.prompt_token_ms / 1000
+        self._kv_tokens, self._held = kv_tokens, 0
+        self._waiting: deque[_Job] = deque()
+        self._prefilling: deque[_Job] = deque()
+        self._decoding: dict[int, _Job] = {}  # oldest first
+        self._ends: list[tuple[int, int]] = []  # a heap of (last step, id)
+        self._steps, self._busy = 0, 0.0
+        self._since, self._count, self._each = now, 0, 1.0  # the stretch: its start, its steps, and their length
+
+    def add(self, id: int, prompt_tokens: int, output_tokens: int, hint: Hint, now: float) -> None:
+        # The tracker is not told the reply's length, which a server does not know.
+        self._tracker.opened(id, prompt_tokens, self._kv_tokens, hint, now)
+        self._waiting.append(_Job(id, prompt_tokens, prompt_tokens, output_tokens))
+        self.requests += 1
+        if self.due == math.inf:
+            self._plan(now)
+        elif self._count > 1 and len(self._waiting) == 1:
+            self._count = min(self._count, int((now - self._since) / self._each) + 1)
+            self.due = self._since + self._count * self._each
+
+    def advance(self) -> tuple[list[int], list[int]]:
+        """End the stretch and start the next. Returns the requests that got their first token, and their last."""
+        now, firsts, lasts, decoding, ends = self.due, [], [], self._decoding, self._ends
+        self._steps += self._count
+        self._busy += self._count * self._each
+        self._held += self._count * len(decoding)
+        while self._prefilling and not self._prefilling[0].uncomputed:
+            job = self._prefilling.popleft()
+            decoding[job.id], job.first_step = job, self._steps
+            heapq.heappush(ends, (self._steps + job.to_make - 1, job.id))
+            if not job.answered:
+                job.answered = True
+                firsts.append(job.id)
+                self._tracker.first_token(job.id, now)
+        while ends and ends[0][0] <= self._steps:
+            job = decoding.pop(heapq.heappop(ends)[1])
+            self._held -= job.tokens + self._steps - job.first_step
+            self.requests -= 1
+            lasts.append(job.id)
+            self._tracker.closed(job.id, now)
+        self._plan(now)
+        return firsts, lasts
+
+    def load(self, now: float) -> Load:
+        done, rows = min(self._count, int((now - self._since) / self._each)), len(self._decoding)
+        busy, held = self._busy + done * self._each, self._held + done * rows
+        self._tracker.measured(busy, self._steps + done, rows + len(self._prefilling), held)
+        return self._tracker.load(now)
+
+    def _plan(self, now: float) -> None:
+        decoding, prefilling, waiting = self._decoding, self._prefilling, self._waiting
+        while len(decoding) > 1 and self._held + len(decoding) > self._kv_tokens:
+            self._preempt()
+        rows, tokens = len(decoding), 0
+        room = STEP_TOKENS - rows
+        if prefilling:
+            tokens = min(room, prefilling[0].uncomputed)
+            prefilling[0].uncomputed -= tokens
+            rows += 1
+        while waiting and tokens < room and rows < ROWS:
+            if self._held + waiting[0].tokens + rows * PAGE_TOKENS > self._kv_tokens:
+                break
+            prefilling.append(job := waiting.popleft())
+            self._tracker.started(job.id, 0)
+            size = min(room - tokens, job.uncomputed)
+            job.uncomputed -= size
+            self._held += job.tokens
+            tokens, rows = tokens + size, rows + 1
+        self._since, self._each = now, self._times[rows] + (tokens - len(prefilling)) * self._token_seconds
+        if prefilling or not rows:
+            self._count = len(prefilling) and 1
+        else:
+            self._count = max(1, min(self._ends[0][0] - self._steps, (self._kv_tokens - self._held) // rows))
+        self.due = now + self._count * self._each if rows else math.inf
+
+    def _preempt(self) -> None:
+        """The youngest gives way. Its pages are taken to be in the prefix cache still when it comes back."""
+        _, job = self._decoding.popitem()
+        self._ends.remove((job.first_step + job.to_make - 1, job.id))
+        heapq.heapify(self._ends)
+        made = self._steps - job.first_step
+        self._held -= job.tokens + made
+        job.tokens, job.uncomputed, job.to_make = job.tokens + made + 1, 1, job.to_make - made - 1
+        self._waiting.appendleft(job)

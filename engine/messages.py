@@ -58,6 +58,7 @@ class Results:
     tokens: list[int] = field(default_factory=list)  # one for each of `requests`
     logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by request, for those that asked
     finishes: list[Finish] = field(default_factory=list)
+    aborted: list[int] = field(default_factory=list)  # from a vision model's process: their pixels are free
 
     def __bool__(self) -> bool:
         return bool(self.requests or self.finishes or self.starts or self.prompt_logprobs)

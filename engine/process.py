@@ -1,8 +1,9 @@
 """The engine process: a replica's child that runs nothing but the loop.
 
-`python -m engine.process FD` talks over the socket FD in frames of a 4-byte big-endian length and a pickle.
+`python -m engine.process FD [ARENA]` talks over the socket FD in frames of a 4-byte big-endian length and a pickle.
 It reads an EngineConfig, then Work. It writes lines of progress, then its EngineInfo, then Results and Stats.
 If it cannot start or go on, its last message is a DegasError. It ends when the other side closes.
+ARENA is the descriptor of the shared memory in which the visuals of its requests are stored.
 """
 
 import gc
@@ -13,6 +14,7 @@ import sys
 import threading
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -20,6 +22,7 @@ from typing import TYPE_CHECKING
 from engine.errors import DegasError, RequestError
 from engine.messages import Finish, Results
 from engine.request import Work
+from engine.vision.arena import Arena
 
 if TYPE_CHECKING:
     from engine.pipeline.loop import Loop
@@ -27,7 +30,7 @@ if TYPE_CHECKING:
 STATS_PERIOD = 0.25
 
 
-def serve(loop: "Loop", parent: Connection) -> None:
+def serve(loop: "Loop", parent: Connection, arena: Arena | None) -> None:
     inbox = select.poll()
     inbox.register(parent, select.POLLIN)
     stats_due = 0.0
@@ -37,23 +40,25 @@ def serve(loop: "Loop", parent: Connection) -> None:
             stats_due = now + STATS_PERIOD
         if inbox.poll(0 if loop.has_work else 1000 * (stats_due - now)):
             loop.phases.enter("receive")
-            _apply(parent.recv(), loop, parent)
+            _apply(parent.recv(), loop, parent, arena)
             while inbox.poll(0):
-                _apply(parent.recv(), loop, parent)
+                _apply(parent.recv(), loop, parent, arena)
         if not loop.has_work:
             loop.phases.enter("idle")
         elif results := loop.tick():
             parent.send(results)
 
 
-def _apply(work: Work, loop: "Loop", parent: Connection) -> None:
+def _apply(work: Work, loop: "Loop", parent: Connection, arena: Arena | None) -> None:
     for request in work.requests:
         try:
-            loop.add(request)
+            loop.add(replace(request, visuals=arena.load(request.visuals)) if arena else request)
         except RequestError as error:
             parent.send(Results(finishes=[Finish(request.id, "error", str(error))]))
     for aborted in work.aborts:
         loop.abort(aborted)
+    if arena and work.aborts:
+        parent.send(Results(aborted=list(work.aborts)))
 
 
 def _die_with(parent: Connection) -> None:
@@ -72,10 +77,11 @@ def main() -> None:
         from engine.pipeline.startup import start
 
         loop = start(parent.recv(), parent.send)
+        arena = Arena(int(sys.argv[2]), loop.info.vision) if loop.info.vision and sys.argv[2:] else None
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall the loop for tens of milliseconds
         parent.send(loop.info)
-        serve(loop, parent)
+        serve(loop, parent, arena)
     except (EOFError, ConnectionError):
         os._exit(0)
     except Exception as error:

@@ -15,7 +15,6 @@ from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.flags import engine_flags
 
-_DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PICTURE_KINDS = (".png", ".svg", ".pdf")
 
 
@@ -37,37 +36,41 @@ _number = partial(click.option, type=click.IntRange(min=1), show_default=True, m
 
 
 @click.command(epilog=f"MODEL is a hub name, a folder, or random weights at the shapes of: {', '.join(SHAPES)}.")
-@click.argument("model", default=_DEFAULT_MODEL)
+@click.argument("model", required=False)
 @click.option("--random-weights", is_flag=True, help="Take only the model's shapes, and download no weights.")
 @click.option("--workload", type=click.Choice(list(WORKLOADS)), default="text", show_default=True)
 @click.option("--streams", default="1,8,32", callback=_counts, show_default=True, help="One line for each.")
 @_number("--prompt-tokens", default=32, help="Length of each random prompt.")
-@_number("--reply-tokens", default=110, help="Where a reply is stopped, as an end token would stop it.")
+@_number("--reply-tokens", help="Where a reply is stopped, as an end token would stop it. Default: 110; 3 for short.")
 @_number("--steps", default=660, help="Steps timed for each line at each depth.")
 @_file("--json", "json_path", help="Write the figures here.")
 @_file("--picture", help="Draw both timelines here, at the most streams.")
 @_file("--trace", help="Write both timelines here, for Perfetto.")
 @partial(engine_flags, without=["pipeline_depth"])
 def bubble(
-    model: str,
+    model: str | None,
     random_weights: bool,
     workload: str,
     streams: list[int],
     prompt_tokens: int,
-    reply_tokens: int,
+    reply_tokens: int | None,
     steps: int,
     json_path: Path | None,
     picture: Path | None,
     trace: Path | None,
     **settings: Any,
 ) -> None:
-    """Measure blocking against pipelined decoding, on the engine alone."""
+    """Measure blocking against pipelined decoding, on the engine alone.
+
+    Without MODEL, text and json take SmolLM2-135M-Instruct, and the two image workloads moondream2.
+    """
     from engine.bench.report import Method, measure
     from engine.models import weights
     from engine.models.checkpoint import Checkpoint, open_checkpoint
     from engine.pipeline.startup import start
 
     progress = partial(click.echo, err=True)
+    model, reply_tokens = model or WORKLOADS[workload].model, reply_tokens or WORKLOADS[workload].reply_tokens
     try:
         config, checkpoint = EngineConfig(model, **settings), None
         if model in SHAPES:

@@ -28,6 +28,7 @@ class Figures:
     observed_gain: float
     blocking_tokens_per_second: float
     pipelined_tokens_per_second: float
+    request_ms: float | None  # the pipelined median, from a prepared request to its last token
     accounted: float  # busy + bubble + idle over the wall clock, in the run furthest from 1
 
 
@@ -38,6 +39,7 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
     zombie_tax = zombies / (zombies + sum(run.tokens for run in pipelined))
     host = _grown(pipelined, lambda stats: sum(stats.host_seconds[phase] for phase in WORK))
     accounted = [_grown([run], _device_seconds) / run.seconds for run in (*blocking, *pipelined)]
+    latencies = [latency for run in pipelined for latency in run.latencies]
     return Figures(
         streams=streams,
         forward_ms=_median_ms(pipelined, lambda step: step.forward),
@@ -53,6 +55,7 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
         observed_gain=pipelined_rate / blocking_rate - 1,
         blocking_tokens_per_second=blocking_rate,
         pipelined_tokens_per_second=pipelined_rate,
+        request_ms=1000 * median(latencies) if latencies else None,
         accounted=max(accounted, key=lambda share: abs(share - 1)),
     )
 

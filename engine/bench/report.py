@@ -51,6 +51,10 @@ class Report:
         console.print(table)
         furthest = max((line.accounted for line in self.table), key=lambda share: abs(share - 1))
         console.print(f"Busy, bubble and idle add up to {furthest:.2%} of the wall clock in the worst run.")
+        if info.vision and method.workload in ("detect", "short"):
+            times = ", ".join(f"{line.request_ms:.1f} ms at {line.streams}" for line in self.table if line.request_ms)
+            console.print(f"Median request, without decoding its image, by streams: {times}.")
+            console.print("Photon's published median on ChartQA, at one stream on a B200, is 33.8 ms.")
         if info.device == "simulated":
             console.print("The device's times are simulated. The host's are real.")
         if self.eager:

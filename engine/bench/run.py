@@ -1,11 +1,11 @@
 """One timed run: a fixed number of streams, each sending its next request when the last has ended."""
 
 import random
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from time import perf_counter
 
+from engine.bench.workloads import Workload
 from engine.errors import DegasError
 from engine.messages import Stats
 from engine.pipeline.loop import Loop
@@ -17,6 +17,7 @@ from engine.request import Request, SamplingParams
 class Run:
     seconds: float
     tokens: int
+    latencies: list[float]  # of the requests that ended
     before: Stats
     after: Stats
     steps: list[StepTimes]
@@ -26,13 +27,13 @@ class Run:
 class Traffic:
     """A reply is cut off from outside after `reply_tokens`. Like an end token, that leaves a zombie."""
 
-    def __init__(
-        self, loop: Loop, params: Callable[[int], SamplingParams], prompt_tokens: int, reply_tokens: int
-    ) -> None:
-        self._loop, self._params = loop, params
+    def __init__(self, loop: Loop, workload: Workload, prompt_tokens: int, reply_tokens: int) -> None:
+        self._loop, self._workload = loop, workload
         self._prompt_tokens, self._reply_tokens = prompt_tokens, reply_tokens
         self._ids, self._random = count(), random.Random(0)
         self._left: dict[int, int] = {}  # tokens still wanted, by request
+        self._sent: dict[int, float] = {}
+        self._latencies: list[float] = []
 
     def run(self, streams: int, depth: int, steps: int) -> Run:
         loop = self._loop
@@ -47,13 +48,16 @@ class Traffic:
 
         recent = loop.timeline.recent
         recent.clear()
+        self._latencies = []
         times: list[StepTimes] = []
         tokens, before, began = 0, loop.stats(), perf_counter()
         while len(times) < steps:
             tokens += len(self._tick())
             if recent:
                 times.append(recent.pop())
-        run = Run(perf_counter() - began, tokens, before, loop.stats(), times, list(loop.phases.recent))
+        run = Run(
+            perf_counter() - began, tokens, self._latencies, before, loop.stats(), times, list(loop.phases.recent)
+        )
 
         while self._left:
             loop.abort(self._left.popitem()[0])
@@ -65,7 +69,8 @@ class Traffic:
         id = next(self._ids)
         self._left[id] = reply_tokens
         prompt = self._random.choices(range(self._loop.info.vocab), k=self._prompt_tokens)
-        self._loop.add(Request(id, prompt, self._params(id)))
+        self._sent[id] = perf_counter()
+        self._loop.add(self._workload.complete(Request(id, prompt, SamplingParams()), self._loop.info))
 
     def _tick(self) -> list[int]:
         """Returns the requests that got a token."""
@@ -80,6 +85,7 @@ class Traffic:
             left[id] -= 1
             if not left[id]:
                 del left[id]
+                self._latencies.append(perf_counter() - self._sent.pop(id))
                 self._loop.abort(id)
                 self._send(self._reply_tokens)
         return results.requests

@@ -1,6 +1,6 @@
 """Models that the benchmark knows by name, so that it needs no network."""
 
-from engine.models.spec import Spec
+from engine.models.spec import RegionSpec, Spec, VisionSpec
 
 SHAPES = {
     "smollm2-135m": Spec(
@@ -11,5 +11,20 @@ SHAPES = {
     ),
     "llama-8b": Spec(
         vocab=128_256, context=8192, layers=32, width=4096, mlp_width=14_336, heads=32, kv_heads=8, head_dim=128
+    ),
+    "moondream2": Spec(
+        vocab=51_200,
+        context=2048,
+        layers=24,
+        width=2048,
+        mlp_width=8192,
+        heads=32,
+        kv_heads=32,
+        head_dim=64,
+        forward="phi",
+        vision=VisionSpec(
+            378, 14, 27, 1152, 4304, 16, 1e-5, projector_width=8192, margin=4, most_crops=14, both_ways=True
+        ),
+        regions=RegionSpec(),
     ),
 }

@@ -2,9 +2,14 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
-from engine.request import Grammar, SamplingParams
+from engine.errors import DegasError
+from engine.messages import EngineInfo
+from engine.models.spec import VisionSpec
+from engine.request import Grammar, Request, SamplingParams, Visual
 
 
 def _record(**properties: Any) -> dict[str, Any]:
@@ -27,14 +32,54 @@ _SCHEMAS = [
     _record(objects=_list_of(_record(label=_NAME, box=_list_of(_COUNT, 4, 4)), 2, 4)),
 ]
 _GRAMMARS = [Grammar("json", json.dumps(schema)) for schema in _SCHEMAS]
+_GRID = (2, 4)  # Moondream's tiles for a chart of 800 by 600
+_SAMPLED = SamplingParams(temperature=0.7, top_p=0.9)
 
 
-def _text(number: int) -> SamplingParams:
-    return SamplingParams(temperature=0.7, top_p=0.9, seed=number, ignore_eos=True)
+def _text(request: Request, info: EngineInfo) -> Request:
+    return replace(request, params=replace(_SAMPLED, seed=request.id, ignore_eos=True))
 
 
-def _json(number: int) -> SamplingParams:
-    return SamplingParams(temperature=0.7, top_p=0.9, seed=number, grammar=_GRAMMARS[number % len(_GRAMMARS)])
+def _json(request: Request, info: EngineInfo) -> Request:
+    grammar = _GRAMMARS[request.id % len(_GRAMMARS)]
+    return replace(request, params=replace(_SAMPLED, seed=request.id, grammar=grammar))
 
 
-WORKLOADS: dict[str, Callable[[int], SamplingParams]] = {"text": _text, "json": _json}
+def _short(request: Request, info: EngineInfo) -> Request:
+    return _with_image(_text(request, info), info)
+
+
+def _detect(request: Request, info: EngineInfo) -> Request:
+    return _with_image(replace(request, params=SamplingParams(temperature=0), regions="detect"), info)
+
+
+def _with_image(request: Request, info: EngineInfo) -> Request:
+    """The pixels are shared but each key is new, so every image is uploaded, encoded and prefilled."""
+    if not (spec := info.vision):
+        raise DegasError("this workload needs a vision model, such as moondream2")
+    visual = Visual(request.id.to_bytes(8), 1, _noise(spec), _GRID)
+    return replace(request, prompt=[0] * (1 + spec.tokens) + list(request.prompt), visuals=[visual])
+
+
+@cache
+def _noise(spec: VisionSpec) -> list[Any]:
+    import numpy as np  # not at the top, so that the command's help stays quick
+
+    return list(
+        np.random.default_rng(0).integers(256, size=(spec.crops(_GRID), spec.patches, spec.patch_bytes), dtype=np.uint8)
+    )
+
+
+@dataclass(frozen=True)
+class Workload:
+    complete: Callable[[Request, EngineInfo], Request]  # a request that has only its id and a random prompt
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    reply_tokens: int = 110
+
+
+WORKLOADS = {
+    "text": Workload(_text),
+    "json": Workload(_json),
+    "detect": Workload(_detect, "moondream2"),
+    "short": Workload(_short, "moondream2", reply_tokens=3),
+}

@@ -53,9 +53,9 @@ def _folder():
     return folder
 
 
-def tiny_loop(device=None, **settings):
+def tiny_loop(device=None, spec=SPEC, **settings):
     """A loop of the tiny model in float32, on `device` or on the best one present."""
-    checkpoint = Checkpoint(SPEC, random_weights, end_tokens=(END,), folder=Path(_folder().name))
+    checkpoint = Checkpoint(spec, random_weights, end_tokens=(END,), folder=Path(_folder().name))
     config = EngineConfig("tiny", **{"dtype": "float32"} | ROOMY | settings)
     return start(config, checkpoint=checkpoint, device=device)
 

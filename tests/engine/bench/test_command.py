@@ -41,3 +41,12 @@ def test_the_json_workload_runs_real_grammars_and_needs_a_tokenizer():
 def test_a_bad_flag_is_refused_before_the_run(flags):
     result = CliRunner().invoke(bubble, flags)
     assert result.exit_code == 2 and flags[0] in result.stderr
+
+
+@pytest.mark.parametrize("workload", ["detect", "short"])
+def test_the_image_workloads_charge_the_encoder_and_report_request_latency(workload, tmp_path):
+    flags = ["--workload", workload, "--streams", "1", *SHORT, "--json", str(tmp_path / "f.json")]
+    assert "Median request" in CliRunner().invoke(bubble, flags, catch_exceptions=False).stdout
+    (line,) = json.loads((tmp_path / "f.json").read_text())["table"]
+    assert line["request_ms"] > 9 * 1.27 + 729 * 0.005  # simulated time cannot pass faster than it is charged
+    assert "needs a vision model" in CliRunner().invoke(bubble, ["llama-1b", *flags]).stderr

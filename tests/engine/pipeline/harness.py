@@ -31,9 +31,9 @@ def strict_loop(seed=0, **settings):
     return loop
 
 
-def blocking(arrivals):
+def blocking(arrivals, **settings):
     """Depth 1 with room for all, no cache and no aborts."""
-    return play(strict_loop(**BLOCKING), undisturbed(arrivals))
+    return play(strict_loop(**BLOCKING | settings), undisturbed(arrivals))
 
 
 @cache

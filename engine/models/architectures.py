@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from engine.models import llama, mistral, qwen2, qwen3
+from engine.models import idefics3, llama, mistral, moondream, qwen2, qwen3
 from engine.models.folder import read_json
 from engine.models.settings import Settings
 from engine.models.spec import Spec
@@ -14,6 +14,9 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Settings], Spec]]] = {
     "mistral": ("MistralForCausalLM", mistral.read),
     "qwen2": ("Qwen2ForCausalLM", qwen2.read),
     "qwen3": ("Qwen3ForCausalLM", qwen3.read),
+    "idefics3": ("Idefics3ForConditionalGeneration", idefics3.read),
+    "smolvlm": ("SmolVLMForConditionalGeneration", idefics3.read),
+    "moondream1": ("HfMoondream", moondream.read),
 }
 
 
@@ -25,8 +28,9 @@ def read_spec(folder: Path) -> Spec:
         remote = "; Degas never runs the code that auto_map names" if config.get("auto_map") else ""
         raise config.invalid("model_type", f"one of {', '.join(ARCHITECTURES)}{remote}")
     name, read = ARCHITECTURES[kind]
+    spec = read(config)
     # A reward model or a classifier has the same model_type and another head. Early Llamas spell LLaMA.
     classes = config.get("architectures", [])
     if not isinstance(classes, list) or any(str(each).lower() != name.lower() for each in classes):
         raise config.unsupported("architectures", f"any {kind} model but {name}")
-    return read(config)
+    return spec

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from engine.models import moondream
 from engine.models.architectures import read_spec
 from engine.models.generation import read_end_tokens, read_sampling_defaults
 from engine.models.hub import Progress, locate, quiet
+from engine.models.preprocessor import read_preprocessor
 from engine.models.shards import Shards
 from engine.models.spec import Spec
 from engine.models.weights import Weights, no_weights
@@ -24,7 +26,13 @@ def open_checkpoint(model: str, *, weights: bool = True, progress: Progress = qu
     """Find or download a model, and check it. Raises DegasError. With `weights` false, none are read or fetched."""
     folder = locate(model, weights=weights, progress=progress)
     spec = read_spec(folder)
-    end_tokens, defaults = read_end_tokens(folder, spec.vocab), read_sampling_defaults(folder)
+    if spec.regions:  # Moondream's own code reads no generation config
+        end_tokens: tuple[int, ...] = (spec.regions.end_token,)
+        defaults = dict(moondream.SAMPLING_DEFAULTS)
+    else:
+        end_tokens, defaults = read_end_tokens(folder, spec.vocab), read_sampling_defaults(folder)
+    if spec.vision and spec.vision.shuffle:
+        read_preprocessor(folder, spec.vision)  # refuse it now, and not at the first image
     if not weights:
         return Checkpoint(spec, no_weights, end_tokens, defaults, folder)
     shards = Shards(folder, spec)

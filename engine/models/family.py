@@ -22,8 +22,6 @@ def decoder_spec(config: Settings) -> Spec:
         raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     if head_dim % 2:
         raise config.with_defaults(head_dim=head_dim).invalid("head_dim", "even")
-    dtype_key = "dtype" if config.get("dtype") else "torch_dtype"
-    config.require(dtype_key, f"weights other than {', '.join(_DTYPES)}", *_DTYPES)
     theta, scaling = _rope(config)
     return Spec(
         vocab=config.count("vocab_size"),
@@ -38,8 +36,16 @@ def decoder_spec(config: Settings) -> Spec:
         rope_theta=theta,
         rope_scaling=scaling,
         tied=config.flag("tie_word_embeddings"),
-        dtype=config.get(dtype_key, "float32"),
+        dtype=stored_dtype(config, "float32"),
     )
+
+
+def stored_dtype(config: Settings, default: str) -> str:
+    for name in ("quantization_config", "compression_config", "quantization"):
+        config.require(name, "quantized weights; use the 16-bit model", {})
+    key = "dtype" if config.get("dtype") else "torch_dtype"
+    config.require(key, f"weights other than {', '.join(_DTYPES)}", *_DTYPES)
+    return config.get(key, default)
 
 
 def refuse_sliding_window(config: Settings) -> None:
@@ -52,8 +58,6 @@ def refuse_sliding_window(config: Settings) -> None:
 
 
 def _refuse_extensions(config: Settings) -> None:
-    for name in ("quantization_config", "compression_config", "quantization"):
-        config.require(name, "quantized weights; use the 16-bit model", {})
     config.require("hidden_act", "activations other than silu", "silu", "swish")
     config.require("rope_interleaved", "interleaved rotary pairs", False)
     config.require("use_mrope", "multimodal rotary positions", False)

@@ -20,6 +20,9 @@ _SMALL_FILES = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "chat_template.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     "tokenizer.json",  # last, so that a cache which has it has the others

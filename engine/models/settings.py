@@ -14,10 +14,17 @@ from engine.errors import DegasError
 class Settings:
     path: Path
     values: Mapping[str, Any]
+    within: str = ""  # the keys that lead to `values`, each with a dot
 
     def with_defaults(self, **defaults: Any) -> Self:
         """Defaults are for absent keys. A null stays a null, which often has a meaning of its own."""
         return replace(self, values={**defaults, **self.values})
+
+    def section(self, name: str) -> Self:
+        """A nested object. One that is absent reads as empty."""
+        if not isinstance(values := self.get(name, {}), dict):
+            raise self.invalid(name, "an object")
+        return replace(self, values=values, within=f"{self.within}{name}.")
 
     def get(self, name: str, default: Any = None) -> Any:
         value = self.values.get(name)
@@ -47,11 +54,11 @@ class Settings:
             raise self.unsupported(name, feature)
 
     def invalid(self, name: str, expected: str) -> DegasError:
-        return DegasError(f"{self.path}: {name} is {self._shown(name)} but must be {expected}")
+        return DegasError(f"{self._stated(name)} but must be {expected}")
 
     def unsupported(self, name: str, feature: str) -> DegasError:
-        return DegasError(f"{self.path}: {name} is {self._shown(name)}, but Degas does not implement {feature}")
+        return DegasError(f"{self._stated(name)}, but Degas does not implement {feature}")
 
-    def _shown(self, name: str) -> str:
+    def _stated(self, name: str) -> str:
         text = json.dumps(self.values[name]) if name in self.values else "missing"
-        return text if len(text) <= 80 else text[:77] + "..."
+        return f"{self.path}: {self.within}{name} is {text if len(text) <= 80 else text[:77] + '...'}"

@@ -9,6 +9,7 @@ from engine.devices.interface import Device
 from engine.errors import DegasError
 from engine.kernels.comparison import Mismatch
 from engine.kernels.trials import Draw, Trials
+from engine.kernels.trials_vision import VisionTrials
 from engine.models.spec import Spec
 
 WAY_ON = "start with --kernels reference, which is slow, and please report this"
@@ -16,7 +17,7 @@ WAY_ON = "start with --kernels reference, which is slow, and please report this"
 
 def check_kernels(device: Device, spec: Spec, dtype: torch.dtype) -> None:
     """Raises a DegasError that names the first operation to differ or fail. What it compiles, serving uses."""
-    trials = Trials(device, spec, dtype)
+    trials = VisionTrials(device, spec, dtype)
     checks: dict[str, Callable[[], None]] = {
         "prepare": lambda: trials.prepare([(2, layout.FROM_ROW, 1), (0, 13, 21)], entries=4, tokens=32),
         "gather": trials.gather,
@@ -27,6 +28,16 @@ def check_kernels(device: Device, spec: Spec, dtype: torch.dtype) -> None:
         "rotate_and_store or attend": lambda: trials.attention([(1, 290, 1), (0, 130, 37), (2, 3, 1)], 4, 48),
         "sample": lambda: _check_sampler(trials, spec.vocab),
     }
+    if spec.forward == "phi":
+        del checks["rms_norm"], checks["silu_mul"]
+    if spec.vision:
+        names = ("normalise", "layer_norm", "gelu", "attend_crops", "average", "scatter")
+        checks |= {name: getattr(trials, name) for name in names} | {"gather from a range": trials.gather_range}
+    if spec.vision and spec.vision.both_ways:
+        # A chunk that begins within the prefix and runs past it, beside a row that has no such prefix.
+        checks["attend both ways"] = lambda: trials.attention([(0, 16, 150), (1, 0, 9)], 4, 160, both_ways=154)
+    if spec.regions:
+        checks |= {"fourier": trials.fourier, "locate": trials.locate}
     where = f"on {device.name} in {str(dtype).removeprefix('torch.')}"
     for operation, check in checks.items():
         kernel = f"the {device.kernels.name} kernel for {operation}"

@@ -1,4 +1,7 @@
-"""Each operation on seeded inputs, against its reference. A trial raises Mismatch. Padding is there, and hostile."""
+"""Each operation on seeded inputs, against its reference. A trial raises Mismatch. Padding is there, and hostile.
+
+`trials_vision.VisionTrials` adds the operations that only vision models use.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -95,14 +98,16 @@ class Trials:
         got, wanted = run_both(self._device, lambda kernels, *rest: kernels.silu_mul(*rest), *arguments)
         self._expect_live("the product", got[1], wanted[1], self._lines)
 
-    def attention(self, runs: Sequence[tuple[int, int, int]], entries: int, tokens: int) -> None:
+    def attention(self, runs: Sequence[tuple[int, int, int]], entries: int, tokens: int, both_ways: int = 0) -> None:
         """`rotate_and_store`, then `attend`. Runs are (row, start, count); those of one row follow each other.
 
+        `both_ways` is the BOTH_WAYS of the even rows; the others have none.
         Only the kernels know a page's order, so they store the earlier tokens too. To keep that short, a long
         context is a few shared pages, repeated at random.
         """
         spec, live = self._spec, sum(count for _, _, count in runs)
         rows, earlier, pages = self._paged(runs)
+        rows.cells[0::2, layout.BOTH_WAYS], rows.cells[1::2, layout.BOTH_WAYS] = both_ways, 0
         batch = replace(blank_batch(entries, tokens), decode_only=live == len(runs) and entries == tokens)
         ReferenceKernels().prepare(_packed(runs), rows, batch)
         history = replace(

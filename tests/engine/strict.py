@@ -65,6 +65,8 @@ def raw(value):
         return value.plain
     if isinstance(value, torch.Tensor):
         raise DeviceFault("host memory was given to a kernel")
+    if isinstance(value, tuple):
+        return tuple(map(raw, value))
     if dataclasses.is_dataclass(value):
         return type(value)(*(raw(getattr(value, field.name)) for field in dataclasses.fields(value)))
     return value

@@ -16,7 +16,7 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Settings], Spec]]] = {
     "qwen3": ("Qwen3ForCausalLM", qwen3.read),
     "idefics3": ("Idefics3ForConditionalGeneration", idefics3.read),
     "smolvlm": ("SmolVLMForConditionalGeneration", idefics3.read),
-    "moondream1": ("HfMoondream", moondream.read),
+    moondream.MODEL_TYPE: ("HfMoondream", moondream.read),
 }
 
 

@@ -11,8 +11,10 @@ from huggingface_hub.utils import validate_repo_id
 from tqdm import tqdm
 
 from engine.errors import DegasError
+from engine.models import moondream
 from engine.models.architectures import read_spec
-from engine.models.folder import WEIGHTS, WEIGHTS_INDEX, weight_files
+from engine.models.folder import WEIGHTS, WEIGHTS_INDEX, read_json, weight_files
+from engine.models.overlay import has_own_tokenizer, overlay, refuse_earlier_revision
 
 Progress = Callable[[str], None]
 
@@ -41,8 +43,29 @@ def locate(model: str, *, weights: bool, progress: Progress = quiet) -> Path:
     With `weights` false, only the configs, the tokenizer and the chat template are fetched.
     """
     folder = Path(model).expanduser()
-    if not model or not folder.is_dir():
-        return _from_hub(model, weights, progress)
+    local = bool(model) and folder.is_dir()
+    folder = _checked(folder, weights) if local else _from_hub(model, weights, progress)
+    if not _is_moondream(folder):
+        return folder
+    refuse_earlier_revision(folder)
+    return overlay(folder, folder / "tokenizer.json" if local and has_own_tokenizer(folder) else _moondream_tokenizer())
+
+
+def _is_moondream(folder: Path) -> bool:
+    return read_json(folder / "config.json").get("model_type") == moondream.MODEL_TYPE
+
+
+def _moondream_tokenizer() -> Path:
+    try:  # the client itself falls back on its cache
+        return Path(hf_hub_download(moondream.TOKENIZER, "tokenizer.json", tqdm_class=_reporter("", quiet)))
+    except Exception as error:
+        raise DegasError(
+            f"Moondream 2 needs the tokenizer.json of {moondream.TOKENIZER}, which is not in the cache and could "
+            f"not be downloaded ({_cause(error)}); check the network, or put that file in a folder with the model"
+        ) from None
+
+
+def _checked(folder: Path, weights: bool) -> Path:
     if not (folder / "config.json").is_file():
         raise DegasError(f"{folder} has no config.json; give the folder that holds the model's config and weights")
     if weights and (missing := _missing_weights(folder)):
@@ -67,7 +90,8 @@ def _from_hub(model: str, weights: bool, progress: Progress) -> Path:
         config = try_to_load_from_cache(model, "config.json")
         if isinstance(config, str):
             folder = Path(config).parent
-            if (folder / "tokenizer.json").is_file() and not (weights and _missing_weights(folder)):
+            has_small_files = _is_moondream(folder) or (folder / "tokenizer.json").is_file()
+            if has_small_files and not (weights and _missing_weights(folder)):
                 return folder
         raise DegasError(_explanation(model, error)) from None
 
@@ -86,7 +110,7 @@ def _download(model: str, weights: bool, progress: Progress) -> Path:
     read_spec(folder)  # refuse a model before downloading it
     if weights and not listed & {WEIGHTS, WEIGHTS_INDEX}:
         raise _no_safetensors(model)
-    for name in _SMALL_FILES:
+    for name in () if _is_moondream(folder) else _SMALL_FILES:
         if name in listed:
             fetch(name, folder.name)
     if weights:
@@ -145,8 +169,11 @@ def _explanation(model: str, error: Exception) -> str:
         )
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{model} is not a folder and not wholly in the cache, and HF_HUB_OFFLINE forbids downloading it"
-    cause = str(error).strip().partition("\n")[0] or type(error).__name__
     return (
-        f"{model} is not wholly in the cache and could not be downloaded ({cause}); "
+        f"{model} is not wholly in the cache and could not be downloaded ({_cause(error)}); "
         "check the network and the cache's disk, or give a folder"
     )
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

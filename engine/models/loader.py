@@ -1,5 +1,6 @@
 """Puts a checkpoint's tensors on a device, in the forms that the kernels take."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,14 +46,19 @@ class Loader:
     def linear(self, outputs: dict[str, int], inputs: int, biased: bool = True) -> Linear:
         """`outputs` has a size for each name: projections of the same input become one matrix."""
 
-        def joined(part: str, *rest: int) -> Tensor:
-            parts = [self.read(f"{name}.{part}", (size, *rest)) for name, size in outputs.items()]
-            whole = torch.empty((sum(outputs.values()), *rest), dtype=self.dtype, device=parts[0].device)
-            for target, source in zip(whole.split(list(outputs.values())), parts, strict=True):
-                target.copy_(source)  # torch.cat would import torch's compiler for tensors without values
-            return whole
+        def read(part: str, *rest: int) -> Tensor:
+            return self.joined([self.read(f"{name}.{part}", (size, *rest)) for name, size in outputs.items()])
 
-        return self.linear_of(joined("weight", inputs), joined("bias") if biased else None)
+        return self.linear_of(read("weight", inputs), read("bias") if biased else None)
+
+    def joined(self, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+        """As torch.cat, which would import torch's compiler for tensors without values."""
+        sizes, shape = [part.shape[dim] for part in parts], list(parts[0].shape)
+        shape[dim] = sum(sizes)
+        whole = torch.empty(shape, dtype=self.dtype, device=parts[0].device)
+        for target, source in zip(whole.split(sizes, dim), parts, strict=True):
+            target.copy_(source)
+        return whole
 
     def linear_of(self, weight: Tensor, bias: Tensor | None) -> Linear:
         matrix = self.device.kernels.pack(self.device.place(weight.to(self.dtype)))

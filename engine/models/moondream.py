@@ -7,6 +7,7 @@ from engine.models.family import stored_dtype
 from engine.models.settings import Settings
 from engine.models.spec import RegionSpec, Spec, VisionSpec
 
+MODEL_TYPE = "moondream1"
 REVISION = "2025-06-21"
 TOKENIZER = "moondream/starmie-v1"
 SAMPLING_DEFAULTS = {"temperature": 0.5, "top_p": 0.3}

@@ -26,7 +26,7 @@ class RegionHeads:
         parts += [read(f"{kind}_encoder.bias", width)[:, None] for kind in ("coord", "size")]
         used = 2 * (coordinates + sizes) + 2
         parts.append(parts[0].new_zeros(width, aligned(used) - used))
-        self._encoder = loader.linear_of(torch.cat(parts, dim=1), None)
+        self._encoder = loader.linear_of(loader.joined(parts, dim=1), None)
         self._waves = loader.buffer(tokens, aligned(used))
 
         self._heads = [

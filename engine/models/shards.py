@@ -11,9 +11,12 @@ from torch import Tensor
 
 from engine.errors import DegasError
 from engine.models.folder import refuse_lfs_pointer, weight_files
+from engine.models.forwards import tensor_shapes
+from engine.models.moondream import REVISION
 from engine.models.spec import Spec
 
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _HEAD = ".embed_tokens.weight", "lm_head.weight"
+_EARLIER_MOONDREAM = ("text_model.", "vision_encoder.", "region_model.")
 _DERIVED = ".rotary_emb.inv_freq"  # old checkpoints saved it; it follows from the config
 
 
@@ -34,9 +37,17 @@ class Shards:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
                     self._stored[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
+        if spec.regions and (earlier := [name for name in self._stored if name.startswith(_EARLIER_MOONDREAM)]):
+            raise DegasError(
+                f"the weights in {folder} hold {_listed(earlier)}, as in revisions of Moondream 2 before {REVISION}, "
+                "which Degas does not implement; download that one"
+            )
         both = spec.tied and _HEAD in self._stored
-        self._check(tensor_shapes(replace(spec, tied=False) if both else spec))
-        self.spec = replace(spec, tied=self._mapped(_HEAD).equal(self._mapped(_EMBEDDING))) if both else spec
+        self._check(shapes := tensor_shapes(replace(spec, tied=False) if both else spec))
+        if both:
+            embedding = next(name for name in shapes if name.endswith(_EMBEDDING))
+            spec = replace(spec, tied=self._mapped(_HEAD).equal(self._mapped(embedding)))
+        self.spec = spec
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         # A copy is aligned, and stays as it is when someone overwrites the file.
@@ -60,31 +71,6 @@ class Shards:
             raise DegasError(
                 f"the weights in {self._folder} hold {_listed(unused)}, which the model in config.json has no use for"
             )
-
-
-def tensor_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
-    """Every tensor that the decoder reads, by its published name."""
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    layer: dict[str, tuple[int, ...]] = {}
-    for name, outputs, inputs, biased in [
-        ("self_attn.q_proj", queries, spec.width, spec.qkv_bias),
-        ("self_attn.k_proj", keys, spec.width, spec.qkv_bias),
-        ("self_attn.v_proj", keys, spec.width, spec.qkv_bias),
-        ("self_attn.o_proj", spec.width, queries, spec.output_bias),
-        ("mlp.gate_proj", spec.mlp_width, spec.width, spec.mlp_bias),
-        ("mlp.up_proj", spec.mlp_width, spec.width, spec.mlp_bias),
-        ("mlp.down_proj", spec.width, spec.mlp_width, spec.mlp_bias),
-    ]:
-        layer[f"{name}.weight"] = (outputs, inputs)
-        if biased:
-            layer[f"{name}.bias"] = (outputs,)
-    layer["input_layernorm.weight"] = layer["post_attention_layernorm.weight"] = (spec.width,)
-    if spec.head_norms:
-        layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (spec.head_dim,)
-    shapes = {_EMBEDDING: (spec.vocab, spec.width), "model.norm.weight": (spec.width,)}
-    if not spec.tied:
-        shapes[_HEAD] = (spec.vocab, spec.width)
-    return shapes | {f"model.layers.{i}.{name}": shape for i in range(spec.layers) for name, shape in layer.items()}
 
 
 @contextmanager

@@ -16,10 +16,9 @@ from engine.errors import DegasError
 from engine.layout import PAGE_TOKENS, pages_for
 from engine.messages import EngineInfo
 from engine.models.checkpoint import Checkpoint, open_checkpoint
-from engine.models.decoder import Decoder
+from engine.models.forwards import FORWARDS
 from engine.models.loader import Loader
-from engine.models.model import Model, Sizes
-from engine.models.phi import Phi
+from engine.models.model import Sizes
 from engine.models.spec import Spec
 from engine.models.weights import no_weights
 from engine.pipeline.loop import Loop
@@ -33,7 +32,6 @@ if TYPE_CHECKING:
 
 Progress = Callable[[str], None]
 
-FORWARDS: dict[str, type[Model]] = {"decoder": Decoder, "phi": Phi}
 _KEPT_IMAGE_TOKENS = 2**17
 _STEP_CROPS = 8  # where crops are encoded apart. On a CPU a single one already makes a long step.
 

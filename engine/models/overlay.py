@@ -1,0 +1,59 @@
+"""Moondream's folder with the right tokenizer in it.
+
+The published folder still holds the GPT-2 tokenizer of earlier revisions, and the weights were trained with another,
+which has a repository of its own. Neither the hub's cache nor a user's folder is ours to change, so a third folder
+links to both.
+"""
+
+import hashlib
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from engine.errors import DegasError
+from engine.models.folder import WEIGHTS_INDEX, read_json, read_text, weight_files
+from engine.models.moondream import REVISION, TOKENIZER
+
+_TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")  # they would add GPT-2's tokens
+
+
+def refuse_earlier_revision(folder: Path) -> None:
+    """Some have the same config and tensors, and differ only in their tokenizer. Their code, as text, tells."""
+    code = folder / "moondream.py"
+    if code.is_file() and TOKENIZER not in read_text(code):
+        raise DegasError(
+            f"{code} does not name {TOKENIZER}, so this is a revision of Moondream 2 before {REVISION}, "
+            "which Degas does not implement; download that one"
+        )
+
+
+def has_own_tokenizer(folder: Path) -> bool:
+    """GPT-2's first token is `!`, where Moondream's is its end token."""
+    if not (folder / "tokenizer.json").is_file():
+        return False
+    match read_json(folder / "tokenizer.json"):
+        case {"model": {"vocab": {"!": 0}}}:
+            return False
+    return True
+
+
+def overlay(folder: Path, tokenizer: Path) -> Path:
+    """A folder with the config and whatever weights `folder` has now, and with `tokenizer`."""
+    if tokenizer.parent == folder and not any((folder / name).exists() for name in _TOKENIZER_CONFIGS):
+        return folder
+    names = ["config.json", WEIGHTS_INDEX, *weight_files(folder)]
+    targets = {name: folder / name for name in names if (folder / name).exists()} | {"tokenizer.json": tokenizer}
+    # A link's target follows from this name, so processes that race make the same links.
+    digest = hashlib.sha256(bytes(folder) + b"\0" + bytes(tokenizer)).hexdigest()[:16]
+    links = Path(constants.HF_ASSETS_CACHE).expanduser().resolve() / "degas" / f"moondream-{digest}"
+    try:
+        links.mkdir(parents=True, exist_ok=True)
+        for name, target in targets.items():
+            with suppress(FileExistsError):
+                (links / name).symlink_to(target.absolute())
+    except OSError as error:
+        raise DegasError(
+            f"cannot link Moondream's files in {links}: {error.strerror}; set HF_ASSETS_CACHE to a writable folder"
+        ) from None
+    return links

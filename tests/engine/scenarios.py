@@ -53,9 +53,19 @@ def _folder():
     return folder
 
 
+def _vision_weights(name, shape):
+    """With plain random weights the mean of the image's tokens drowns all else, and every reply is the same."""
+    scale = 0.3 if name.endswith("bias") else 1
+    if name.endswith(("wte", "embed_tokens.weight", "ln.weight", "ln1.weight", "ln2.weight")):
+        scale = 10  # Moondream's norms are not named as such, so they are drawn around 0
+    return random_weights(name, shape) * scale
+
+
 def tiny_loop(device=None, spec=SPEC, **settings):
     """A loop of the tiny model in float32, on `device` or on the best one present."""
-    checkpoint = Checkpoint(spec, random_weights, end_tokens=(END,), folder=Path(_folder().name))
+    checkpoint = Checkpoint(
+        spec, _vision_weights if spec.vision else random_weights, end_tokens=(END,), folder=Path(_folder().name)
+    )
     config = EngineConfig("tiny", **{"dtype": "float32"} | ROOMY | settings)
     return start(config, checkpoint=checkpoint, device=device)
 

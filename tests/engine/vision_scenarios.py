@@ -29,7 +29,8 @@ def visual(spec, image, position=1):
     """The crops of the image with this number."""
     vision, grid = spec.vision, [(1, 1), (2, 2), (1, 3), (2, 1)][image % 4]
     shape = (vision.crops(grid), vision.patches, vision.patch_bytes)
-    crops = list(np.random.default_rng(image).integers(256, size=shape, dtype=np.uint8))
+    draw = np.random.default_rng(image)
+    crops = list((draw.integers(128, size=shape) + draw.integers(128, size=(shape[0], 1, shape[2]))).astype(np.uint8))
     return Visual(image.to_bytes(4), position, crops, grid)
 
 
@@ -44,7 +45,7 @@ def about(spec, images, question, id=0, regions=None, **settings):
 def vision_scenario(spec, seed, grammars=True):
     """Every kind of request that the skills make, beside plain text."""
     draw, arrivals, tick = random.Random(seed), [], 0
-    kinds = [{}, {"temperature": 0.8, "top_p": 0.9}, {"repetition_penalty": 1.5}]
+    kinds = [{"logprobs": 0}, {"temperature": 0.8, "top_p": 0.9}, {"repetition_penalty": 1.5}]
     if spec.regions:
         free = {"regions": "free", "temperature": 1, "logit_bias": {5: 5, 6: 4}}
         kinds += [{"regions": "point"}, {"regions": "detect"}, {"regions": "detect", "temperature": 1}, free]

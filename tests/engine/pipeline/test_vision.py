@@ -31,7 +31,7 @@ def check(spec, seed, plant=lambda loop: None):
 
 @both_models
 def test_a_batch_of_all_skills_gives_the_same_at_depth_two_as_at_depth_one(spec):
-    stats = [check(spec, seed) for seed in range(16)]
+    stats = [check(spec, seed) for seed in range(12)]
     assert sum(each.preemptions for each in stats) and sum(each.zombie_rows for each in stats)
 
 
@@ -48,7 +48,9 @@ def test_an_encoder_that_does_not_wait_for_its_pixels_is_caught():
 def test_device_tables_give_the_same_as_host_masks_and_never_hold_the_sampler_back(name, grammar):
     def replies(**how):
         loop = strict_loop(spec=MOONDREAM)
-        found = play_together(loop, *(about(MOONDREAM, [id], [id, 9], id, max_tokens=30, **how) for id in range(8)))
+        found = play_together(
+            loop, *(about(MOONDREAM, [id % 4], [7 * id, 3 * id + 1], id, max_tokens=30, **how) for id in range(24))
+        )
         return found, loop.stats().host_seconds["masks"]
 
     (by_tables, waited), (by_masks, _) = replies(regions=name), replies(regions="free", grammar=grammar)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Batch, RowTable
-from engine.kernels.triton import attention, elementwise, inputs, rotary, sampler
+from engine.kernels.triton import attention, crops, elementwise, inputs, norms, regions, rotary, sampler
 
 # Triton 3.10 stops fusing multiplies with adds unless it is asked to, and 3.9 warns of that.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
@@ -21,10 +21,19 @@ class TritonKernels:
 
     prepare = staticmethod(inputs.prepare)
     gather = staticmethod(elementwise.gather)
-    rms_norm = staticmethod(elementwise.rms_norm)
+    rms_norm = staticmethod(norms.rms_norm)
     silu_mul = staticmethod(elementwise.silu_mul)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
     sample = staticmethod(sampler.sample)
+
+    normalise = staticmethod(elementwise.normalise)
+    layer_norm = staticmethod(norms.layer_norm)
+    gelu = staticmethod(elementwise.gelu)
+    attend_crops = staticmethod(crops.attend_crops)
+    average = staticmethod(elementwise.average)
+    scatter = staticmethod(elementwise.scatter)
+    fourier = staticmethod(regions.fourier)
+    locate = staticmethod(regions.locate)
 
     def __init__(self, processors: int = 132) -> None:
         """`processors` is the card's number of multiprocessors, which decides how finely attention is split."""

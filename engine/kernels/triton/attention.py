@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.interface import Batch, RowTable
-from engine.kernels.triton.columns import COUNT, ENTRY, OFFSET, PAGE_TOKENS, PAGES, ROW, START
+from engine.kernels.triton.columns import BOTH_WAYS, COUNT, ENTRY, OFFSET, PAGE_TOKENS, PAGES, ROW, START
 
 SPLITS_PER_PROCESSOR = 4
 SHORTEST_SPLIT = tl.constexpr(128)  # tokens; below this a merge costs more than it saves
@@ -73,7 +73,7 @@ def _locate(shares: tl.tensor, program: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _absorb(
-    total: tl.tensor, peak: tl.tensor, mass: tl.tensor, queries: tl.tensor, positions: tl.tensor,
+    total: tl.tensor, peak: tl.tensor, mass: tl.tensor, queries: tl.tensor, last_seen: tl.tensor,
     keys: tl.tensor, values: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, SCALE: tl.constexpr,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
@@ -95,7 +95,7 @@ def _absorb(
         at = ((page.to(tl.int64) * (KV_HEADS * PAGE_TOKENS) + each % PAGE_TOKENS) * HEAD_DIM)[:, None] + dims
         scores = tl.dot(queries, tl.trans(tl.load(keys + at, real, 0.0)), input_precision="ieee") * SCALE
         if MASKED:
-            scores = tl.where(each[None, :] <= positions[:, None], scores, -float("inf"))
+            scores = tl.where(each[None, :] <= last_seen[:, None], scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, kept = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         block = tl.load(values + at, real, 0.0)
@@ -128,7 +128,8 @@ def _attend_chunks(
         return
     entry = entries + index * ENTRY
     start, count = tl.load(entry + START), tl.load(entry + COUNT)
-    table = cells + tl.load(entry + ROW).to(tl.int64) * width + PAGES
+    row = cells + tl.load(entry + ROW).to(tl.int64) * width
+    table, both_ways = row + PAGES, tl.minimum(tl.load(row + BOTH_WAYS), start + count)
     # The last tile sees the most keys, so it goes first.
     first_token = (tl.cdiv(count, TOKENS) - 1 - (program - first_program)) * TOKENS
     end_token = tl.minimum(first_token + TOKENS, count)
@@ -141,14 +142,16 @@ def _attend_chunks(
 
     keys += kv_head * (PAGE_TOKENS * HEAD_DIM)
     values += kv_head * (PAGE_TOKENS * HEAD_DIM)
-    seen_by_all = (start + first_token) // KEYS * KEYS
+    last_seen = tl.maximum(start + token, both_ways - 1)
+    seen_by_all = tl.maximum(start + first_token, both_ways) // KEYS * KEYS
+    seen_by_any = tl.maximum(start + end_token, both_ways)
     total, peak, mass = _nothing_absorbed(LINES, PADDED_DIM)
     total, peak, mass = _absorb(
-        total, peak, mass, queries, start + token, keys, values, table, 0, seen_by_all,
+        total, peak, mass, queries, last_seen, keys, values, table, 0, seen_by_all,
         KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, False,
     )  # fmt: skip
     total, peak, mass = _absorb(
-        total, peak, mass, queries, start + token, keys, values, table, seen_by_all, start + end_token,
+        total, peak, mass, queries, last_seen, keys, values, table, seen_by_all, seen_by_any,
         KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, True,
     )  # fmt: skip
     tl.store(out + ((line * HEADS + head) * HEAD_DIM)[:, None] + dims, total / mass[:, None], real)

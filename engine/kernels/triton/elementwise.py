@@ -5,17 +5,33 @@ import triton.language as tl
 from torch import Tensor
 
 BLOCK = tl.constexpr(1024)
+GELU_BLOCK = tl.constexpr(4096)  # of values, across the ends of lines
 
 
-def gather(source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+def gather(source: Tensor, indices: Tensor, out: Tensor, live: Tensor, first: int = 0) -> None:
     lines, width = out.shape
-    _gather[(lines, triton.cdiv(width, BLOCK.value))](source, indices, out, live, width)
+    _gather[(lines, triton.cdiv(width, BLOCK.value))](source, indices, out, live, first, len(source), width)
 
 
-def rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
-    lines, width = x.shape
-    padded = triton.next_power_of_2(width)
-    _rms_norm[(lines,)](x, update, weight, eps, out, live, width, padded, num_warps=min(max(padded // 512, 1), 16))
+def scatter(source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+    lines, width = source.shape
+    _scatter[(lines, triton.cdiv(width, BLOCK.value))](source, indices, out, live, width)
+
+
+def average(source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+    (lines, width), most = out.shape, indices.shape[1]
+    _average[(lines, triton.cdiv(width, BLOCK.value))](
+        source, indices, out, live, width, most, triton.next_power_of_2(most)
+    )
+
+
+def normalise(pixels: Tensor, out: Tensor, live: Tensor) -> None:
+    lines, width = min(len(pixels), len(out)), out.shape[1]
+    _normalise[(lines, triton.cdiv(width, BLOCK.value))](pixels, out, live, pixels.shape[1], width)
+
+
+def gelu(x: Tensor, live: Tensor) -> None:
+    _gelu[(triton.cdiv(x.numel(), GELU_BLOCK.value),)](x, live, x.shape[1])
 
 
 def silu_mul(gate_up: Tensor, out: Tensor, live: Tensor) -> None:
@@ -23,37 +39,69 @@ def silu_mul(gate_up: Tensor, out: Tensor, live: Tensor) -> None:
     _silu_mul[(lines, triton.cdiv(width, BLOCK.value))](gate_up, out, live, width)
 
 
+@triton.jit(do_not_specialize=["first", "source_lines"])
+def _gather(
+    source: tl.tensor, indices: tl.tensor, out: tl.tensor, live: tl.tensor, first: tl.tensor, source_lines: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:  # fmt: skip
+    line = tl.program_id(0).to(tl.int64)
+    if line >= tl.load(live):
+        return
+    index = tl.load(indices + line).to(tl.int64) - first
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    real = (columns < WIDTH) & (index >= 0) & (index < source_lines)
+    tl.store(out + line * WIDTH + columns, tl.load(source + index * WIDTH + columns, real), real)
+
+
 @triton.jit
-def _gather(source: tl.tensor, indices: tl.tensor, out: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+def _scatter(source: tl.tensor, indices: tl.tensor, out: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
     line = tl.program_id(0).to(tl.int64)
     if line >= tl.load(live):
         return
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     real = columns < WIDTH
-    values = tl.load(source + tl.load(indices + line).to(tl.int64) * WIDTH + columns, real)
-    tl.store(out + line * WIDTH + columns, values, real)
+    values = tl.load(source + line * WIDTH + columns, real)
+    tl.store(out + tl.load(indices + line).to(tl.int64) * WIDTH + columns, values, real)
 
 
 @triton.jit
-def _rms_norm(
-    x: tl.tensor, update: tl.tensor, weight: tl.tensor, eps: tl.tensor, out: tl.tensor, live: tl.tensor,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr,
+def _average(
+    source: tl.tensor, indices: tl.tensor, out: tl.tensor, live: tl.tensor,
+    WIDTH: tl.constexpr, MOST: tl.constexpr, PADDED_MOST: tl.constexpr,
 ) -> None:  # fmt: skip
     line = tl.program_id(0).to(tl.int64)
     if line >= tl.load(live):
         return
-    columns = tl.arange(0, PADDED)
+    listed, every = indices + line * MOST, tl.arange(0, PADDED_MOST)
+    count = tl.sum((tl.load(listed + every, every < MOST, -1) >= 0).to(tl.int32))
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     real = columns < WIDTH
-    at = line * WIDTH + columns
-    values = tl.load(x + at, real, 0.0).to(tl.float32)
-    gains = tl.load(weight + columns, real, 0.0).to(tl.float32)
-    if update is not None:
-        # The norm is of the sum as it is stored, which is what the next layer will see.
-        total = (values + tl.load(update + at, real, 0.0).to(tl.float32)).to(x.dtype.element_ty)
-        tl.debug_barrier()  # several threads may read a value that one of them overwrites
-        tl.store(x + at, total, real)
-        values = total.to(tl.float32)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, real)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for each in range(count):
+        total += tl.load(source + tl.load(listed + each).to(tl.int64) * WIDTH + columns, real, 0.0).to(tl.float32)
+    tl.store(out + line * WIDTH + columns, total / count, real)
+
+
+@triton.jit
+def _normalise(pixels: tl.tensor, out: tl.tensor, live: tl.tensor, BYTES: tl.constexpr, WIDTH: tl.constexpr) -> None:
+    line = tl.program_id(0).to(tl.int64)
+    if line >= tl.load(live):
+        return
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(pixels + line * BYTES + columns, columns < BYTES, 0).to(tl.float32)
+    tl.store(out + line * WIDTH + columns, tl.where(columns < BYTES, (values - 127.5) / 127.5, 0.0), columns < WIDTH)
+
+
+@triton.jit
+def _gelu(x: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+    first, end = tl.program_id(0).to(tl.int64) * GELU_BLOCK, tl.load(live).to(tl.int64) * WIDTH
+    if first >= end:
+        return
+    at = first + tl.arange(0, GELU_BLOCK)
+    values = tl.load(x + at, at < end, 0.0).to(tl.float32)
+    # (1 + tanh(u)) / 2 is sigmoid(2u).
+    gates = tl.sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
+    tl.store(x + at, values * gates, at < end)
 
 
 @triton.jit

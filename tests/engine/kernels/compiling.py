@@ -18,11 +18,11 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from engine.kernels.triton import TritonKernels
-from engine.models.decoder import Decoder
 from engine.models.loader import Loader
 from engine.models.model import Sizes
 from engine.models.weights import no_weights
 from engine.pipeline.programs import Programs
+from engine.pipeline.startup import FORWARDS
 from engine.scheduler.scheduler import Limits
 from tests.engine.kernels.shapes import SHAPES
 
@@ -81,11 +81,10 @@ def compile_model(spec, dtype, capability):
     JITFunction.run = only_compile
     try:
         device, limits = ShapesDevice(), Limits(256, 2048, spec.context)
-        model = Decoder(
-            replace(spec, layers=2),
-            Loader(no_weights, device, dtype),
-            Sizes(limits.context, limits.step_tokens, limits.rows),
-        )
+        vision = spec.vision and replace(spec.vision, layers=2)
+        crops = max(vision.most_crops, 8) if vision else 0
+        sizes = Sizes(limits.context, limits.step_tokens, limits.rows, crops, feature_slots=300)
+        model = FORWARDS[spec.forward](replace(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
         Programs(device, model, limits).launches(graphs=False)
     finally:
         JITFunction.run = launch

@@ -1,0 +1,103 @@
+"""Flash attention within each crop of an image. A program takes one tile of one head's queries.
+
+Tiles are powers of two wide, so a head is held as a front and a tail: 72 values cost 64 + 16, not 128.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+NARROWEST = 16  # of a tile that tl.dot takes
+
+
+def attend_crops(qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
+    head_dim = out.shape[1] // heads
+    front = max(NARROWEST, 1 << (head_dim.bit_length() - 1))
+    tail = max(NARROWEST, triton.next_power_of_2(head_dim - front)) if head_dim > front else 0
+    lines, keys = (32, 32) if qkv.dtype == torch.float32 else (128, 64)
+    # The tiles of one head run together, and so find its keys and values in the L2 cache.
+    _attend_crops[(triton.cdiv(patches, lines), heads, len(qkv) // patches)](
+        qkv, out, live, patches, heads, head_dim, front, tail, math.log2(math.e) / math.sqrt(head_dim), lines, keys,
+        num_warps=8, num_stages=3,
+    )  # fmt: skip
+
+
+@triton.jit
+def _part(
+    lines: tl.tensor, real: tl.tensor, FIRST: tl.constexpr, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """WIDTH values of each line from FIRST on, with zeros past the head's end and in lines that are not real."""
+    dims = FIRST + tl.arange(0, WIDTH)[None, :]
+    return tl.load(lines[:, None] + dims, real[:, None] & (dims < HEAD_DIM), 0.0)
+
+
+@triton.jit
+def _absorb(
+    total: tl.tensor, total_tail: tl.tensor, peak: tl.tensor, mass: tl.tensor,
+    queries: tl.tensor, queries_tail: tl.tensor, keys: tl.tensor, values: tl.tensor, real: tl.tensor,
+    HEAD_DIM: tl.constexpr, FRONT: tl.constexpr, TAIL: tl.constexpr, SCALE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Add one block of keys to a running softmax, whose peak is scaled and in base 2."""
+    scores = tl.dot(queries, tl.trans(_part(keys, real, 0, FRONT, HEAD_DIM)), input_precision="ieee")
+    if TAIL > 0:
+        tails = tl.trans(_part(keys, real, FRONT, TAIL, HEAD_DIM))
+        scores = tl.dot(queries_tail, tails, scores, input_precision="ieee")
+    scores = tl.where(real[None, :], scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights, kept = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+    mass = mass * kept + tl.sum(weights, 1)
+    narrow = weights.to(queries.dtype)
+    total = tl.dot(narrow, _part(values, real, 0, FRONT, HEAD_DIM), total * kept[:, None], input_precision="ieee")
+    if TAIL > 0:
+        tails = _part(values, real, FRONT, TAIL, HEAD_DIM)
+        total_tail = tl.dot(narrow, tails, total_tail * kept[:, None], input_precision="ieee")
+    return total, total_tail, new_peak, mass
+
+
+@triton.jit
+def _attend_crops(
+    qkv: tl.tensor, out: tl.tensor, live: tl.tensor, PATCHES: tl.constexpr, HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr, FRONT: tl.constexpr, TAIL: tl.constexpr, SCALE: tl.constexpr,
+    LINES: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    WIDTH: tl.constexpr = HEADS * HEAD_DIM
+    WHOLE: tl.constexpr = PATCHES // KEYS * KEYS
+    first_line = tl.program_id(2).to(tl.int64) * PATCHES
+    if first_line >= tl.load(live):
+        return
+    qkv += first_line * (3 * WIDTH) + tl.program_id(1) * HEAD_DIM
+    out += first_line * WIDTH + tl.program_id(1) * HEAD_DIM
+    lines = tl.program_id(0) * LINES + tl.arange(0, LINES)
+    real = lines < PATCHES
+
+    queries, total = _part(qkv + lines * (3 * WIDTH), real, 0, FRONT, HEAD_DIM), tl.zeros((LINES, FRONT), tl.float32)
+    queries_tail, total_tail = 0.0, 0.0
+    if TAIL > 0:
+        queries_tail = _part(qkv + lines * (3 * WIDTH), real, FRONT, TAIL, HEAD_DIM)
+        total_tail = tl.zeros((LINES, TAIL), tl.float32)
+    peak, mass = tl.full((LINES,), -float("inf"), tl.float32), tl.zeros((LINES,), tl.float32)
+
+    # The masks of whole blocks are constants, which the compiler drops.
+    for first in range(0, WHOLE, KEYS):
+        keys = qkv + WIDTH + (first + tl.arange(0, KEYS)) * (3 * WIDTH)
+        total, total_tail, peak, mass = _absorb(
+            total, total_tail, peak, mass, queries, queries_tail, keys, keys + WIDTH, tl.full((KEYS,), 1, tl.int1),
+            HEAD_DIM, FRONT, TAIL, SCALE,
+        )  # fmt: skip
+    if WHOLE < PATCHES:
+        REST: tl.constexpr = KEYS // 2 if PATCHES - WHOLE <= KEYS // 2 else KEYS
+        rest = WHOLE + tl.arange(0, REST)
+        last_keys = qkv + WIDTH + rest * (3 * WIDTH)
+        total, total_tail, peak, mass = _absorb(
+            total, total_tail, peak, mass, queries, queries_tail, last_keys, last_keys + WIDTH, rest < PATCHES,
+            HEAD_DIM, FRONT, TAIL, SCALE,
+        )  # fmt: skip
+
+    targets, dims = out + lines[:, None] * WIDTH, tl.arange(0, FRONT)[None, :]
+    tl.store(targets + dims, total / mass[:, None], real[:, None] & (dims < HEAD_DIM))
+    if TAIL > 0:
+        tail_dims = FRONT + tl.arange(0, TAIL)[None, :]
+        tl.store(targets + tail_dims, total_tail / mass[:, None], real[:, None] & (tail_dims < HEAD_DIM))

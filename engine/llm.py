@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -12,11 +11,11 @@ from engine.driver import Draft, Driver, Reply
 from engine.errors import RequestError
 from engine.models.hub import Progress, locate, quiet
 from engine.pipeline.startup import start
-from engine.request import Request, SamplingParams, resolve
-from engine.text.chat import ChatPrompt, prepare_chat
+from engine.request import SamplingParams
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
 from engine.text.transcript import Transcript
+from engine.vision import prompter
 
 if TYPE_CHECKING:
     from engine.constraints.grammar import GrammarCompiler
@@ -38,6 +37,7 @@ class LLM:
         self._driver = Driver(start(config, progress))
         self._close = weakref.finalize(self, self._driver.close)
         self.info = self._driver.info
+        self._prompter = prompter.Prompter(self._tokenizer, self.info)
 
     def generate(self, prompts: str | Sequence[Prompt], params: Params = None) -> list[Reply]:
         """Continue each prompt, which is text or token ids. `params` is one for all, or one for each.
@@ -52,7 +52,7 @@ class LLM:
         """Answer each conversation, a list of messages in OpenAI's shape. Otherwise like `generate`.
 
         `options` are tools, tool_choice, parallel_tool_calls, chat_template_kwargs, add_generation_prompt and
-        continue_final_message.
+        continue_final_message. The url of an image_url part is a data URL, a file's bytes or a PIL image.
         """
         single = not isinstance(conversations, list | tuple) or any(isinstance(c, Mapping) for c in conversations)
         return self._batch([conversations] if single else conversations, params, partial(self._answer, **options))
@@ -100,14 +100,13 @@ class LLM:
             kind = type(prompt).__name__
             raise RequestError(f"a prompt is text or a list of token ids, not {kind}; a batch is a list of those")
         tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
-        return self._draft(ChatPrompt(tokens, params.grammar, ReplyFormat(), tokens), params)
+        return self._draft(prompter.Prompt(tokens, params.grammar, ReplyFormat(), tokens), params)
 
     def _answer(self, messages: Conversation, params: SamplingParams, **options: Any) -> Draft:
-        return self._draft(prepare_chat(self._tokenizer, messages, grammar=params.grammar, **options), params)
+        return self._draft(self._prompter.chat(messages, grammar=params.grammar, **options), params)
 
-    def _draft(self, prompt: ChatPrompt, params: SamplingParams) -> Draft:
-        params = replace(params, grammar=prompt.grammar)
-        request = resolve(Request(next(self._driver.ids), prompt.tokens, params), self.info)
+    def _draft(self, prompt: prompter.Prompt, params: SamplingParams) -> Draft:
+        request = self._prompter.request(prompt, params, id=next(self._driver.ids))
         if prompt.grammar:
             self._grammars.check(prompt.grammar)
         transcript = Transcript(self._tokenizer, request.params, self.info.end_tokens, prompt.continues)

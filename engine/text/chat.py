@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.errors import RequestError
 from engine.request import Grammar
-from engine.text.conversation import read_messages
+from engine.text.conversation import ImagePart, read_messages
 from engine.text.reply import THINK_CLOSE, THINK_OPEN, ReplyFormat, Thinking
 from engine.text.template import ChatTemplate, Json
 from engine.text.tokenizer import Tokenizer
@@ -36,29 +36,43 @@ def prepare_chat(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
+    show_images: Callable[[str, Sequence[ImagePart]], str] | None = None,
 ) -> ChatPrompt:
     """Takes OpenAI's shapes as plain dicts and lists, and checks them. Raises RequestError. Thread-safe.
 
     `grammar` is the format wanted of the content. `continue_final_message` overrides `add_generation_prompt`.
     Whatever the caller wrote stays text: only the template's own special tokens become control tokens.
+    With `show_images`, the template gets each content as a list of parts, and that function rewrites its text.
     """
     template, variables = tokenizer.template, dict(chat_template_kwargs or {})
     for name in _RESERVED:
         if name in variables:
             raise RequestError(f"{name} is a field of the request, not of chat_template_kwargs", "chat_template_kwargs")
-    conversation, offered = read_messages(messages), read_tools(tools)
+    images: list[ImagePart] = []
+    slot = str(secrets.randbits(96))  # holds an image's place while contents are strings
+
+    def take_image(image: ImagePart) -> str:
+        images.append(image)
+        return slot
+
+    conversation = read_messages(messages, take_image, "") if show_images else read_messages(messages)
+    offered = read_tools(tools)
     functions, choice = chosen_tools(offered, tool_choice)
     _check_plain([conversation, offered, variables])
     conversation, shown, style = fit_to_template(template, conversation, offered if functions else [])
+    begun = conversation[-1]["content"] if continue_final_message else None
+    if show_images:
+        conversation = [message | {"content": _parts(message["content"], slot)} for message in conversation]
 
     conversation, shown, variables = _escaped([conversation, shown, variables], tokenizer.escape)
     if continue_final_message:
         text = _render_unfinished(template, conversation, shown, variables)
     else:
         text = template.render(conversation, shown, variables | {"add_generation_prompt": add_generation_prompt})
+    if show_images:
+        text = show_images(text, images)
     tokens = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
 
-    begun = conversation[-1]["content"] if continue_final_message else None
     format = ReplyFormat(
         thinking=_thinking(template.source(bool(shown)), text, begun),
         style=style,
@@ -73,11 +87,19 @@ def prepare_chat(
     return ChatPrompt(tokens, grammar, format, tokens if begun else ())
 
 
+def _parts(content: str, slot: str) -> list[Json]:
+    parts: list[Json] = []
+    for text in content.split(slot):
+        parts += [{"type": "image"}, {"type": "text", "text": text}] if text else [{"type": "image"}]
+    return parts[1:] or [{"type": "text", "text": ""}]
+
+
 def _render_unfinished(template: ChatTemplate, messages: list[Json], tools: list[Json], variables: Json) -> str:
     """The prompt up to the end of the last message's text, without whatever closes its turn."""
     *earlier, last = messages
     end = str(secrets.randbits(96))
-    text = template.render([*earlier, last | {"content": f"{last['content']}{end} "}], tools, variables)
+    ending = f"{end} " if isinstance(last["content"], str) else [{"type": "text", "text": f"{end} "}]
+    text = template.render([*earlier, last | {"content": last["content"] + ending}], tools, variables)
     before, found, after = text.rpartition(end)
     if not found:
         raise RequestError("the chat template drops the last message's text", "continue_final_message")

@@ -1,8 +1,8 @@
 """Messages as OpenAI's clients send them, turned into the one shape that chat templates expect."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from engine.errors import RequestError
 from engine.text.template import Json
@@ -21,14 +21,32 @@ _TEXT_PARTS = {
     "output_text": "text",
     "refusal": "refusal",
 }  # the key that holds the text
+_IMAGE_PARTS = ("image_url", "input_image", "image")
+DETAILS = ("auto", "low", "high", "original")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
-def read_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
-    """New messages in which content is always a string, and no other key is null or empty."""
+class ImagePart(NamedTuple):
+    source: Any  # not checked yet
+    low_detail: bool
+    where: str
+
+
+TakeImage = Callable[[ImagePart], str | None]  # gives the text that stands for the image, if any does
+
+
+def read_messages(
+    messages: Sequence[Mapping[str, Any]], take_image: TakeImage | None = None, between_parts: str = "\n"
+) -> list[Json]:
+    """New messages in which content is always a string, and no other key is null or empty.
+
+    Images are refused unless there is a `take_image`.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
-    result = [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    result = [
+        _message(message, f"messages[{index}]", take_image, between_parts) for index, message in enumerate(messages)
+    ]
     names: dict[str, str] = {}
     for message in result:
         names.update({call["id"]: call["function"]["name"] for call in message.get("tool_calls", ()) if "id" in call})
@@ -37,17 +55,15 @@ def read_messages(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
     return result
 
 
-def _message(message: Any, where: str) -> Json:
+def _message(message: Any, where: str, take_image: TakeImage | None, between_parts: str) -> Json:
     if not isinstance(message, Mapping):
         raise _invalid(where, "must be an object with a role and content")
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise _invalid(f"{where}.role", f"is {role!r} but must be one of {', '.join(_ROLES)}")
     content = message.get("content")
-    result: Json = {
-        "role": _ROLES[role],
-        "content": _text(message.get("refusal") if content is None else content, f"{where}.content"),
-    }
+    texts = _texts(message.get("refusal") if content is None else content, f"{where}.content", take_image)
+    result: Json = {"role": _ROLES[role], "content": between_parts.join(texts)}
     for key in ("name", "tool_call_id"):
         if message.get(key):
             result[key] = _string(message[key], f"{where}.{key}")
@@ -63,23 +79,38 @@ def _message(message: Any, where: str) -> Json:
     return result
 
 
-def _text(content: Any, where: str) -> str:
+def _texts(content: Any, where: str, take_image: TakeImage | None) -> list[str]:
     if content is None or isinstance(content, str):
-        return content or ""
+        return [content or ""]
     if not isinstance(content, list | tuple):
         raise _invalid(where, "must be a string, a list of parts, or null")
-    return "\n".join(_part(part, f"{where}[{index}]") for index, part in enumerate(content))
+    texts = [_part(part, f"{where}[{index}]", take_image) for index, part in enumerate(content)]
+    return [text for text in texts if text is not None]
 
 
-def _part(part: Any, where: str) -> str:
+def _part(part: Any, where: str, take_image: TakeImage | None) -> str | None:
     if isinstance(part, str):
         return part
     if not isinstance(part, Mapping):
         raise _invalid(where, 'must be an object such as {"type": "text", "text": "..."}')
     kind = part.get("type") or "text"
+    if take_image and kind in _IMAGE_PARTS:
+        return take_image(_image(part, where))
     if not isinstance(kind, str) or kind not in _TEXT_PARTS:
-        raise _invalid(where, f"has type {kind!r}, but this model takes only text")
+        taken = "text and image_url" if take_image else "text"
+        raise _invalid(where, f"has type {kind!r}, but this model takes only {taken}")
     return _string(part.get(_TEXT_PARTS[kind]), f"{where}.{_TEXT_PARTS[kind]}")
+
+
+def _image(part: Mapping[str, Any], where: str) -> ImagePart:
+    source, detail = part.get("image_url", part.get("image")), part.get("detail")
+    if isinstance(source, Mapping):
+        source, detail = source.get("url"), source.get("detail") or detail
+    if source is None:
+        raise _invalid(where, 'must be {"type": "image_url", "image_url": {"url": "data:..."}}')
+    if detail not in (None, *DETAILS):
+        raise _invalid(where, f"has detail {detail!r}, which must be one of {', '.join(DETAILS)}")
+    return ImagePart(source, detail == "low", where)
 
 
 def _call(call: Any, where: str) -> Json:

@@ -13,7 +13,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import RequestError
-from engine.models.folder import read_text
+from engine.models.folder import read_json, read_text
 
 Json = dict[str, Any]
 
@@ -26,7 +26,8 @@ class ChatTemplate:
         paths = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
         paths["default"] = folder / "chat_template.jinja"
         in_files = {name: read_text(path) for name, path in paths.items() if path.is_file()}
-        self._sources = in_files or _in_config(config.get("chat_template"))
+        of_processor = read_json(folder / "chat_template.json", optional=True).get("chat_template")
+        self._sources = in_files or _in_config(of_processor or config.get("chat_template"))
 
     def source(self, with_tools: bool) -> str:
         source = (with_tools and self._sources.get("tool_use")) or self._sources.get("default")

@@ -16,7 +16,10 @@ from engine.text.vocabulary import steps, strips_first_space, token_bytes
 
 # The reply parser reads these, so they are never hidden, even where a tokenizer calls them special.
 _PARSED_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
-_BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")  # some tokenizers do not flag their turn markers as special
+# Some tokenizers do not flag their markers of turns and images as special.
+_BARRED = re.compile(
+    r"<[|\uff5c].+[|\uff5c]>|<(image|fake_token_around_image|global-img|row_\d+_col_\d+|end_of_utterance)>"
+)
 
 
 class Tokenizer:

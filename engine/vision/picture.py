@@ -1,0 +1,133 @@
+"""An image as it was sent: its header is read and checked at once, and its pixels only when they are wanted."""
+
+import hashlib
+import io
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import (
+    BmpImagePlugin,
+    ExifTags,
+    GifImagePlugin,
+    Image,
+    JpegImagePlugin,
+    PngImagePlugin,
+    TiffImagePlugin,
+    WebPImagePlugin,
+)
+
+from engine.errors import RequestError
+from engine.vision.colours import as_rgb
+from engine.vision.sources import image_bytes
+
+MAX_PIXELS = 64_000_000
+MAX_SIDE = 65_535
+
+# By a file's first bytes. Pillow knows dozens more, of which some run other programs.
+_READERS = {
+    b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
+    b"\x89PNG": PngImagePlugin.PngImageFile,
+    b"GIF8": GifImagePlugin.GifImageFile,
+    b"BM": BmpImagePlugin.BmpImageFile,
+    b"II": TiffImagePlugin.TiffImageFile,
+    b"MM": TiffImagePlugin.TiffImageFile,
+}
+_TURNS = {  # by EXIF orientation; from 5 on they swap the sides
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_LOADING = threading.Lock()  # callers' threads may share a PIL image that has not read its file yet
+
+
+class Picture:
+    """`source` is a data URL, a file's bytes or a PIL image. A RequestError calls it `name`, and blames `field`."""
+
+    def __init__(self, source: object, name: str = "the image", field: str = "image_url") -> None:
+        self._name, self._field = name, field
+        self._data = b""
+        with self._blamed():
+            if isinstance(source, Image.Image):
+                with _LOADING:
+                    _check_size(*source.size)
+                    source.load()
+                    self._image, self._orientation = source, _orientation(source)
+            else:
+                self._data = image_bytes(source)
+                self._image = _opened(self._data)
+                _check_size(*self._image.size)
+                self._orientation = _orientation(self._image)
+        width, height = self._image.size
+        self.size = (height, width) if self._orientation >= 5 else (width, height)  # upright
+
+    def digest(self) -> bytes:
+        """Equal only for equal pictures. A file is not decoded for it."""
+        if self._data:
+            return b"file" + hashlib.sha256(self._data).digest()
+        return f"pixels{self.size}".encode() + hashlib.sha256(self.pixels().tobytes()).digest()
+
+    def pixels(self) -> Image.Image:
+        """Upright, in RGB; the first frame of several. It may be the caller's own image, so do not change it."""
+        with self._blamed():
+            image = _opened(self._data) if self._data else self._image  # anew, so that this object holds no pixels
+            image.load()
+            image = as_rgb(image)
+            return image.transpose(_TURNS[self._orientation]) if self._orientation in _TURNS else image
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:
+            raise RequestError(f"{self._name} {error}", self._field) from None
+        except Image.DecompressionBombError:
+            complaint = f"has more than the {MAX_PIXELS:,} pixels allowed; scale it down"
+            raise RequestError(f"{self._name} {complaint}", self._field) from None
+        except Exception as error:  # a decoder fails in many ways
+            cause = str(error)[:200] or type(error).__name__
+            raise RequestError(f"{self._name} is damaged or cut short ({cause}); send it again", self._field) from None
+
+
+def _opened(data: bytes) -> Image.Image:
+    if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
+        return WebPImagePlugin.WebPImageFile(io.BytesIO(data))
+    reader = next((reader for start, reader in _READERS.items() if data.startswith(start)), None)
+    if not reader:
+        raise RequestError("is not a JPEG, PNG, WebP, GIF, BMP or TIFF file; convert it to one of those")
+    image = reader(io.BytesIO(data))
+    if image.format == "PNG" and (exif := _png_exif(data)):
+        image.info["exif"] = exif
+    return image
+
+
+def _png_exif(data: bytes) -> bytes:
+    """The chunk may follow the pixels, where Pillow finds it only by decoding them."""
+    at = data.rfind(b"eXIf")
+    if at < 0:
+        return b""
+    end = at + 4 + int.from_bytes(data[at - 4 : at])
+    return data[at + 4 : end] if zlib.crc32(data[at:end]).to_bytes(4) == data[end : end + 4] else b""
+
+
+def _check_size(width: int, height: int) -> None:
+    if not (0 < min(width, height) <= max(width, height) <= MAX_SIDE and width * height <= MAX_PIXELS):
+        raise RequestError(
+            f"is {width:,} x {height:,} pixels, but may have {MAX_PIXELS:,} in all "
+            f"and from 1 to {MAX_SIDE:,} on a side; scale it"
+        )
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself
+        return 1
+    try:
+        value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)  # a PNG's own method would decode it
+        return int(value) if value in _TURNS else 1
+    except Exception:  # viewers show a picture whose EXIF is damaged as it is stored
+        return 1

@@ -95,8 +95,9 @@ def attend(
     if before % most_tokens:
         return
     count, position = min(most_tokens, entry[layout.COUNT] - before), entry[layout.START] + before
-    lines, length, page_size = count * group, position + count, PAGE_TOKENS * head_dim
-    pages, last_page = cells + (entry[layout.ROW] * row_width + layout.PAGES), (length - 1) // PAGE_TOKENS
+    row = cells + entry[layout.ROW] * row_width
+    lines, length, page_size = count * group, max(position + count, row[layout.BOTH_WAYS]), PAGE_TOKENS * head_dim
+    pages, last_page = row + layout.PAGES, (length - 1) // PAGE_TOKENS
     keys, values, page_stride = keys + kv_head * page_size, values + kv_head * page_size, kv_heads * page_size
 
     for index in range(min(SPAN // PAGE_TOKENS, last_page + 1)):
@@ -123,7 +124,7 @@ def attend(
             panels, ahead = (keys + one, keys + other), (values + one, values + other)
             multiply(lines, queries, padded, panels, PAGE_TOKENS, head_dim, scores + at, SPAN, True, ahead)
         for line in range(lines):
-            visible = position + line // group + 1 - start
+            visible = max(position + line // group + 1, row[layout.BOTH_WAYS]) - start
             tally = tallies + 2 * LANES * line
             _weigh(scores + line * SPAN, size, visible, 1 / math.sqrt(head_dim), tally, sums + line * padded, padded)
         for at in range(0, size, PAGE_TOKENS):

@@ -26,10 +26,21 @@ def normalise(x: Pointer, weight: Pointer, eps_bits: int, out: Pointer, size: in
 
 
 def gather(
-    first: int, last: int, part: int, scratch: Pointer, source: Pointer, indices: Pointer, out: Pointer, width: int
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    source: Pointer,
+    indices: Pointer,
+    lowest: int,
+    count: int,
+    out: Pointer,
+    width: int,
 ) -> None:
     for line in range(first, last):
-        copy(source + indices[line] * width, out + line * width, width)
+        index = indices[line] - lowest
+        if 0 <= index < count:
+            copy(source + index * width, out + line * width, width)
 
 
 def rms_norm(

@@ -43,8 +43,8 @@ class CpuKernels:
         tokens = batch.ids, batch.positions, batch.places
         self._emit(Call(prepare, (inputs, *table, *entries, *tokens, len(batch.last), len(batch.ids))))
 
-    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
-        self._by_line(elementwise.gather, (source, indices, out), out, live)
+    def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor, first: int = 0) -> None:
+        self._by_line(elementwise.gather, (source, indices, first, len(source), out), out, live)
 
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
         self._by_line(elementwise.rms_norm, (x, _optional(update, x), weight, float(eps), out), out, live)

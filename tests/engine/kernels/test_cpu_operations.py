@@ -52,6 +52,13 @@ def test_elementwise_kernels_equal_the_reference(device, operation, lines, width
     getattr(trials(device, lines=lines, width=width, mlp_width=width), operation)()
 
 
+def test_gather_leaves_the_lines_whose_index_is_outside_the_source(device):
+    source, out = seeded(3, 20), torch.zeros(4, 20)
+    device.kernels.gather(source, ints([99, 100, 102, 103]), out, ints([4]), 100)
+    device.synchronize()
+    assert torch.equal(out[1:3], source[::2]) and not out[::3].any()
+
+
 def test_silu_is_accurate_over_the_whole_range(device):
     gates = torch.cat([torch.linspace(-80, 80, 10_001), torch.tensor([-1e4, -100, 100, 1e30, NAN])])
     out = torch.empty(1, len(gates))
@@ -109,6 +116,7 @@ def test_attention_equals_the_reference(device, monkeypatch, dtype, heads, kv_he
     trial.attention([], 2, 2)
     trial.attention([(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 127, 1), (4, 128, 1), (5, 700, 1)], 6, 6)
     trial.attention([(1, 290, 1), (0, 101, 70), (2, 0, 33), (3, 5, 1), (3, 6, 1), (3, 7, 2)], 8, 128)
+    trial.attention([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, both_ways=77)
 
 
 def any_draw(draw, vocab):

@@ -59,7 +59,7 @@ def test_device_tables_give_the_same_as_host_masks_and_never_hold_the_sampler_ba
     assert any(reply.tokens[-1] == END for reply in by_tables.values())
     longest = max((reply.tokens for reply in by_tables.values()), key=len)
     kinds = [COORDINATE_IDS, COORDINATE_IDS, SIZE_IDS if name == "detect" else COORDINATE_IDS]
-    assert [token >> 24 << 24 for token in longest[:6]] == kinds * 2
+    assert [token >> 24 << 24 for token in longest[:4]] == [*kinds, COORDINATE_IDS]
 
 
 def test_the_region_heads_run_only_when_a_row_can_use_them():

@@ -21,12 +21,12 @@ Kind = Literal[
 
 
 def tell(kind: Kind, text: str = "") -> None:
-    """Never blocks and never raises. Without a supervisor the line goes to Serve's log alone."""
+    """Never raises. Without a supervisor the line goes to Serve's log alone."""
     level = logging.WARNING if kind in ("warning", "down", "crash") else logging.INFO
     logging.getLogger("ray.serve").log(level, "%s: %s", kind, text)
     if path := os.environ.get(SOCKET_VARIABLE):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-            line.setblocking(False)
+            line.settimeout(0 if kind == "progress" else 1)  # the queue is short, and only progress may be lost
             line.sendto(f"{kind} {text}".encode(errors="replace")[:MAX_BYTES], path)
 
 

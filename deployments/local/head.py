@@ -50,8 +50,6 @@ def _deploy(config: ServerConfig, folder: Path) -> None:
     from deployments.application import application
 
     home = environment.hide_from_cloud(folder)
-    # Gateways listen on the server's address, and HAProxy looks for them at the node's.
-    node = "127.0.0.1" if config.host == "0.0.0.0" or ":" in config.host else config.host
     ray.init(
         address="local",
         num_cpus=1,  # Degas asks Ray for none, and Ray keeps an idle worker for each
@@ -61,10 +59,11 @@ def _deploy(config: ServerConfig, folder: Path) -> None:
         log_to_driver=False,
         logging_level=logging.WARNING,
         runtime_env={"env_vars": home, "worker_process_setup_hook": "deployments.local.patches.apply"},
-        _node_ip_address=node,
     )
     notices.tell("binding")
-    serve.start(http_options={"host": config.host, "port": config.port}, logging_config={"enable_access_log": False})
+    # HAProxy alone takes the server's address. All that stands behind it stays on loopback.
+    host = "127.0.0.1" if os.environ["RAY_SERVE_ENABLE_HA_PROXY"] == "1" else config.host
+    serve.start(http_options={"host": host, "port": config.port}, logging_config={"enable_access_log": False})
     serve.run(application(config))
     notices.tell("ready")
 

@@ -3,6 +3,7 @@
 They reach into Ray's private modules, so check them when Ray changes.
 """
 
+import os
 import re
 from typing import Any
 
@@ -10,11 +11,14 @@ import ray
 from ray._private.authentication import http_token_authentication
 from ray.serve._private import haproxy, replica
 
+from deployments.local.environment import HOST_VARIABLE
+
 
 def apply() -> None:
     """Ray calls this in each worker, before the worker does anything."""
     _notice_hang_ups()
     _leave_dns_alone()
+    _bind_haproxy_to_the_public_host()
     _bind_grpc_to_the_node()
     _bind_haproxy_metrics_to_loopback()
 
@@ -27,6 +31,13 @@ def _notice_hang_ups() -> None:
 def _leave_dns_alone() -> None:
     """Without a section of this name, HAProxy opens a socket to the system's resolver, which it never needs."""
     haproxy.HAPROXY_CONFIG_TEMPLATE += "\nresolvers default\n"
+
+
+def _bind_haproxy_to_the_public_host() -> None:
+    """Serve has one host for HAProxy and the gateways, but HAProxy looks for its node's gateways on loopback."""
+    if host := os.environ.get(HOST_VARIABLE):
+        address = f"[{host}]" if ":" in host else host
+        haproxy.HAPROXY_CONFIG_TEMPLATE = haproxy.HAPROXY_CONFIG_TEMPLATE.replace("{{ config.frontend_host }}", address)
 
 
 def _bind_grpc_to_the_node() -> None:

@@ -29,6 +29,7 @@ from engine.models.hub import locate
 Say = Callable[[str], None]
 
 MAX_FAILED_RESTARTS = 3
+_UNEXPLAINED = ("the engine failed", "the engine process ended", "a replica failed")
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -47,6 +48,8 @@ def serve(config: ServerConfig, progress: Say, ready: Say) -> None:
         progress("starting Ray")
         with _private_folder() as folder, _cluster(config, folder) as (head, line):
             _attend(head, line, claim, ports.url(host, port), progress, ready)
+    for number in _SIGNALS:  # the threads of a download may still hold up the exit
+        signal.signal(number, signal.SIG_DFL)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
@@ -139,7 +142,7 @@ def _attend(
         elif kind == "down":
             failed_restarts += 1
             if not serving or (failed_restarts >= MAX_FAILED_RESTARTS and not _healthy(url)):
-                raise DegasError(text)
+                raise Crash(text) if text.startswith(_UNEXPLAINED) else DegasError(text)
         if text:
             progress(text)
         if deployed and not serving:

@@ -1,6 +1,7 @@
 """Two simulated replicas: load, metrics, hang-ups, a dying engine and Ctrl-C. The last tests use the server up."""
 
 import signal
+import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ from tests.deployments.server import Server, eventually
 from tests.deployments.test_docs import documented_metrics
 
 ROWS = 16
+HOST = "127.0.0.2" if sys.platform == "linux" else "127.0.0.1"
 ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 8000}
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -20,6 +22,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def pair(real, thinking_folder, tmp_path_factory):
     """It runs beside `real`, so two servers share the machine."""
     flags = ["--device", "simulated", "--replicas", "2", "--served-model-name", "sim", "--max-num-seqs", str(ROWS)]
+    flags += ["--host", HOST]
     with Server(tmp_path_factory.mktemp("pair"), *flags, model=thinking_folder) as server:
         yield server.ready()
 
@@ -32,6 +35,13 @@ def settle(pair):
 def test_two_servers_on_one_machine_each_answer_for_their_own_model(real, pair):
     assert [card.id for card in pair.client.models.list()] == ["sim"] != [card.id for card in real.client.models.list()]
     assert real.ask("/health")[0] == pair.ask("/health")[0] == 200
+
+
+def test_only_the_api_follows_the_host_flag(pair):
+    sockets = [each for process in pair.processes() for each in process.net_connections("tcp")]
+    listening = [f"{each.laddr.ip}:{each.laddr.port}" for each in sockets if each.status == "LISTEN"]
+    assert pair.address.startswith(HOST) and pair.address in listening
+    assert all("127.0.0.1:" in each or each == pair.address for each in listening)
 
 
 def test_replies_and_metrics_say_that_they_are_simulated(real, pair):

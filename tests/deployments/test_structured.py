@@ -44,11 +44,10 @@ def test_parse_fills_nested_models_plain_and_streamed(client):
     assert isinstance(plain.homes[0], Address)
 
 
-def test_json_object_gives_an_object(real, client):
-    closing = {str(token(real, "}")): 30, str(token(real, '"')): 20}
-    assert isinstance(
-        json.loads(text(client, ASK, response_format={"type": "json_object"}, max_tokens=80, logit_bias=closing)), dict
-    )
+def test_json_object_gives_an_object_and_nothing_else(client):
+    ask = [{"role": "user", "content": 'Repeat this JSON exactly: {"name": "Edgar"}'}]
+    assert json.loads(text(client, ask, response_format={"type": "json_object"}, max_tokens=40)) == {"name": "Edgar"}
+    assert text(client, response_format={"type": "json_object"}).startswith("{")
 
 
 def test_every_kind_of_constraint_holds_in_one_batch_with_a_plain_request(client):
@@ -92,8 +91,8 @@ def test_streamed_call_adds_up_to_the_plain_one(real, client):
 
 
 def test_required_gives_several_calls_or_one_if_parallel_calls_are_off(real, client):
-    reluctant = {str(token(real, "<|im_end|>")): -100, str(token(real, "\n")): 20}
-    fields = {"tools": TOOLS[1:], "tool_choice": "required", "max_tokens": 70, "logit_bias": reluctant}
+    eager = {str(token(real, "<|im_end|>")): -100, str(token(real, "<")): 30}
+    fields = {"tools": TOOLS[1:], "tool_choice": "required", "max_tokens": 70, "logit_bias": eager}
     several = chat(client, WEATHER, **fields).choices[0].message.tool_calls
     assert len({call.id for call in several}) > 1 and json.loads(several[0].function.arguments) == {}
     one = chat(client, WEATHER, **fields, parallel_tool_calls=False).choices[0]

@@ -23,6 +23,7 @@ class Load:
     prefilled_tokens: float = 0.0  # the same, for those computed
     token_seconds: float = 0.0  # what a prompt token adds to a step; 0 until measured
     step_seconds: float = 0.0  # of a step without prompts; 0 until measured
+    least_step_seconds: float = 0.0  # the lowest that has been: the part of a step that its rows share
     reply_tokens: float = USUAL_REPLY_TOKENS
     first_token_seconds: float = 0.0  # the recent mean, those still waiting included
     queue_seconds: float = 0.0  # the part of it spent behind other requests

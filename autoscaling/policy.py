@@ -16,13 +16,19 @@ REASONS: tuple[Reason, ...] = get_args(Reason)
 
 DECISION_SECONDS = 1.0  # how often it should be asked
 TARGET_SECONDS = 1.0
-SCALE_DOWN_SECONDS = 60.0
+SCALE_DOWN_SECONDS = 20.0
 
-_SMOOTHING_SECONDS = 10.0
-_SPARE = 0.5
-_DRAIN_SECONDS = 120.0
-_SETTLE_SECONDS = 15.0
-_MOST_EXCESS = 4.0
+_SMOOTHING_SECONDS = 5.0
+_SHORT_SECONDS, _LONG_SECONDS = 10.0, 40.0  # over which a rise is judged
+# These are in square roots of the demand, as its chance swings are.
+_SHORT_NOISE, _LONG_NOISE = 0.3, 0.2  # a smaller rise is no trend
+_SPARE, _MOST_SPARE = 0.15, 3.0  # kept beyond the demand; late first tokens raise it
+_HOLD = 0.25  # a replica that is there stays for this much more
+_AHEAD = 1.5  # cold starts, since a rise is seen late
+_USUAL_COLD_START, _LONGEST_COLD_START = 60.0, 120.0
+_DRAIN_SECONDS = 120.0  # in which a backlog should be gone
+_SETTLE_SECONDS = 15.0  # that a new replica gets to bring latency down
+_MOST_GROWTH = 4.0  # a bound on what is guessed from queues and trends, as a multiple of what is measured
 
 
 @dataclass(frozen=True)
@@ -51,12 +57,52 @@ class Situation(NamedTuple):
     queued: float = 0.0  # requests that wait in gateways for any replica at all
 
 
+class Trend(NamedTuple):
+    demand: float  # smoothed
+    lately: float  # smoothed again, so that it lags by _SHORT_SECONDS
+    earlier: float  # and by _LONG_SECONDS
+
+    def after(self, seconds: float, present: float) -> "Trend":
+        demand = _toward(self.demand, present, seconds / _SMOOTHING_SECONDS)
+        lately = _toward(self.lately, demand, seconds / _SHORT_SECONDS)
+        return Trend(demand, lately, _toward(self.earlier, demand, seconds / _LONG_SECONDS))
+
+    def ahead(self, seconds: float) -> float:
+        """The demand by then, if it is rising: steeply, or for long and still."""
+        demand, noise = self.demand, math.sqrt(self.demand)
+        steep = (demand - self.lately - _SHORT_NOISE * noise) / _SHORT_SECONDS
+        long = (demand - self.earlier - _LONG_NOISE * noise) / _LONG_SECONDS
+        slope = max(0.0, steep, min(long, (demand - self.lately) / _SHORT_SECONDS))
+        return min(demand + slope * seconds, _MOST_GROWTH * demand)
+
+
+class Starts(NamedTuple):
+    """What has been seen of replicas starting."""
+
+    up: int
+    settled_at: float  # when the last one came up
+    asked_at: float | None = None  # for the next one to come
+    seconds: float | None = None  # that the last cold start took
+
+    def after(self, now: float, asked: int, up: int, since: float) -> "Starts":
+        """`since` is the last look, which may be long ago: the policy is not run while the first replica starts."""
+        asked_at, seconds = self.asked_at, self.seconds
+        if asked_at is None and asked > self.up:
+            asked_at = since
+        if asked_at is not None and up > self.up:
+            seconds = min(_LONGEST_COLD_START, max(now - asked_at, (seconds or 0) * 0.9))
+        if up >= asked or up > self.up:
+            asked_at = None
+        return Starts(up, now if up < asked or up > self.up else self.settled_at, asked_at, seconds)
+
+
 class Memory(NamedTuple):
     at: float
     replicas: int
-    demand: float  # smoothed
+    trend: Trend
+    starts: Starts
+    spare: float
     needs: tuple[tuple[float, int], ...]  # (when, replicas) within the scale-down delay, falling
-    unsettled_at: float  # when a replica was last starting
 
 
 class Decision(NamedTuple):
@@ -66,59 +112,79 @@ class Decision(NamedTuple):
 
 
 def decide(goals: Goals, situation: Situation, memory: Memory | None = None) -> Decision:
-    """Up at once, to what the load calls for; down to the most that was needed during the scale-down delay."""
+    """Up at once, to what the load will be after a cold start; down to the most needed in the scale-down delay."""
     now, current = situation.now, situation.replicas
     loads = [load for load in situation.loads if load.alive]
-    memory = memory or Memory(now, current, 0.0, ((now, current),), now)
-    needs = memory.needs if current == memory.replicas else ((now, current),)  # Serve or an operator changed it
-    starting = len(loads) < current
-    unsettled_at = now if starting else memory.unsettled_at
-
     present, reason = _demand(loads)
-    demand = present + (memory.demand - present) * math.exp(min(0.0, memory.at - now) / _SMOOTHING_SECONDS)
     requests = math.ceil(situation.queued) + sum(load.running + load.waiting for load in loads)
-    need = math.ceil(demand + _SPARE * math.sqrt(demand))
-    if need <= current and now - unsettled_at > _SETTLE_SECONDS and _late(loads, goals.target_seconds):
-        need, reason = current + 1, "latency"
-    # A request cannot be split, so more replicas than requests help nobody.
-    need = min(need, max(current, requests))
-    if requests or any(load.idle_seconds < 2 * DECISION_SECONDS for load in loads):
-        need = max(need, 1)
-    elif need == 1:
-        need = 0
-    if not loads:
-        need, reason = max(need, current), "wake"  # without a report nothing shows that a replica is needless
-    need = min(need, goals.max_replicas)
+    memory = memory or Memory(now, -1, Trend(present, present, present), Starts(len(loads), now), _SPARE, ())
+    seconds = max(0.0, now - memory.at)
+    trend, starts = memory.trend.after(seconds, present), memory.starts.after(now, current, len(loads), memory.at)
+    if loads and not memory.starts.up:
+        trend = Trend(present, present, present)  # the first report after none is no rise
+    spare = _toward(memory.spare, _SPARE, seconds / (20 * max(1.0, goals.scale_down_seconds)))
 
+    coming = trend.ahead(_AHEAD * (starts.seconds or _USUAL_COLD_START))
+    need = max(_with_spare(coming, spare), min(current, _with_spare(coming, spare + _HOLD)))
+    settled = now - starts.settled_at > _SETTLE_SECONDS
+    if settled and need <= current < min(requests, goals.max_replicas) and _late(loads, goals.target_seconds):
+        # The spare remembers it, or this replica would go again as soon as it had helped.
+        need, reason = current + 1, "latency"
+        spare = min(_MOST_SPARE, (current + 0.5 - coming) / math.sqrt(max(coming, 0.01)))
+    # A request cannot be split, so more replicas than requests help nobody.
+    need = min(need, max(current, requests), goals.max_replicas)
+    if not loads:  # without a report, nothing shows that a replica is needless
+        need, reason = max(current, min(1, requests)), "wake"
+    elif need <= 1:
+        # The last replica stays at least until its idling has cost as much as starting it again would.
+        patience = max(2 * DECISION_SECONDS, (starts.seconds or 0) - goals.scale_down_seconds)
+        need = int(bool(requests) or any(load.idle_seconds < patience for load in loads))
+
+    needs = memory.needs if current == memory.replicas else ((now, current),)  # Serve or an operator changed it
     needs = (*((at, most) for at, most in needs if most > need and now - at < goals.scale_down_seconds), (now, need))
-    wanted = needs[0][1] if need > current else min(current, needs[0][1])
+    wanted = need if need > current else min(current, needs[0][1])
     if wanted < current:
         wanted = max(wanted, int(current > 1))  # Serve goes to zero only from one
         reason = "surplus" if wanted else "idle"
-    bounded = min(max(wanted, goals.min_replicas), goals.max_replicas)
     if not goals.min_replicas <= current <= goals.max_replicas:
         reason = "bounds"
-    memory = Memory(now, bounded, demand, needs, unsettled_at)
-    return Decision(bounded, None if bounded == current else reason, memory)
+    wanted = min(max(wanted, goals.min_replicas), goals.max_replicas)
+    return Decision(wanted, None if wanted == current else reason, Memory(now, wanted, trend, starts, spare, needs))
 
 
 def _demand(loads: Sequence[Load]) -> tuple[float, Reason]:
     """The replicas that the load would fill to the brim, and what it fills them with.
 
-    Prompts take a share of a replica's time. In the rest it decodes, and is full when its KV or its rows are. So
-    each replica's part is `prefill + (1 - prefill) * fill`, and the sum hardly depends on how many there are.
+    A replica's time goes to its prompts, to its rows, and to the part of each step that all rows share. Only the last
+    can serve more requests, until the KV or the rows run out. So a replica's part is `work + (1 - work) * fill`,
+    which grows in proportion to its traffic: the sum is the same however many replicas share it.
     """
-    served = backlog = by_kv = arriving = prefilled = 0.0
+    shared = min((load.least_step_seconds for load in loads if load.least_step_seconds), default=0.0)
+    served = prompts = pressure = backlog = arriving = prefilled = 0.0
     for load in loads:
-        prefill = min(1.0, load.prefilled_tokens * load.token_seconds)
-        kv, rows = load.kv_held_tokens / load.kv_tokens, load.running / load.rows
-        served += prefill + (1 - prefill) * max(kv, rows)
-        by_kv += (1 - prefill) * kv * (kv >= rows)
+        work = prefill = min(1.0, load.prefilled_tokens * load.token_seconds)
+        if load.running > 1 and load.step_seconds > shared > 0:
+            work += (1 - prefill) * (1 - shared / load.step_seconds)
+        kv = load.kv_held_tokens / load.kv_tokens
+        if load.waiting and load.kv_free_tokens < 0:
+            kv = 1.0  # what is left is too little for the next request
+        served += work + (1 - work) * max(kv, load.running / load.rows)
+        prompts += max(prefill, load.running / load.rows)
+        pressure += kv
         backlog += load.backlog_tokens
         arriving += load.arriving_tokens
         prefilled += load.prefilled_tokens
-    excess = min(_MOST_EXCESS, (arriving + backlog / _DRAIN_SECONDS) / prefilled) if prefilled > 0 else 1.0
-    return served * max(1.0, excess), "kv" if by_kv > served / 2 else "backlog"
+    # The queues' growth shows the demand that no replica is serving.
+    excess = min(_MOST_GROWTH, (arriving + backlog / _DRAIN_SECONDS) / prefilled) if prefilled > 0 else 1.0
+    return served * max(0.5, excess), "kv" if pressure > prompts else "backlog"
+
+
+def _with_spare(demand: float, spare: float) -> int:
+    return math.ceil(demand + spare * math.sqrt(demand))
+
+
+def _toward(old: float, new: float, time_constants: float) -> float:
+    return new + (old - new) * math.exp(-time_constants)
 
 
 def _late(loads: Sequence[Load], target: float) -> bool:

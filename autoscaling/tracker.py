@@ -40,7 +40,7 @@ class Tracker:
         self._arrived = self._prefilled = self._firsts = self._first_seconds = self._queue_seconds = 0.0  # fading sums
         self._reply_tokens = float(USUAL_REPLY_TOKENS)
         self._held = self._steps = 0
-        self._busy = self._step_seconds = 0.0
+        self._busy = self._step_seconds = self._least_step_seconds = 0.0
         self._prefill_seconds = self._prefill_tokens = self._token_seconds = 0.0
         self._new_tokens, self._only_decoded = 0.0, True  # since the last Stats
 
@@ -100,6 +100,7 @@ class Tracker:
                 self._step_seconds = seconds / count
             elif (self._only_decoded and not prefilling) or seconds / count < self._step_seconds:
                 self._step_seconds += (seconds / count - self._step_seconds) / 4
+            self._least_step_seconds = min(self._least_step_seconds or math.inf, self._step_seconds)
             if prefilling or not self._only_decoded:
                 self._prefill_seconds += seconds - count * self._step_seconds
             if self._new_tokens:
@@ -157,6 +158,7 @@ class Tracker:
             prefilled_tokens=self._prefilled / RECENT_SECONDS,
             token_seconds=self._token_seconds,
             step_seconds=self._step_seconds,
+            least_step_seconds=self._least_step_seconds,
             reply_tokens=usual,
             first_token_seconds=(self._first_seconds + waited) / firsts,
             queue_seconds=(self._queue_seconds + queued) / firsts,

@@ -9,13 +9,16 @@ from autoscaling.simulation.default import Settings
 from autoscaling.simulation.table import Arrival
 
 _TARGETS = sorted({round(1.12**power, 1) for power in range(-6, 56)})  # ongoing requests for each replica
-_START = Settings(upscale_delay_s=0, downscale_delay_s=60, look_back_period_s=10, metrics_interval_s=1)
+# Damped and quick to let go: near where wide random searches end. Undamped, it answers a queue with every GPU allowed.
+_START = Settings(
+    upscale_delay_s=5, downscale_delay_s=10, metrics_interval_s=1, upscaling_factor=0.1, downscaling_factor=0.3
+)
 _CHOICES: list[list[dict[str, Any]]] = [
     [{"downscale_delay_s": seconds} for seconds in (0, 10, 30, 60, 120, 300, 600)],
     [{"look_back_period_s": back, "metrics_interval_s": each} for back, each in ((2, 1), (10, 1), (30, 1), (30, 10))],
     [{"upscale_delay_s": seconds} for seconds in (0, 5, 30)],
-    [{"upscaling_factor": factor} for factor in (0.1, 0.3, 0.6, 1, 1.5)],
-    [{"downscaling_factor": factor} for factor in (0.3, 1)],
+    [{"upscaling_factor": factor} for factor in (0.03, 0.1, 0.3, 1)],
+    [{"downscaling_factor": factor} for factor in (0.1, 0.3, 1)],
     [{"aggregation_function": name} for name in ("mean", "max")],
 ]
 
@@ -59,8 +62,9 @@ class _Search:
         while high - low > 1:
             middle = (low + high) // 2
             low, high = (low, middle) if self._too_late(_START, middle) else (middle, high)
-        before = -1
-        while before < (before := len(self.verdicts)):
+        tried = 0
+        while tried < len(self.verdicts):
+            tried = len(self.verdicts)
             for choices in _CHOICES:
                 for choice in choices:
                     settings = self.best and self.best.settings

@@ -122,7 +122,7 @@ def attend(
             index = (start + at) // PAGE_TOKENS
             one, other = pages[index] * page_stride, pages[min(index + 1, last_page)] * page_stride
             panels, ahead = (keys + one, keys + other), (values + one, values + other)
-            multiply(lines, queries, padded, panels, PAGE_TOKENS, head_dim, scores + at, SPAN, True, ahead)
+            multiply(lines, queries, (padded, 1), panels, PAGE_TOKENS, head_dim, scores + at, SPAN, True, ahead)
         for line in range(lines):
             visible = max(position + line // group + 1, row[layout.BOTH_WAYS]) - start
             tally = tallies + 2 * LANES * line
@@ -138,7 +138,7 @@ def attend(
             for column in range(0, padded, COLUMNS):
                 panels = page + place(page, head_dim, 0, column), page + place(page, head_dim, 0, column + LANES)
                 ahead = later + column * PAGE_TOKENS, later + (column + LANES) * PAGE_TOKENS
-                multiply(lines, scores + at, SPAN, panels, head_dim, depth, sums + column, padded, False, ahead)
+                multiply(lines, scores + at, (SPAN, 1), panels, head_dim, depth, sums + column, padded, False, ahead)
 
     for line in range(lines):
         target = out + (((token + line // group) * kv_heads + kv_head) * group + line % group) * head_dim

@@ -15,6 +15,12 @@ def copy(source: Pointer, out: Pointer, size: int) -> None:
 
 
 @inline
+def accumulate(update: Pointer, x: Pointer, size: int) -> None:
+    for at in range(0, size, LANES):
+        store(x + at, size - at, load(x + at, size - at) + load(update + at, size - at))
+
+
+@inline
 def normalise(x: Pointer, weight: Pointer, eps_bits: int, out: Pointer, size: int) -> None:
     squares = floats(0)
     for at in range(0, size, LANES):
@@ -57,9 +63,7 @@ def rms_norm(
 ) -> None:
     for start in range(first * width, last * width, width):
         if update:
-            for at in range(start, start + width, LANES):
-                left = start + width - at
-                store(x + at, left, load(x + at, left) + load(update + at, left))
+            accumulate(update + start, x + start, width)
         normalise(x + start, weight, eps_bits, out + start, width)
 
 

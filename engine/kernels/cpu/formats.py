@@ -9,6 +9,7 @@ from engine.kernels.cpu.vectors import INT, LANES, words
 
 SHORT = ir.IntType(16)
 STORED = {"float32": ir.FloatType(), "bfloat16": SHORT, "float16": SHORT, "int32": INT, "int64": ir.IntType(64)}
+STORED["uint8"] = ir.IntType(8)
 FLOAT_LANES, HALF_LANES, WORD_LANES, SHORT_LANES = (
     ir.VectorType(lane, LANES) for lane in (ir.FloatType(), ir.HalfType(), INT, SHORT)
 )
@@ -16,6 +17,8 @@ INFINITY, HALF_INFINITY = 0x7F800000, 0x7C00
 
 
 def widen(builder: Any, dtype: str, stored: Any) -> Any:
+    if dtype == "uint8":
+        return builder.zext(stored, WORD_LANES)
     if STORED[dtype] != SHORT:
         return stored
     if dtype == "float16" and TARGET.converts_float16:

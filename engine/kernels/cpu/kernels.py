@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu import attention, elementwise, linear, sampler
+from engine.kernels.cpu import attention, crop_attention, elementwise, linear, regions, sampler, vision
 from engine.kernels.cpu.inputs import prepare
 from engine.kernels.cpu.linear import Packed, Packer
 from engine.kernels.cpu.tape import Argument, Call, Tape
 from engine.kernels.cpu.tile import COLUMNS
-from engine.kernels.interface import Batch, HeadNorms, Kernels, RowTable, Samples
+from engine.kernels.interface import Batch, HeadNorms, Kernels, RegionScores, RowTable, Samples
 from engine.layout import PAGE_TOKENS
 
 TASK_ELEMENTS = 8192  # a few microseconds of elementwise work, enough to repay handing it out
@@ -80,8 +80,48 @@ class CpuKernels:
         arguments = logits, vocab, masks, masks.shape[1], *table, batch.entries, out.tokens, out.logprobs
         self._emit(Call(sampler.sample, arguments, batch.live_entries, lines, scratch=sampler.sample_scratch(vocab)))
 
-    def _by_line(self, kernel: Callable[..., None], arguments: Arguments, out: Tensor, live: Tensor) -> None:
-        lines, width = out.shape
+    def normalise(self, pixels: Tensor, out: Tensor, live: Tensor) -> None:
+        self._by_line(vision.normalise, (pixels, pixels.shape[1], out), out, live)
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        updates: tuple[Tensor, ...],
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        out: Tensor,
+        live: Tensor,
+    ) -> None:
+        update, other_update = *updates, *[_optional(None, x)] * (2 - len(updates))
+        self._by_line(vision.layer_norm, (x, update, other_update, weight, bias, float(eps), out), out, live)
+
+    def gelu(self, x: Tensor, live: Tensor) -> None:
+        self._by_line(vision.gelu, (x,), x, live)
+
+    def attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
+        head_dim, parts = out.shape[1] // heads, heads * crop_attention.shares(patches)
+        arguments, scratch = (qkv, out, heads, head_dim), crop_attention.scratch_size(head_dim)
+        self._emit(Call(crop_attention.attend_crops, arguments, live, len(out), patches, parts, scratch))
+
+    def average(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+        self._by_line(vision.average, (source, indices, indices.shape[1], out), out, live)
+
+    def scatter(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
+        self._by_line(vision.scatter, (source, indices, out), source, live)
+
+    def fourier(self, ids: Tensor, coordinate_speeds: Tensor, size_speeds: Tensor, out: Tensor, live: Tensor) -> None:
+        speeds = coordinate_speeds, coordinate_speeds.shape[1], size_speeds, size_speeds.shape[1]
+        self._by_line(regions.fourier, (ids, *speeds, out), out, live)
+
+    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
+        heads = scores.coordinates, scores.sizes, scores.coordinate_token, scores.size_token
+        table = rows.cells, rows.cells.shape[1]
+        arguments = scores.logits, scores.logits.shape[1], *heads, automata, *table, batch.entries, tokens
+        self._emit(Call(regions.locate, arguments, batch.live_entries, len(tokens), grain=len(tokens)))
+
+    def _by_line(self, kernel: Callable[..., None], arguments: Arguments, like: Tensor, live: Tensor) -> None:
+        lines, width = like.shape
         self._emit(Call(kernel, (*arguments, width), live, lines, grain=max(1, TASK_ELEMENTS // width)))
 
 

@@ -70,9 +70,8 @@ def linear(
         at = (block * (inputs + inputs % 2) + start) * LANES
         lines, left, right, depth = x + (first * inputs + start), lefts + at, rights + at, min(DEPTH, inputs - start)
         # A thread takes blocks in turn, so what follows in memory is what it reads next.
-        multiply(
-            rows, lines, inputs, (left, right), LANES, depth, sums, COLUMNS, start == 0, (left + lead, right + lead)
-        )
+        ahead = left + lead, right + lead
+        multiply(rows, lines, (inputs, 1), (left, right), LANES, depth, sums, COLUMNS, start == 0, ahead)
     for column in range(block * COLUMNS, min((block + 1) * COLUMNS, outputs), LANES):
         for row in range(first, last):
             result = load(sums + ((row - first) * COLUMNS + column % COLUMNS), LANES)

@@ -5,6 +5,7 @@ integers as int64. An empty tensor's pointer is false. Nothing checks a bound.
 """
 
 import operator
+from string import ascii_lowercase
 from typing import Any
 
 from llvmlite import ir
@@ -35,7 +36,7 @@ class PointerType(types.Type):
 
     @property
     def itemsize(self) -> int:
-        return int(self.stored[-2:]) // 8
+        return int(self.stored.lstrip(ascii_lowercase)) // 8
 
 
 @register_model(PointerType)
@@ -78,7 +79,7 @@ def _is_set(context: Any, builder: Any, signature: Any, values: Any) -> Any:
 def _get(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     kind, value = signature.args[0], builder.load(_moved(context, builder, signature, values), align=1)
     if kind.vector == WORDS:
-        return builder.sext(value, LONG)
+        return (builder.zext if kind.stored == "uint8" else builder.sext)(value, LONG)
     return builder.extract_element(widen(builder, kind.stored, splat(builder, value)), INT(0))
 
 

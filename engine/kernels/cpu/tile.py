@@ -21,9 +21,7 @@ from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat, words
 COLUMNS = 2 * LANES
 TILE_ROWS = TARGET.tile_rows
 
-_Operands = namedtuple(
-    "_Operands", "x x_stride left right width depth out out_stride fresh left_ahead right_ahead pace"
-)
+_Operands = namedtuple("_Operands", "x x_strides panels width depth out out_stride fresh ahead covered pace")
 
 
 @intrinsic
@@ -42,28 +40,26 @@ def place(matrix: Pointer, width: int, depth: int, column: int) -> int:
 def multiply(
     rows: int,
     x: Pointer,
-    x_stride: int,
+    x_strides: tuple[int, int],
     panels: tuple[Pointer, Pointer],
     width: int,
     depth: int,
     out: Pointer,
     out_stride: int,
     fresh: bool,
-    ahead: tuple[Pointer, Pointer],
+    ahead: tuple[Pointer, Pointer] | None,
 ) -> None:
     """out[:rows, :32] += x[:rows, :depth] @ panels, from zero if `fresh`.
 
-    Meanwhile as many elements as a panel has are prefetched from each of the two places ahead, at an even pace.
+    Meanwhile as many elements as a panel has are prefetched from each place ahead, if any, at an even pace.
     """
-    (left, right), (left_ahead, right_ahead) = panels, ahead
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    tiles, covered = (rows + TILE_ROWS - 1) // TILE_ROWS, 0
     pace = (CACHE_LINE + tiles - 1) // tiles if tiles > 1 else CACHE_LINE  # bytes between prefetches
     while rows:
         taken = rows // tiles if tiles > 1 else rows  # even shares, since a tile of few rows is slow
-        _tile(taken, (x, x_stride, left, right, width, depth, out, out_stride, fresh, left_ahead, right_ahead, pace))
-        left_ahead += depth * pace // (CACHE_LINE // LANES)
-        right_ahead += depth * pace // (CACHE_LINE // LANES)
-        x += taken * x_stride
+        _tile(taken, (x, x_strides, panels, width, depth, out, out_stride, fresh, ahead, covered, pace))
+        covered += depth * pace // (CACHE_LINE // LANES)
+        x += taken * x_strides[0]
         out += taken * out_stride
         rows -= taken
         tiles -= 1
@@ -71,17 +67,23 @@ def multiply(
 
 @intrinsic
 def _tile(typing: Any, rows: Any, operands: Any) -> Any:
-    kind = _Operands(*operands).left
+    kinds = _Operands(*operands)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = _Operands(*cgutils.unpack_tuple(builder, values[1]))
+        ahead = [] if kinds.ahead == types.none else cgutils.unpack_tuple(builder, given.ahead)
+        given = given._replace(
+            x_strides=cgutils.unpack_tuple(builder, given.x_strides),
+            panels=cgutils.unpack_tuple(builder, given.panels),
+            ahead=[builder.gep(each, [given.covered]) for each in ahead],
+        )
         done = builder.append_basic_block()
         switch = builder.switch(values[0], done)
         for count in range(1, TILE_ROWS + 1):
             switch.add_case(LONG(count), case := builder.append_basic_block())
             builder.position_at_end(case)
             for sides in [[0, 1]] if 2 * (count + 1) <= TARGET.sums else [[0], [1]]:
-                _emit_pass(builder, kind, given, count, sides)
+                _emit_pass(builder, kinds.panels[0], given, count, sides)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -105,10 +107,10 @@ def _emit_pass(builder: Any, kind: PointerType, given: _Operands, rows: int, sid
             builder.store(builder.load(out, align=4), sums[key])
 
     def step(even: Any, odd: int) -> None:
-        panels = {side: _read(builder, kind, (given.left, given.right)[side], given.width, even, odd) for side in sides}
+        panels = {side: _read(builder, kind, given.panels[side], given.width, even, odd) for side in sides}
+        column = builder.gep(given.x, [builder.mul(builder.add(even, LONG(odd)), given.x_strides[1])])
         for row in range(rows):
-            x = builder.gep(line(given.x, given.x_stride, row), [builder.add(even, LONG(odd))])
-            factor = splat(builder, builder.load(x))
+            factor = splat(builder, builder.load(line(column, given.x_strides[0], row)))
             for side, panel in panels.items():
                 result = multiply_add(builder, factor, panel, builder.load(sums[row, side]))
                 builder.store(_pinned(builder, result), sums[row, side])
@@ -121,7 +123,7 @@ def _emit_pass(builder: Any, kind: PointerType, given: _Operands, rows: int, sid
     paired = builder.and_(given.depth, LONG(-2))
     with cgutils.for_range_slice(builder, LONG(0), paired, LONG(2)) as (even, _):
         for _ in range(lines):
-            for ahead in given.left_ahead, given.right_ahead:
+            for ahead in given.ahead:
                 emit_prefetch(builder, cgutils.pointer_add(builder, ahead, builder.load(offset)))
             builder.store(builder.add(builder.load(offset), pace), offset)
         step(even, 0)

@@ -1,0 +1,84 @@
+"""Full attention within a crop.
+
+Each lane is a query, so queries, scores and sums are all held transposed, as panels. Keys and values are then the
+rows of `tile.multiply`, which may be of any number, and the softmax never sums across lanes.
+"""
+
+import math
+
+from engine.kernels.cpu.compiler import inline
+from engine.kernels.cpu.elementary import exp, larger
+from engine.kernels.cpu.elementwise import copy
+from engine.kernels.cpu.pointers import Pointer, load, store
+from engine.kernels.cpu.tile import COLUMNS, multiply
+from engine.kernels.cpu.vectors import LANES, floats
+
+TASK_QUERIES = 8 * COLUMNS  # they share each copy of a span
+SPAN = 96  # keys whose scores are held at once
+
+
+def shares(patches: int) -> int:
+    """The tasks for one head of one crop."""
+    return -(-patches // TASK_QUERIES)
+
+
+def scratch_size(head_dim: int) -> int:
+    return SPAN * (COLUMNS + 2 * head_dim) + TASK_QUERIES * 2 * (head_dim + 1)
+
+
+def attend_crops(
+    first: int, last: int, part: int, scores: Pointer, qkv: Pointer, out: Pointer, heads: int, head_dim: int
+) -> None:
+    patches, width, size = last - first, heads * head_dim, head_dim * COLUMNS
+    head, share = divmod(part, (patches + TASK_QUERIES - 1) // TASK_QUERIES)
+    qkv += first * 3 * width + head * head_dim
+    out += (first + share * TASK_QUERIES) * width + head * head_dim
+    count = min(TASK_QUERIES, patches - share * TASK_QUERIES)
+    keys, values = scores + SPAN * COLUMNS, scores + SPAN * (COLUMNS + head_dim)
+    # A block of COLUMNS queries holds the queries, their sums, their peak scores and their total weights.
+    blocks, block_size, num_blocks = values + SPAN * head_dim, 2 * (size + COLUMNS), (count + COLUMNS - 1) // COLUMNS
+
+    for index in range(num_blocks * COLUMNS):
+        query = qkv + (share * TASK_QUERIES + min(index, count - 1)) * 3 * width
+        lane = blocks + (index // COLUMNS * block_size + index % COLUMNS)
+        for at in range(head_dim):
+            lane[at * COLUMNS], lane[size + at * COLUMNS] = query[at] * (1 / math.sqrt(head_dim)), 0
+        lane[2 * size], lane[2 * size + COLUMNS] = -math.inf, 0
+
+    for start in range(0, patches, SPAN):
+        span = min(SPAN, patches - start)
+        for at in range(span):  # where they lie, a head's lines compete for a few sets of the cache
+            copy(qkv + ((start + at) * 3 + 1) * width, keys + at * head_dim, head_dim)
+            copy(qkv + ((start + at) * 3 + 2) * width, values + at * head_dim, head_dim)
+        for block in range(num_blocks):
+            queries = blocks + block * block_size
+            sums, panels = queries + size, (queries, queries + LANES)
+            multiply(span, keys, (head_dim, 1), panels, COLUMNS, head_dim, scores, COLUMNS, True, None)
+            for side in range(0, COLUMNS, LANES):
+                _weigh(scores + side, span, sums + side, head_dim)
+            panels = scores, scores + LANES
+            multiply(head_dim, values, (1, head_dim), panels, COLUMNS, span, sums, COLUMNS, False, None)
+
+    for index in range(count):
+        lane = blocks + (index // COLUMNS * block_size + index % COLUMNS + size)
+        scale = 1 / lane[size + COLUMNS]
+        for at in range(head_dim):
+            out[index * width + at] = lane[at * COLUMNS] * scale
+
+
+@inline
+def _weigh(scores: Pointer, span: int, sums: Pointer, head_dim: int) -> None:
+    """Turn 16 queries' scores into weights, and bring what they have summed so far to the new peaks' scale."""
+    tally = sums + head_dim * COLUMNS
+    peaks = before = load(tally, LANES)
+    for at in range(span):
+        peaks = larger(load(scores + at * COLUMNS, LANES), peaks)
+    shrink, weight = exp(before - peaks), floats(0)
+    for at in range(span):
+        weights = exp(load(scores + at * COLUMNS, LANES) - peaks)
+        store(scores + at * COLUMNS, LANES, weights)
+        weight += weights
+    store(tally, LANES, peaks)
+    store(tally + COLUMNS, LANES, load(tally + COLUMNS, LANES) * shrink + weight)
+    for at in range(head_dim):
+        store(sums + at * COLUMNS, LANES, load(sums + at * COLUMNS, LANES) * shrink)

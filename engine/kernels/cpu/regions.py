@@ -1,0 +1,78 @@
+"""The kernels of region heads: ids that carry values into waves, and scores into such ids."""
+
+import math
+
+from engine import layout
+from engine.kernels.cpu.pointers import Pointer, store
+from engine.kernels.cpu.selection import best
+from engine.kernels.cpu.vectors import LANES, floats
+from engine.layout import BINS, COORDINATE_IDS, SIZE_IDS
+
+assert BINS % LANES == 0, "`best` reads whole vectors"
+
+
+def fourier(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    ids: Pointer,
+    coordinate_speeds: Pointer,
+    coordinates: int,
+    size_speeds: Pointer,
+    sizes: int,
+    out: Pointer,
+    width: int,
+) -> None:
+    for line in range(first, last):
+        token, waves, flags = ids[line], out + line * width, 2 * (coordinates + sizes)
+        for at in range(0, width, LANES):
+            store(waves + at, width - at, floats(0))
+        if token >= SIZE_IDS:
+            across = 2.0 ** (token // BINS % BINS * (10 / (BINS - 1)) - 10)
+            down = 2.0 ** (token % BINS * (10 / (BINS - 1)) - 10)
+            for at in range(sizes):
+                angle = 2 * math.pi * (across * size_speeds[at] + down * size_speeds[sizes + at])
+                waves[2 * coordinates + at], waves[2 * coordinates + sizes + at] = math.cos(angle), math.sin(angle)
+            waves[flags + 1] = 1
+        elif token >= COORDINATE_IDS:
+            for at in range(coordinates):
+                angle = 2 * math.pi * (token % BINS / BINS * coordinate_speeds[at])
+                waves[at], waves[coordinates + at] = math.cos(angle), math.sin(angle)
+            waves[flags] = 1
+
+
+def locate(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    logits: Pointer,
+    vocab: int,
+    coordinates: Pointer,
+    sizes: Pointer,
+    coordinate_token: int,
+    size_token: int,
+    automata: Pointer,
+    table: Pointer,
+    row_width: int,
+    entries: Pointer,
+    tokens: Pointer,
+) -> None:
+    for index in range(first, last):
+        entry = entries + index * layout.ENTRY
+        cells, token = table + entry[layout.ROW] * row_width, tokens[index]
+        if entry[layout.ACTION] != layout.SAMPLE or not cells[layout.LOCATES]:
+            continue
+        if cells[layout.STATE]:
+            edge = automata + 4 * cells[layout.STATE]
+            score, other_score = logits[index * vocab + edge[0]], logits[index * vocab + edge[2]]
+            if other_score > score or (other_score == score and edge[2] < edge[0]):
+                edge += 2
+            token, cells[layout.STATE] = edge[0], edge[1]
+        if token == coordinate_token:
+            token = COORDINATE_IDS + best(coordinates + index * BINS, BINS)
+        elif token == size_token:
+            across = sizes + index * 2 * BINS
+            token = SIZE_IDS + best(across, BINS) * BINS + best(across + BINS, BINS)
+        tokens[index] = cells[layout.LAST_TOKEN] = token

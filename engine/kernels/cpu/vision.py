@@ -1,0 +1,89 @@
+"""The kernels of vision models that treat each line on its own."""
+
+import math
+
+from engine.kernels.cpu.elementary import exp
+from engine.kernels.cpu.elementwise import accumulate, copy
+from engine.kernels.cpu.pointers import Pointer, load, store
+from engine.kernels.cpu.vectors import LANES, floats, fma, lanes, reinterpret, total, where
+
+# (1 + tanh(u)) / 2 is 1 / (1 + exp(-2 * u)), and GELU's -2 * u is x * (LINEAR + CUBIC * x * x).
+LINEAR = -2 * math.sqrt(2 / math.pi)
+CUBIC = 0.044715 * LINEAR
+
+
+def normalise(
+    first: int, last: int, part: int, scratch: Pointer, pixels: Pointer, size: int, out: Pointer, width: int
+) -> None:
+    for line in range(first, last):
+        for at in range(0, width, LANES):
+            left = max(size - at, 0)
+            scaled = floats(load(pixels + (line * size + at), left)) / 127.5 - 1
+            store(out + (line * width + at), width - at, where(lanes() < left, scaled, 0))
+
+
+def layer_norm(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    x: Pointer,
+    update: Pointer,
+    other_update: Pointer,
+    weight: Pointer,
+    bias: Pointer,
+    eps_bits: int,
+    out: Pointer,
+    width: int,
+) -> None:
+    for start in range(first * width, last * width, width):
+        line, sums, squares = x + start, floats(0), floats(0)
+        for each in update, other_update:
+            if each:
+                accumulate(each + start, line, width)
+        for at in range(0, width, LANES):
+            sums += load(line + at, width - at)
+        mean = total(sums) / width
+        for at in range(0, width, LANES):
+            centred = where(lanes() < width - at, load(line + at, width - at) - mean, 0)
+            squares = fma(centred, centred, squares)
+        scale = 1 / math.sqrt(total(squares) / width + reinterpret(eps_bits))
+        for at in range(0, width, LANES):
+            left = width - at
+            normed = (load(line + at, left) - mean) * scale
+            store(out + (start + at), left, fma(normed, load(weight + at, left), load(bias + at, left)))
+
+
+def gelu(first: int, last: int, part: int, scratch: Pointer, x: Pointer, width: int) -> None:
+    for at in range(first * width, last * width, LANES):
+        values = load(x + at, last * width - at)
+        store(x + at, last * width - at, values / (1 + exp(values * fma(values * values, CUBIC, LINEAR))))
+
+
+def average(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    source: Pointer,
+    indices: Pointer,
+    most: int,
+    out: Pointer,
+    width: int,
+) -> None:
+    for line in range(first, last):
+        listed, count = indices + line * most, 1
+        while count < most and listed[count] >= 0:
+            count += 1
+        for at in range(0, width, LANES):
+            sums = floats(0)
+            for index in range(count):
+                sums += load(source + (listed[index] * width + at), width - at)
+            store(out + (line * width + at), width - at, sums / count)
+
+
+def scatter(
+    first: int, last: int, part: int, scratch: Pointer, source: Pointer, indices: Pointer, out: Pointer, width: int
+) -> None:
+    for line in range(first, last):
+        copy(source + line * width, out + indices[line] * width, width)

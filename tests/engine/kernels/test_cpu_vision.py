@@ -1,0 +1,68 @@
+"""The CPU kernels that only vision models use, each against its reference and then together in the real loop."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.devices.cpu import CpuDevice
+from engine.kernels.cpu import tape
+from engine.kernels.trials import ints
+from engine.kernels.trials_vision import VisionTrials
+from engine.models.spec import VisionSpec
+from tests.engine.kernels.shapes import SHAPES
+from tests.engine.kernels.test_cpu_engine import replies
+from tests.engine.scenarios import assert_same, tiny_loop, undisturbed
+from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
+
+ODD = replace(MOONDREAM, width=75, vision=replace(MOONDREAM.vision, side=15, patch=3, width=22, mlp_width=41))
+OPERATIONS = ["gather_range", "normalise", "layer_norm", "gelu", "average", "scatter", "fourier", "locate"]
+
+
+@pytest.fixture(scope="module")
+def device():
+    with closing(CpuDevice(reference=False)) as device:
+        yield device
+
+
+@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize(("spec", "lines"), [(ODD, 0), (ODD, 3), (SHAPES["moondream2"], 30)])
+def test_vision_kernels_equal_the_reference(device, operation, spec, lines):
+    getattr(VisionTrials(device, spec, torch.float32, lines), operation)()
+
+
+@pytest.mark.parametrize(
+    ("across", "heads", "head_dim", "crops"),
+    [(6, 2, 16, 0), (1, 1, 1, 3), (5, 3, 7, 2), (17, 1, 130, 1), (27, 2, 72, 2), (32, 2, 64, 1)],
+)
+def test_attention_within_crops_equals_the_reference(device, across, heads, head_dim, crops):
+    vision = VisionSpec(across, 1, 1, heads * head_dim, 16, heads)
+    VisionTrials(device, replace(ODD, vision=vision), torch.float32).attend_crops(crops)
+
+
+def test_gelu_is_accurate_over_the_whole_range(device):
+    x = torch.cat([torch.linspace(-12, 12, 10_001), torch.tensor([-1e4, 1e30, torch.nan])])[None]
+    wanted = torch.nn.functional.gelu(x.double(), approximate="tanh").float()
+    device.kernels.gelu(x, ints([1]))
+    device.synchronize()
+    torch.testing.assert_close(x, wanted, rtol=1e-6, atol=1e-8, equal_nan=True)
+
+
+@pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM], ids=["moondream", "smolvlm"])
+@pytest.mark.parametrize("seed", range(3))
+def test_replies_about_images_equal_those_of_the_reference_kernels(spec, seed):
+    traffic = vision_scenario(spec, seed)
+    tuned = replies(traffic.arrivals, spec=spec, enforce_eager=seed == 2, **traffic.settings)
+    assert_same(tuned, replies(undisturbed(traffic.arrivals), reference=True, spec=spec))
+
+
+def test_a_text_model_compiles_no_vision_kernel(monkeypatch):
+    def modules(**settings):
+        seen = set()
+        monkeypatch.setattr(tape, "compiled", lambda kernel, kinds: seen.add(kernel.__module__) or real(kernel, kinds))
+        with closing(tiny_loop(CpuDevice(reference=False), **settings)):
+            return {name.rpartition(".")[2] for name in seen}
+
+    real = tape.compiled
+    assert modules(spec=MOONDREAM) - modules() == {"vision", "crop_attention", "regions"}

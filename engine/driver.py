@@ -12,6 +12,7 @@ from engine.errors import DegasError
 from engine.messages import Logprobs, Reason, Results
 from engine.pipeline.loop import Loop
 from engine.request import Request
+from engine.skills.reader import Json, Reader
 from engine.text.reply import Delta, ReplyParser, ToolCall, assemble
 from engine.text.transcript import Transcript
 
@@ -41,6 +42,14 @@ class Draft:
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     reply: Reply | None = None
 
+    def add(self, token: int, logprobs: Logprobs | None) -> bool:
+        """Whether the text has ended the reply, which the engine does not know."""
+        if logprobs:
+            self.logprobs.append(logprobs)
+        if text := self.transcript.add(token):
+            self.deltas += self.parser.feed(text)
+        return bool(self.transcript.reason or self.parser.done)
+
     def finish(self, reason: Reason, error: str | None = None) -> None:
         self.deltas += self.parser.finish(self.transcript.finish(reason))
         message, reason = assemble(self.deltas), self.transcript.reason or reason
@@ -57,23 +66,43 @@ class Draft:
         )
 
 
+@dataclass
+class SkillDraft:
+    """A skill's result in the making."""
+
+    request: Request
+    reader: Reader
+    reply: Json | None = None
+
+    def add(self, token: int, logprobs: Logprobs | None) -> bool:
+        self.reader.add(token)
+        return False
+
+    def finish(self, reason: Reason, error: str | None = None) -> None:
+        self.reader.finish()
+        self.reply = {"error": error} if reason == "error" else self.reader.result()
+
+
+AnyDraft = Draft | SkillDraft
+
+
 class Driver:
     def __init__(self, loop: Loop) -> None:
         self.info = loop.info
         self.ids = itertools.count()
-        self.abandoned: list[Draft] = []  # aborted at the next step, as the garbage collector may run inside one
+        self.abandoned: list[AnyDraft] = []  # aborted at the next step, as the garbage collector may run inside one
         self._loop: Loop | None = loop
-        self._drafts: dict[int, Draft] = {}
+        self._drafts: dict[int, AnyDraft] = {}
         self._lock = threading.Lock()
 
-    def add(self, drafts: Iterable[Draft]) -> None:
+    def add(self, drafts: Iterable[AnyDraft]) -> None:
         with self._turn():
             loop = self._open_loop()
             for draft in drafts:
                 loop.add(draft.request)
                 self._drafts[draft.request.id] = draft
 
-    def abort(self, drafts: Iterable[Draft]) -> None:
+    def abort(self, drafts: Iterable[AnyDraft]) -> None:
         with self._turn():
             for draft in drafts:
                 self._drop(draft)
@@ -94,23 +123,17 @@ class Driver:
 
     def _deliver(self, results: Results) -> None:
         for request, logprobs in results.prompt_logprobs:
-            if draft := self._drafts.get(request):
+            if isinstance(draft := self._drafts.get(request), Draft):
                 draft.prompt_logprobs.append(logprobs)
         for request, token in zip(results.requests, results.tokens, strict=True):
-            if not (draft := self._drafts.get(request)):
-                continue
-            if request in results.logprobs:
-                draft.logprobs.append(results.logprobs[request])
-            if text := draft.transcript.add(token):
-                draft.deltas += draft.parser.feed(text)
-            if draft.transcript.reason or draft.parser.done:
+            if (draft := self._drafts.get(request)) and draft.add(token, results.logprobs.get(request)):
                 self._drop(draft)
                 draft.finish("stop")
         for request, reason, error in results.finishes:
             if draft := self._drafts.pop(request, None):
                 draft.finish(reason, error)
 
-    def _drop(self, draft: Draft) -> None:
+    def _drop(self, draft: AnyDraft) -> None:
         if self._drafts.pop(draft.request.id, None) and self._loop:
             self._loop.abort(draft.request.id)
 

@@ -7,11 +7,12 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from engine.config import EngineConfig
-from engine.driver import Draft, Driver, Reply
+from engine.driver import AnyDraft, Draft, Driver, Reply, SkillDraft
 from engine.errors import RequestError
 from engine.models.hub import Progress, locate, quiet
 from engine.pipeline.startup import start
 from engine.request import SamplingParams
+from engine.skills.catalogue import prepare_skill
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
 from engine.text.transcript import Transcript
@@ -57,6 +58,15 @@ class LLM:
         single = not isinstance(conversations, list | tuple) or any(isinstance(c, Mapping) for c in conversations)
         return self._batch([conversations] if single else conversations, params, partial(self._answer, **options))
 
+    def skills(self, calls: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Run caption, query, point, detect or segment for each call, all in one batch.
+
+        A call is the body of Moondream's route with `skill` added, such as {"skill": "point", "image_url": image,
+        "object": "cat"}, and its result is the route's answer. The image is as in `chat`.
+        """
+        each = calls if isinstance(calls, list | tuple) else [calls]
+        return self._run([partial(self._skill, call) for call in each])
+
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "Stream":
         """Continue one prompt, piece by piece."""
         return Stream(self, self._completion(prompt, params or SamplingParams()))
@@ -79,12 +89,15 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(inputs)
         if len(each) != len(inputs):
             raise RequestError(f"there are {len(inputs):,} prompts but {len(each):,} params; give one, or one for each")
+        return self._run([partial(draft, *pair) for pair in zip(inputs, each, strict=True)])
+
+    def _run(self, makers: Sequence[Callable[[], AnyDraft]]) -> list[Any]:
         drafts = []
-        for index, pair in enumerate(zip(inputs, each, strict=True)):
+        for index, make in enumerate(makers):
             try:
-                drafts.append(draft(*pair))
+                drafts.append(make())
             except RequestError as error:
-                where = f"item {index} of the batch: " if len(inputs) > 1 else ""
+                where = f"item {index} of the batch: " if len(makers) > 1 else ""
                 raise RequestError(f"{where}{error}", error.field) from None
         try:
             self._driver.add(drafts)
@@ -104,6 +117,12 @@ class LLM:
 
     def _answer(self, messages: Conversation, params: SamplingParams, **options: Any) -> Draft:
         return self._draft(self._prompter.chat(messages, grammar=params.grammar, **options), params)
+
+    def _skill(self, call: Any) -> SkillDraft:
+        request, reader = prepare_skill(self._prompter, call, id=next(self._driver.ids))
+        if request.params.grammar:
+            self._grammars.check(request.params.grammar)
+        return SkillDraft(request, reader())
 
     def _draft(self, prompt: prompter.Prompt, params: SamplingParams) -> Draft:
         request = self._prompter.request(prompt, params, id=next(self._driver.ids))

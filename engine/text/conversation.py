@@ -21,7 +21,7 @@ _TEXT_PARTS = {
     "output_text": "text",
     "refusal": "refusal",
 }  # the key that holds the text
-_IMAGE_PARTS = ("image_url", "input_image", "image")
+IMAGE_PARTS = ("image_url", "input_image", "image")
 DETAILS = ("auto", "low", "high", "original")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
@@ -94,7 +94,7 @@ def _part(part: Any, where: str, take_image: TakeImage | None) -> str | None:
     if not isinstance(part, Mapping):
         raise _invalid(where, 'must be an object such as {"type": "text", "text": "..."}')
     kind = part.get("type") or "text"
-    if take_image and kind in _IMAGE_PARTS:
+    if take_image and kind in IMAGE_PARTS:
         return take_image(_image(part, where))
     if not isinstance(kind, str) or kind not in _TEXT_PARTS:
         taken = "text and image_url" if take_image else "text"

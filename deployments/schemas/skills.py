@@ -1,0 +1,80 @@
+"""The bodies of Moondream's routes: /v1/caption, query, point, detect and segment."""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, StrictFloat
+
+from deployments.schemas.body import Body, Part, Refusal
+from deployments.schemas.generation import Whole
+
+_UNSTREAMED = {"stream": Refusal("this route answers in one piece", (False,))}
+
+
+class SkillSettings(Part):
+    """Their ranges are checked by the engine."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    max_tokens: Whole | None = None
+    max_objects: Whole | None = None
+    seed: Whole | None = None
+
+
+class SkillBody(Body):
+    skill: ClassVar[str]
+    refused: ClassVar[dict[str, Refusal]] = {"variant": Refusal("serve the fine-tuned model's own folder", ("",))}
+
+    image_url: str | None = None  # each skill but query needs one, and says so
+    detail: str = "auto"
+    settings: SkillSettings = Field(default_factory=SkillSettings)
+    stream: bool = False
+    cache_salt: str = Field("", max_length=1024)
+
+    def to_skill(self) -> dict[str, Any]:
+        """For engine.skills.catalogue.prepare_skill. Plain data, so it crosses to a replica as it is."""
+        return {"skill": self.skill, **self.model_dump(exclude={"model", "stream", "cache_salt"}, exclude_none=True)}
+
+    def culprit(self, field: str | None) -> str | None:
+        """The field of this body that an error of the engine's is about."""
+        if field in SkillSettings.model_fields:
+            return f"settings.{field}"
+        return field if field in type(self).model_fields else None
+
+
+class CaptionBody(SkillBody):
+    skill: ClassVar[str] = "caption"
+
+    length: Literal["short", "normal", "long"] = "normal"
+
+
+class QueryBody(SkillBody):
+    skill: ClassVar[str] = "query"
+
+    question: str
+    reasoning: bool = False
+    spatial_refs: list[list[StrictFloat]] = Field(default_factory=list)
+
+
+class PointBody(SkillBody):
+    skill: ClassVar[str] = "point"
+    refused: ClassVar[dict[str, Refusal]] = SkillBody.refused | _UNSTREAMED
+
+    object: str
+    spatial_refs: list[list[StrictFloat]] = Field(default_factory=list)
+
+
+class DetectBody(SkillBody):
+    skill: ClassVar[str] = "detect"
+    refused: ClassVar[dict[str, Refusal]] = PointBody.refused | {"spatial_refs": Refusal("use point or segment", ([],))}
+
+    object: str
+
+
+class SegmentBody(SkillBody):
+    skill: ClassVar[str] = "segment"
+
+    object: str
+    spatial_refs: list[list[StrictFloat]] = Field(default_factory=list)
+
+
+SKILL_BODIES = {body.skill: body for body in (CaptionBody, QueryBody, PointBody, DetectBody, SegmentBody)}

@@ -17,11 +17,12 @@ def attend_crops(qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tenso
     head_dim = out.shape[1] // heads
     front = max(NARROWEST, 1 << (head_dim.bit_length() - 1))
     tail = max(NARROWEST, triton.next_power_of_2(head_dim - front)) if head_dim > front else 0
-    lines, keys = (32, 32) if qkv.dtype == torch.float32 else (128, 64)
+    # Three programs this small fit on an H100's multiprocessor, so one's softmax overlaps another's products.
+    lines, keys, warps = (32, 32, 8) if qkv.dtype == torch.float32 else (64, 64, 4)
     # The tiles of one head run together, and so find its keys and values in the L2 cache.
     _attend_crops[(triton.cdiv(patches, lines), heads, len(qkv) // patches)](
         qkv, out, live, patches, heads, head_dim, front, tail, math.log2(math.e) / math.sqrt(head_dim), lines, keys,
-        num_warps=8, num_stages=3,
+        num_warps=warps, num_stages=3,
     )  # fmt: skip
 
 

@@ -48,8 +48,10 @@ def _gather(
     if line >= tl.load(live):
         return
     index = tl.load(indices + line).to(tl.int64) - first
+    if (index < 0) | (index >= source_lines):
+        return
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    real = (columns < WIDTH) & (index >= 0) & (index < source_lines)
+    real = columns < WIDTH
     tl.store(out + line * WIDTH + columns, tl.load(source + index * WIDTH + columns, real), real)
 
 

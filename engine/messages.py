@@ -64,6 +64,25 @@ class Results:
         return bool(self.requests or self.finishes or self.starts or self.prompt_logprobs)
 
 
+class StepTimes(NamedTuple):
+    """In seconds, in the order in which they passed."""
+
+    start: float  # of the gap, on the host's clock
+    gap: float
+    forward: float
+    held: float
+    sample: float
+    entries: int
+    tokens: int
+
+
+class History(NamedTuple):
+    """The latest part of the timeline. `engine.pipeline.trace` makes a trace of it."""
+
+    steps: list[StepTimes]
+    phases: list[tuple[float, str]]  # (when the host entered it, phase)
+
+
 @dataclass(frozen=True)
 class Stats:
     """Totals since start-up, and the present load. Every label is there from the start."""

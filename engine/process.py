@@ -1,7 +1,7 @@
 """The engine process: a replica's child that runs nothing but the loop.
 
 `python -m engine.process FD [ARENA]` talks over the socket FD in frames of a 4-byte big-endian length and a pickle.
-It reads an EngineConfig, then Work. It writes lines of progress, then its EngineInfo, then Results and Stats.
+It reads an EngineConfig, then Work. It writes lines of progress, then its EngineInfo, then Results and Stats, and a History when asked.
 If it cannot start or go on, its last message is a DegasError. It ends when the other side closes.
 ARENA is the descriptor of the shared memory in which the visuals of its requests are stored.
 """
@@ -57,6 +57,8 @@ def _apply(work: Work, loop: "Loop", parent: Connection, arena: Arena | None) ->
             parent.send(Results(finishes=[Finish(request.id, "error", str(error))]))
     for aborted in work.aborts:
         loop.abort(aborted)
+    if work.history_seconds:
+        parent.send(loop.timeline.history(work.history_seconds))
     if arena and work.aborts:
         parent.send(Results(aborted=list(work.aborts)))
 

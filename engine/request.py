@@ -73,6 +73,7 @@ class Work:
 
     requests: Sequence[Request] = ()
     aborts: Sequence[int] = ()
+    history_seconds: float = 0  # asks for a History of that long
 
 
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

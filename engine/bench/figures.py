@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import median
 
 from engine.bench.run import Run
-from engine.messages import Stats
+from engine.messages import Stats, StepTimes
 from engine.pipeline.phases import WORK
-from engine.pipeline.timeline import CAUSES, StepTimes
+from engine.pipeline.timeline import CAUSES
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,8 @@ from time import perf_counter
 
 from engine.bench.workloads import Workload
 from engine.errors import DegasError
-from engine.messages import Stats
+from engine.messages import Stats, StepTimes
 from engine.pipeline.loop import Loop
-from engine.pipeline.timeline import StepTimes
 from engine.request import Request, SamplingParams
 
 

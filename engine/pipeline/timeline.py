@@ -1,11 +1,11 @@
 """Sorts each second of the device into busy, bubble and idle, from the device's own events."""
 
 from collections import deque
-from itertools import cycle
+from itertools import cycle, takewhile
 from time import perf_counter
-from typing import NamedTuple
 
 from engine.devices.interface import Device
+from engine.messages import History, StepTimes
 from engine.pipeline.phases import WORK, Phases
 
 CAUSES = (*WORK, "wait")
@@ -19,18 +19,6 @@ class Marks:
         self.began, self.forwarded, self.resumed, self.sampled = (device.event(timed=True) for _ in range(4))
         self.began_at = 0.0
         self.resumed_at: float | None = None  # only if the sampler was held back
-
-
-class StepTimes(NamedTuple):
-    """In seconds, in the order in which they passed."""
-
-    start: float  # of the gap, on the host's clock
-    gap: float
-    forward: float
-    held: float
-    sample: float
-    entries: int
-    tokens: int
 
 
 class Timeline:
@@ -79,6 +67,13 @@ class Timeline:
     def totals(self) -> dict[str, float]:
         self._count_rest()
         return {"busy": self._busy, "bubble": sum(self.bubbles.values()), "idle": self._idle}
+
+    def history(self, seconds: float) -> History:
+        """The last `seconds` up to the latest step, as far as they are remembered."""
+        since = self.recent[-1].start - seconds if self.recent else perf_counter()
+        steps = list(takewhile(lambda step: step.start >= since, reversed(self.recent)))
+        phases = list(takewhile(lambda phase: phase[0] >= since, reversed(self._phases.recent)))
+        return History(steps[::-1], phases[::-1])
 
     def _count_rest(self) -> None:
         if self._resting:

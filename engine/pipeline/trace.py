@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from engine.pipeline.timeline import StepTimes
+from engine.messages import StepTimes
 
 
 class Span(NamedTuple):
@@ -16,7 +16,7 @@ class Span(NamedTuple):
 
 def spans(steps: Sequence[StepTimes], phases: Iterable[tuple[float, str]]) -> list[Span]:
     """The device's and the host's spans over the time of `steps`, with the first step's start as zero."""
-    zero, end, found = steps[0].start, 0.0, []
+    zero, end, found = steps[0].start if steps else 0.0, 0.0, []
     for step in steps:
         end = step.start - zero
         forward = "forward" if step.tokens == step.entries else "forward with prefill"

@@ -6,6 +6,7 @@ from engine.devices import simulated
 from engine.devices.profiles import PROFILES
 from engine.pipeline import loop as loop_module
 from engine.pipeline import phases, timeline
+from engine.pipeline.trace import spans
 from engine.request import Request, SamplingParams
 from tests.engine.scenarios import tiny_loop
 
@@ -88,3 +89,11 @@ def test_device_seconds_and_host_seconds_each_add_up_to_the_clock_across_rests(c
     assert sum(stats.device_seconds.values()) == pytest.approx(clock.now - began, abs=1e-6)
     assert sum(stats.host_seconds.values()) == pytest.approx(clock.now - began, abs=1e-6)
     assert stats.device_seconds["idle"] >= 86_405
+
+
+def test_history_is_the_last_seconds_of_work_however_long_ago(clock):
+    assert spans(*(loop := b200(depth=1)).timeline.history(5)) == []
+    generate(loop, clock, send_seconds=0.001)
+    clock.now += 1000
+    history = loop.timeline.history(2.5 * (STEP + 0.001))
+    assert [span.name for span in spans(*history) if span.track == "device"] == ["bubble", "forward", "sample"] * 3

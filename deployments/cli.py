@@ -2,12 +2,12 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from typing import Any
 
 import click
 
-from deployments.config import ModelConfig, ServerConfig
+from deployments.config import KEY_VARIABLE, ModelConfig, ServerConfig
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.flags import Command, engine_flags
@@ -38,8 +38,15 @@ def _flags(config: type) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for each in reversed(fields(config)):
             if help := each.metadata.get("help"):
-                flag, kind = "--" + each.name.replace("_", "-"), int if each.type in (int, int | None) else str
-                command = click.option(flag, type=kind, default=each.default, show_default=True, help=help)(command)
+                flag, default = "--" + each.name.replace("_", "-"), each.default
+                kind: dict[str, Any] = {"type": {int: int, int | None: int, float: float}.get(each.type, str)}
+                if each.type == tuple[str, ...]:
+                    kind = {"multiple": True}
+                elif default is not MISSING:
+                    kind |= {"default": default, "show_default": True}
+                else:
+                    kind["envvar"] = KEY_VARIABLE
+                command = click.option(flag, help=help, **kind)(command)
         return command
 
     return decorate

@@ -1,26 +1,59 @@
-"""The server's settings. Each field with a `help` is also a flag and a line of docs/configuration.md."""
+"""The server's settings. Each field with a `help` is also a flag, a YAML key and a line of docs/configuration.md."""
 
-from dataclasses import dataclass
+import math
+import os
+from dataclasses import dataclass, field
 
+from autoscaling.policy import SCALE_DOWN_SECONDS, TARGET_SECONDS
 from engine.config import EngineConfig, setting
 from engine.errors import DegasError
+
+KEY_VARIABLE = "DEGAS_API_KEY"
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     engine: EngineConfig
     served_model_name: str | None = setting(None, "The name that requests give as their model. Default: MODEL.")
-    replicas: int | None = setting(None, "Copies of the model, each with its own device. Default: one per GPU, or 1.")
+    replicas: int | None = setting(
+        None, "A fixed number of copies of the model, each with its own device. Default: one per GPU, or 1."
+    )
+    min_replicas: int | None = setting(None, "Autoscale, with at least this many replicas. May be 0. Default: 1.")
+    max_replicas: int | None = setting(
+        None, "Autoscale, with at most this many replicas. Default: one per GPU, or 1, and at least the minimum."
+    )
+    target_ttft: float = setting(TARGET_SECONDS, "The seconds to a first token that autoscaling and alerts aim for.")
+    scale_down_delay: float = setting(SCALE_DOWN_SECONDS, "Seconds that a replica must be needless before it goes.")
+    max_queued_requests: int = setting(512, "Most requests that may wait for a model. Further ones are refused.")
+    replica_timeout: float = setting(300.0, "Seconds that a request waits for a replica when there is none.")
 
     def __post_init__(self) -> None:
-        if self.replicas is not None and self.replicas < 1:
-            raise DegasError(f"replicas is {self.replicas} but must be a whole number above 0")
+        _at_least(self, replicas=1, min_replicas=0, max_replicas=1, max_queued_requests=1)
+        _seconds(self, "target_ttft", "replica_timeout")
+        _seconds(self, "scale_down_delay", zero=True)
         if self.served_model_name == "":
             raise DegasError("served_model_name is empty; give a name, or leave it out")
+        if self.replicas is not None and self.scales:
+            bound = "max_replicas" if self.min_replicas is None else "min_replicas"
+            raise DegasError(f"replicas fixes the number of replicas but {bound} asks to autoscale; give only one")
+        if self.max_replicas and (self.min_replicas or 0) > self.max_replicas:
+            raise DegasError(f"min_replicas ({self.min_replicas}) is above max_replicas ({self.max_replicas})")
 
     @property
     def name(self) -> str:
         return self.served_model_name or self.engine.model
+
+    @property
+    def scales(self) -> bool:
+        return self.min_replicas is not None or self.max_replicas is not None
+
+    @property
+    def bounds(self) -> tuple[int, int]:
+        """The fewest and the most replicas. They are equal for a fixed number."""
+        if not self.scales:
+            return self.replicas or 1, self.replicas or 1
+        fewest = 1 if self.min_replicas is None else self.min_replicas
+        return fewest, self.max_replicas or max(1, fewest)
 
 
 @dataclass(frozen=True)
@@ -28,7 +61,41 @@ class ServerConfig:
     models: tuple[ModelConfig, ...]
     host: str = setting("127.0.0.1", "The address to listen on. 0.0.0.0 opens the server to other machines.")
     port: int = setting(8000, "The port to listen on. 0 takes a free one.")
+    api_key: str | None = field(
+        default_factory=lambda: os.environ.get(KEY_VARIABLE) or None,
+        repr=False,
+        metadata={"help": f"The key that every route but /health and /metrics asks for. Default: {KEY_VARIABLE}."},
+    )
+    allowed_media_domains: tuple[str, ...] = setting(
+        (), "Hosts from which images may be fetched by URL, each with or without a port. Default: none."
+    )
+    gateways: int = setting(1, "Processes that take HTTP requests and route them to the replicas.")
+    shutdown_grace: float = setting(120.0, "Seconds that running requests get on a scale-down, redeploy or stop.")
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:
             raise DegasError(f"port is {self.port} but must be from 0 to 65535")
+        _at_least(self, gateways=1)
+        _seconds(self, "shutdown_grace", zero=True)
+        if self.api_key is not None and not (self.api_key and all("!" <= each <= "~" for each in self.api_key)):
+            raise DegasError(
+                f"api_key (or {KEY_VARIABLE}) must be visible ASCII characters, at least one, without spaces or line "
+                "breaks, since it travels in a header"
+            )
+        if not self.models:
+            raise DegasError("models is empty; list at least one model")
+        names = [model.name for model in self.models]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise DegasError(f"two models are named {twice!r}; give each its own served_model_name")
+
+
+def _at_least(config: object, **least: int) -> None:
+    for name, bound in least.items():
+        if (value := getattr(config, name)) is not None and value < bound:
+            raise DegasError(f"{name} is {value} but must be a whole number {'above 0' if bound else 'from 0 up'}")
+
+
+def _seconds(config: object, *names: str, zero: bool = False) -> None:
+    for name in names:
+        if not 0 <= (value := getattr(config, name)) < math.inf or not (value or zero):
+            raise DegasError(f"{name} is {value} but must be a number of seconds {'from 0 up' if zero else 'above 0'}")

@@ -96,7 +96,7 @@ class CudaDevice:
             return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=True)
 
     def place(self, tensor: Tensor) -> Tensor:
-        # A blocking copy: the values are there for both streams when it returns.
+        # A blocking copy: the values are there for every stream when it returns.
         with self._room_for("the model", "use a smaller model or a larger card"), self.compute.native:
             return tensor.contiguous().to(self._device)
 
@@ -139,7 +139,7 @@ class CudaDevice:
         return max(0, free - SPARE_BYTES - int(SPARE_SHARE * total))
 
     def close(self) -> None:
-        # torch would hand out a freed buffer again while the copy stream still uses it.
+        # torch would hand out a freed buffer again while another stream still uses it.
         self.synchronize()
         self._graphs.clear()
 

@@ -10,6 +10,7 @@ from engine.devices.cuda import CudaDevice
 from engine.request import Request, SamplingParams
 from tests.engine.scenarios import (
     BLOCKING,
+    SPEC,
     assert_nothing_held,
     assert_same,
     play,
@@ -19,30 +20,33 @@ from tests.engine.scenarios import (
     undisturbed,
 )
 from tests.engine.strict import StrictDevice
+from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
 
 
 def on_cuda(reference=False, **settings):
     return closing(tiny_loop(CudaDevice(reference), kernels="reference" if reference else "auto", **settings))
 
 
-def on_the_host(arrivals):
-    return play(tiny_loop(StrictDevice(0), **BLOCKING), undisturbed(arrivals))
+def on_the_host(arrivals, spec=SPEC):
+    return play(tiny_loop(StrictDevice(0), spec, **BLOCKING), undisturbed(arrivals))
 
 
 class EngineCases:
     seeds = range(6)
 
     @pytest.mark.parametrize("settings", [{}, {"pipeline_depth": 1}, {"enforce_eager": True}], ids=str)
-    def test_every_mode_gives_the_hosts_tokens_without_waiting_or_compiling(self, serving, settings):
+    @pytest.mark.parametrize("spec", [SPEC, MOONDREAM, SMOLVLM], ids=["text", "moondream", "smolvlm"])
+    def test_every_mode_gives_the_hosts_tokens_without_waiting_or_compiling(self, serving, spec, settings):
         for seed in self.seeds:
-            traffic = scenario(seed)
-            with on_cuda(**traffic.settings | settings) as loop:
+            traffic = vision_scenario(spec, seed) if spec.vision else scenario(seed)
+            with on_cuda(spec=spec, **traffic.settings | settings) as loop:
                 with serving():
                     replies = play(loop, traffic.arrivals)
                 assert_nothing_held(loop)
                 stats = loop.stats()
             assert stats.eager_steps == (stats.steps if "enforce_eager" in settings else 0)
-            assert_same(replies, on_the_host(traffic.arrivals))
+            assert bool(stats.encoded_crops) == bool(spec.vision)
+            assert_same(replies, on_the_host(traffic.arrivals, spec))
 
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
     def test_identical_batches_give_identical_tokens_in_16_bits(self, serving, dtype):

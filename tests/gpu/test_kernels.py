@@ -4,13 +4,15 @@ import torch
 from engine.devices.cuda import CudaDevice
 from engine.kernels.selfcheck import check_kernels
 from engine.kernels.trials import Trials
+from engine.kernels.trials_vision import VisionTrials
 from tests.engine.kernels.cases import KernelCases
+from tests.engine.kernels.cases_vision import VisionCases
 from tests.engine.kernels.shapes import SHAPES
 
 pytestmark = pytest.mark.gpu
 
 
-class TestOnTheCard(KernelCases):
+class TestOnTheCard(KernelCases, VisionCases):
     @pytest.fixture
     def device(self):
         device = CudaDevice(reference=False)
@@ -33,3 +35,11 @@ class TestOnTheCard(KernelCases):
     def test_attention_equals_the_reference_in_a_step_that_fills_the_card(self, device, dtype, shape):
         runs = [(row, 29 * row, 1) for row in range(100)] + [(100, 7000, 1), (101, 1500, 700), (102, 0, 1000)]
         Trials(device, SHAPES[shape], dtype).attention(runs, 256, 2048)
+
+    def test_image_prefixes_attend_both_ways_beside_decode_rows(self, device, dtype):
+        runs = [(0, 0, 740), (2, 400, 335), (4, 720, 10), (1, 0, 800)] + [(row, 730 + row, 1) for row in range(5, 60)]
+        Trials(device, SHAPES["moondream2"], dtype).attention(runs, 256, 2048, both_ways=730)
+
+    @pytest.mark.parametrize("shape", ["moondream2", "smolvlm-256m"])
+    def test_attention_within_crops_equals_the_reference_in_a_step_that_fills_the_card(self, device, dtype, shape):
+        VisionTrials(device, SHAPES[shape], dtype).attend_crops(13)

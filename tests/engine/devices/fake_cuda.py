@@ -13,9 +13,11 @@ from unittest.mock import create_autospec
 
 import torch
 
+from engine.kernels import interface
 from engine.kernels.reference import ReferenceKernels
 
 GIB = 2**30
+OPERATIONS = {name for name in vars(interface.Kernels) if name[0] != "_"} - {"activation_dtype", "pack"}
 
 
 class Thread(threading.local):
@@ -77,7 +79,7 @@ class Kernels(ReferenceKernels):
 
     def __init__(self, processors):
         self._warm = set()
-        for name in ("prepare", "gather", "rms_norm", "linear", "silu_mul", "rotate_and_store", "attend", "sample"):
+        for name in OPERATIONS:
             setattr(self, name, self._launcher(getattr(self, name)))
 
     def _launcher(self, operation):

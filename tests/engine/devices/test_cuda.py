@@ -44,10 +44,11 @@ def test_graphs_share_one_pool_and_leave_the_collector_and_the_callers_stream_as
 def test_a_copy_goes_on_its_own_stream_without_blocking():
     device, copies = CudaDevice(reference=False), []
     target = SimpleNamespace(copy_=lambda source, non_blocking: copies.append((fake_cuda.thread.stream, non_blocking)))
-    device.transfer.copy(target, None)
-    device.compute.copy(target, None)
-    assert copies == [(device.transfer.native, True), (device.compute.native, True)]
-    assert device.transfer.native is not device.compute.native
+    streams = [device.transfer, device.compute, device.pixels]
+    for stream in streams:
+        stream.copy(target, None)
+    assert copies == [(stream.native, True) for stream in streams]
+    assert len({stream.native for stream in streams}) == 3
 
 
 def test_times_are_seconds_from_the_earlier_event():

@@ -1,7 +1,8 @@
 """Compiles every kernel that a model's steps launch, for a card that is not there, and prints what each needs.
 
-    python -m tests.engine.kernels.compiling llama-8b:bfloat16:90 ...
+    python -m tests.engine.kernels.compiling llama-8b:bfloat16:90 moondream2:float16:80:_attend ...
 
+A fourth part keeps only the kernels whose names begin so.
 It needs a process of its own: one that has run Triton's interpreter cannot compile.
 """
 
@@ -69,13 +70,14 @@ class ShapesDevice:
     def synchronize(self): ...
 
 
-def compile_model(spec, dtype, capability):
+def compile_model(spec, dtype, capability, prefix=""):
     """Every variant that the engine's own buckets ask for."""
     compiled, launch = {}, JITFunction.run
 
     def only_compile(function, *args, warmup, **kwargs):
-        kernel = launch(function, *args, warmup=True, **kwargs)
-        compiled[kernel.hash] = kernel
+        if function.__name__.startswith(prefix):
+            kernel = launch(function, *args, warmup=True, **kwargs)
+            compiled[kernel.hash] = kernel
 
     triton.runtime.driver.set_active(AbsentDriver(capability))
     JITFunction.run = only_compile
@@ -108,6 +110,6 @@ def _needs(kernel):
 
 if __name__ == "__main__":
     for job in sys.argv[1:]:
-        shape, dtype, capability = job.split(":")
-        for needs in compile_model(SHAPES[shape], getattr(torch, dtype), int(capability)):
+        shape, dtype, capability, *prefix = job.split(":")
+        for needs in compile_model(SHAPES[shape], getattr(torch, dtype), int(capability), *prefix):
             print(json.dumps({"job": job, **needs}), flush=True)

@@ -8,7 +8,9 @@ SHAPES = {
     **{name: BENCHMARKED[name] for name in ("llama-8b", "smollm2-135m", "moondream2")},
     "qwen2.5-7b": Spec(152_064, 8192, 28, 3584, 18_944, 28, 4, 128, qkv_bias=True),
     "qwen3-0.6b": Spec(151_936, 8192, 28, 1024, 3072, 16, 8, 128, head_norms=True, tied=True),
-    "smolvlm-256m": Spec(49_280, 8192, 30, 576, 1536, 9, 3, 64, vision=VisionSpec(512, 16, 12, 768, 3072, 12, shuffle=4)),
+    "smolvlm-256m": Spec(
+        49_280, 8192, 30, 576, 1536, 9, 3, 64, vision=VisionSpec(512, 16, 12, 768, 3072, 12, shuffle=4)
+    ),
     # No model has these: nothing is a power of two, or the heads are as large as any.
     "odd": Spec(32_003, 2048, 2, 1000, 2600, 10, 2, 80, head_norms=True),
     "large-heads": Spec(32_000, 2048, 2, 2048, 4096, 8, 1, 256),

@@ -8,6 +8,7 @@ from engine.errors import DegasError
 from engine.kernels.reference import ReferenceKernels
 from engine.kernels.selfcheck import check_kernels
 from engine.models.spec import Spec
+from tests.engine.kernels.cases_vision import SEEING
 from tests.engine.kernels.shapes import SHAPES
 from tests.engine.strict import StrictDevice
 
@@ -71,6 +72,50 @@ def test_a_wrong_kernel_is_named_with_the_way_on(operation, fault):
         check(**{operation: fault})
 
 
+def attend_causally(qkv, cache, rows, batch, out):
+    rows.cells[:, layout.BOTH_WAYS] = 0
+    SOUND.attend(qkv, cache, rows, batch, out)
+
+
+def gather_the_nearest(source, indices, out, live, first=0):
+    SOUND.gather(source, (indices - first).clamp(0, len(source) - 1), out, live)
+
+
+def normalise_without_zeros(pixels, out, live):
+    SOUND.normalise(pixels, out[:, : pixels.shape[1]], live)
+
+
+def locate_stale_entries(scores, automata, rows, batch, tokens):
+    SOUND.locate(scores, automata, rows, replace(batch, live_entries=batch.live_entries + 1), tokens)
+
+
+def locate_the_last_of_equals(scores, *rest):
+    SOUND.locate(replace(scores, sizes=scores.sizes + torch.arange(2 * layout.BINS) / 1e4), *rest)
+
+
+VISION_FAULTS = [
+    ("gather", gather_the_nearest),
+    ("gather", lambda source, indices, out, live, first=0: SOUND.gather(source, indices, out, live)),
+    ("attend", attend_causally),
+    ("normalise", normalise_without_zeros),
+    ("layer_norm", lambda x, updates, *rest: SOUND.layer_norm(x, updates[:1], *rest)),
+    ("layer_norm", lambda *arguments: SOUND.layer_norm(*arguments[:4], 0.0, *arguments[5:])),
+    ("gelu", lambda x, live: x.relu_()),
+    ("attend_crops", lambda qkv, heads, patches, *rest: SOUND.attend_crops(qkv, heads, 2 * patches, *rest)),
+    ("average", lambda source, indices, *rest: SOUND.average(source, indices[:, :-1], *rest)),
+    ("scatter", lambda source, indices, out, live: SOUND.scatter(source, indices, out, live + 1)),
+    ("fourier", lambda ids, speeds, *rest: SOUND.fourier(ids, speeds.bfloat16(), *rest)),
+    ("locate", locate_stale_entries),
+    ("locate", locate_the_last_of_equals),
+]
+
+
+@pytest.mark.parametrize(("operation", "fault"), VISION_FAULTS)
+def test_a_wrong_kernel_of_a_vision_model_is_named(operation, fault):
+    with pytest.raises(DegasError, match=rf"planted kernel for {operation}[\w ]* differs"):
+        check(spec=SEEING, **{operation: fault})
+
+
 def test_a_kernel_that_cannot_launch_is_named_with_the_cause():
     def gather(*arguments):
         raise RuntimeError("Failed to find C compiler")
@@ -79,8 +124,12 @@ def test_a_kernel_that_cannot_launch_is_named_with_the_cause():
         check(gather=gather)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_kernels_that_round_differently_pass_at_a_real_models_sizes(dtype):
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [("qwen3-0.6b", "bfloat16"), ("qwen3-0.6b", "float32"), ("moondream2", "float16")]
+)
+def test_kernels_that_round_differently_pass_at_a_real_models_sizes(shape, dtype):
+    dtype = getattr(torch, dtype)
+
     def off_by_rounding(operation, output):
         def run(*arguments):
             operation(*arguments)
@@ -89,8 +138,9 @@ def test_kernels_that_round_differently_pass_at_a_real_models_sizes(dtype):
         return run
 
     outputs = {"rms_norm": 4, "linear": 3, "silu_mul": 1, "rotate_and_store": 0, "attend": 4}
+    outputs |= {"normalise": 1, "layer_norm": 5, "gelu": 0, "attend_crops": 3, "average": 2, "fourier": 3}
     rounded = {name: off_by_rounding(getattr(SOUND, name), output) for name, output in outputs.items()}
-    assert check(dtype, SHAPES["qwen3-0.6b"], **rounded) is None
+    assert check(dtype, SHAPES[shape], **rounded) is None
 
 
 def test_one_draw_decided_by_rounding_is_forgiven():

@@ -1,15 +1,20 @@
 """The Triton kernels in Triton's interpreter, which has no bfloat16 and runs one program at a time."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
 
 from engine.kernels.selfcheck import check_kernels
+from engine.kernels.trials_vision import VisionTrials
+from engine.models.automata import coordinate_token, is_value, size_token
 from engine.request import Request, SamplingParams
 from tests.engine.kernels.cases import TINY, KernelCases
+from tests.engine.kernels.cases_vision import SEEING, VisionCases
 from tests.engine.scenarios import assert_nothing_held, assert_same, play_together, tiny_loop
 from tests.engine.strict import StrictDevice
+from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, about
 
 pytestmark = [
     pytest.mark.skipif(not os.environ.get("TRITON_INTERPRET"), reason="tests/gpu runs these on the card"),
@@ -23,7 +28,7 @@ def interpreter(processors):
     return StrictDevice(0, kernels=TritonKernels(processors))
 
 
-class TestInFloat32(KernelCases):
+class TestInFloat32(KernelCases, VisionCases):
     @pytest.fixture
     def device(self):
         return interpreter(processors=16)
@@ -41,6 +46,11 @@ def test_the_self_check_allows_for_rounding_in_float16():
     assert check_kernels(interpreter(processors=2), TINY, torch.float16) is None
 
 
+@pytest.mark.parametrize("operation", ["layer_norm", "gelu", "attend_crops", "locate"])
+def test_vision_operations_equal_the_reference_in_float16(operation):
+    getattr(VisionTrials(interpreter(processors=2), SEEING, torch.float16), operation)()
+
+
 def test_a_whole_model_gives_the_reference_kernels_tokens_and_logprobs():
     prompt = list(range(40, 59))
     filtered = {"temperature": 0.9, "top_k": 30, "top_p": 0.9, "repetition_penalty": 1.3, "logit_bias": {7: 2.0}}
@@ -56,3 +66,31 @@ def test_a_whole_model_gives_the_reference_kernels_tokens_and_logprobs():
     assert [len(reply.tokens) for reply in replies.values()] == [4, 4, 3]
     assert (loop.info.kernels, replies[2].cached_tokens) == ("triton", 16)
     assert_nothing_held(loop)
+
+
+def same_as_the_reference(spec, requests, **limits):
+    """One layer and few buckets, since the interpreter takes milliseconds for each line of each operation."""
+    spec, limits = replace(spec, layers=1), {"max_num_seqs": 2} | limits
+    replies = play_together(loop := tiny_loop(interpreter(processors=1), spec, **limits), *requests)
+    assert_same(replies, play_together(tiny_loop(StrictDevice(0), spec, **limits), *requests))
+    assert_nothing_held(loop)
+    return replies
+
+
+def test_a_whole_moondream_gives_the_reference_kernels_regions_and_logprobs():
+    spec = replace(MOONDREAM, vision=replace(MOONDREAM.vision, side=8, most_crops=2))
+    requests = [
+        about(spec, [0], [7, 3], 0, "detect", max_tokens=4),
+        about(spec, [0], [coordinate_token(0.3), size_token(0.2, 0.7)], 1, max_tokens=2, logprobs=2),
+    ]
+    replies = same_as_the_reference(spec, requests, max_num_batched_tokens=20)
+    assert all(map(is_value, replies[0].tokens[:3]))
+    assert replies[1].cached_tokens == 16  # within the prefix, which has 17
+
+
+def test_a_whole_smolvlm_gives_the_reference_kernels_tokens_and_logprobs():
+    spec = replace(SMOLVLM, vision=replace(SMOLVLM.vision, side=8))
+    replies = same_as_the_reference(
+        spec, [about(spec, [0, 1], [7], max_tokens=2, logprobs=2)], max_num_batched_tokens=8
+    )
+    assert len(replies[0].logprobs) == 2

@@ -139,7 +139,8 @@ class Trials:
         expect("the tokens", got[4].tokens, wanted[4].tokens)
         expect("the row table", got[2].cells, wanted[2].cells)
         expect("the logprobs' tokens", got[4].logprobs[..., 0], wanted[4].logprobs[..., 0])
-        expect("the logprobs", *(each[4].logprobs.view(torch.float32)[..., 1] for each in (got, wanted)), 1e-3)
+        got_values, wanted_values = (each[4].logprobs.view(torch.float32)[..., 1] for each in (got, wanted))
+        expect("the logprobs", got_values, wanted_values, 1e-3)
 
     def draws(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor, RowTable, Batch, Samples]:
         """The arguments of `sample`. Lines of logits beyond the draws are padding."""

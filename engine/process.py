@@ -1,8 +1,9 @@
 """The engine process: a replica's child that runs nothing but the loop.
 
 `python -m engine.process FD [ARENA]` talks over the socket FD in frames of a 4-byte big-endian length and a pickle.
-It reads an EngineConfig, then Work. It writes lines of progress, then its EngineInfo, then Results and Stats, and a History when asked.
-If it cannot start or go on, its last message is a DegasError. It ends when the other side closes.
+It reads an EngineConfig, then Work. It writes lines of progress, then its EngineInfo, then Results and Stats,
+and a History when asked. If it cannot start or go on, its last message is a DegasError.
+It ends when the other side closes.
 ARENA is the descriptor of the shared memory in which the visuals of its requests are stored.
 """
 

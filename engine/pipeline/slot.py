@@ -12,7 +12,7 @@ from engine.pipeline.packing import input_words
 from engine.scheduler.job import Job
 from engine.scheduler.scheduler import Limits
 
-_LOWEST_LOGPROB = -9999.0  # stands for minus infinity and NaN, which JSON cannot carry
+LOWEST_LOGPROB = -9999.0  # stands for minus infinity and NaN, which JSON cannot carry
 
 
 class ImageBuffers:
@@ -50,6 +50,6 @@ class Slot:
 
     def logprobs(self, entry: int, job: Job) -> Logprobs:
         pairs = self._host_logprobs[entry, : 1 + min(job.request.params.logprobs or 0, self._vocab)]
-        values = np.fmax(pairs[:, 1].view(np.float32), _LOWEST_LOGPROB).clip(max=0)
+        values = np.fmax(pairs[:, 1].view(np.float32), LOWEST_LOGPROB).clip(max=0)
         (token, logprob), *top = zip(pairs[:, 0].tolist(), values.tolist(), strict=True)
         return Logprobs(token, logprob, top)

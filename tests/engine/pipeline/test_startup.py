@@ -3,11 +3,14 @@ import torch
 
 from engine.config import EngineConfig
 from engine.errors import DegasError
+from engine.models.checkpoint import Checkpoint
 from engine.pipeline.buckets import decode_buckets, mixed_buckets
+from engine.pipeline.startup import start
 from engine.request import Request, SamplingParams
 from engine.scheduler.scheduler import Limits
-from tests.engine.scenarios import SPEC, play_together, tiny_loop
+from tests.engine.scenarios import ROOMY, SPEC, play_together, tiny_loop
 from tests.engine.strict import StrictDevice
+from tests.engine.vision_scenarios import MOONDREAM
 
 
 def as_a_gpu():
@@ -35,6 +38,28 @@ def test_the_self_check_names_a_graph_that_differs_from_eager():
     device.capture = capture_without_the_last_layer
     with pytest.raises(DegasError, match=r"(prefill|decode) graph.*--enforce-eager"):
         tiny_loop(device)
+
+
+def test_the_self_check_names_an_encoder_graph_that_differs_from_eager():
+    device = as_a_gpu()
+    capture = device.capture
+
+    def capture_without_the_encoders_last_kernel(programs):
+        graphs = capture(programs)
+        for graph in graphs[: MOONDREAM.vision.most_crops - 1]:
+            graph._calls.pop()
+        return graphs
+
+    tiny_loop(as_a_gpu(), MOONDREAM)
+    device.capture = capture_without_the_encoders_last_kernel
+    with pytest.raises(DegasError, match="image encoder graph"):
+        tiny_loop(device, MOONDREAM)
+
+
+def test_the_self_check_fails_when_graphs_and_eager_agree_on_nan():
+    checkpoint = Checkpoint(SPEC, lambda name, shape: torch.full(shape, torch.nan))
+    with pytest.raises(DegasError, match="not finite"):
+        start(EngineConfig("nan", **ROOMY), checkpoint=checkpoint, device=as_a_gpu())
 
 
 def test_the_kv_cache_takes_the_memory_that_the_device_has_left():

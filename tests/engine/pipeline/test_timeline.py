@@ -92,7 +92,8 @@ def test_device_seconds_and_host_seconds_each_add_up_to_the_clock_across_rests(c
 
 
 def test_history_is_the_last_seconds_of_work_however_long_ago(clock):
-    assert spans(*(loop := b200(depth=1)).timeline.history(5)) == []
+    loop = b200(depth=1)
+    assert spans(*loop.timeline.history(5)) == []
     generate(loop, clock, send_seconds=0.001)
     clock.now += 1000
     history = loop.timeline.history(2.5 * (STEP + 0.001))

@@ -16,11 +16,12 @@ def application(config: ServerConfig) -> serve.Application:
     gateway = serve.deployment(
         serve.ingress()(Gateway),
         name="gateway",
-        ray_actor_options={"num_cpus": 0},
+        # uvloop accepts one connection per turn, so a gateway busy with streams would keep new requests waiting.
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": {"RAY_USE_UVLOOP": "0"}}},
         max_ongoing_requests=_NO_LIMIT,
         logging_config={"enable_access_log": False},
     )
-    return gateway.bind(models)
+    return gateway.bind(config, models)
 
 
 def _replicas(model: ModelConfig, number: int) -> serve.Application:

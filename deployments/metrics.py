@@ -1,4 +1,4 @@
-"""What a replica counts, and the Prometheus series that the gateway makes of all the replicas' reports."""
+"""What replicas and gateways count, and the Prometheus series that a gateway makes of all their reports."""
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
@@ -10,9 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from autoscaling.policy import REASONS
 from engine.messages import EngineInfo, Stats
 
 OUTCOMES = ("completed", "aborted", "refused", "failed")
+ERROR_STATUSES = (429, 500, 503)
 BOUNDS = (
     *(0.001, 0.002, 0.003, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
     *(1, 1.5, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, float("inf")),
@@ -36,6 +38,7 @@ class Tally:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
+    sampled: int = 0  # with those that came after their request's end
     outcomes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
     queue: Histogram = field(default_factory=Histogram)
     first_token: Histogram = field(default_factory=Histogram)
@@ -52,26 +55,70 @@ class Report:
     info: EngineInfo
     stats: Stats
     tally: Tally
+    startup_seconds: float
+    gpu: str | None  # as Ray numbers them on the node
+    bubble: float | None  # these two are of the last seconds
+    tokens_per_second: float
 
 
-def exposition(reports: Iterable[Report]) -> bytes:
-    return generate_latest(_Reports(reports))
+@dataclass(frozen=True)
+class Scale:
+    """How many replicas a model has, and why."""
+
+    model: str
+    wanted: int
+    ready: int
+    bounds: tuple[int, int]
+    target_ttft: float
+    decisions: dict[str, int]  # by reason
 
 
-class _Reports(Collector):
-    def __init__(self, reports: Iterable[Report]) -> None:
-        self._reports = reports
+@dataclass
+class Mishaps:
+    """What one gateway has seen go wrong with one model's requests."""
+
+    model: str
+    gateway: str
+    failovers: int = 0
+    errors: dict[str, int] = field(default_factory=lambda: dict.fromkeys(map(str, ERROR_STATUSES), 0))
+
+
+Owned = tuple[dict[str, str], Iterable[Metric]]  # labels, and the families that get them
+
+
+def exposition(reports: Iterable[Report], scales: Iterable[Scale] = (), mishaps: Iterable[Mishaps] = ()) -> bytes:
+    owned: list[Owned] = [({"model": each.model, "replica": each.replica}, _families(each)) for each in reports]
+    owned += [({"model": each.model}, _scale_families(each)) for each in scales]
+    owned += [({"model": each.model, "gateway": each.gateway}, _mishap_families(each)) for each in mishaps]
+    return generate_latest(_Merged(owned))
+
+
+class _Merged(Collector):
+    def __init__(self, owned: list[Owned]) -> None:
+        self._owned = sorted(owned, key=lambda each: list(each[0].values()))
 
     def collect(self) -> Iterable[Metric]:
         merged: dict[str, Metric] = {}
-        for report in sorted(self._reports, key=lambda report: (report.model, report.replica)):
-            owner = {"model": report.model, "replica": report.replica}
-            for family in _families(report):
+        for owner, families in self._owned:
+            for family in families:
                 samples, family.samples = family.samples, []
                 merged.setdefault(family.name, family).samples += [
                     sample._replace(labels=owner | sample.labels) for sample in samples
                 ]
         return merged.values()
+
+
+def _scale_families(scale: Scale) -> Iterator[Metric]:
+    (fewest, most), decisions = scale.bounds, dict.fromkeys(map(str, REASONS), 0) | scale.decisions
+    yield _gauges("replicas", "Replicas of the model.", "state", {"wanted": scale.wanted, "ready": scale.ready})
+    yield _gauges("replica_limit", "The bounds on their number.", "bound", {"min": fewest, "max": most})
+    yield _counters("scaling_decisions", "Changes of the number of replicas.", "reason", decisions)
+    yield GaugeMetricFamily("degas_time_to_first_token_target_seconds", "The model's target.", scale.target_ttft)
+
+
+def _mishap_families(mishaps: Mishaps) -> Iterator[Metric]:
+    yield CounterMetricFamily("degas_failovers", "Requests moved off a replica that died.", mishaps.failovers)
+    yield _counters("gateway_errors", "Requests that ended in a 429 or a 5xx.", "status", mishaps.errors)
 
 
 def _families(report: Report) -> Iterator[Metric]:
@@ -81,19 +128,19 @@ def _families(report: Report) -> Iterator[Metric]:
     about = GaugeMetricFamily("degas_engine_info", "What the engine runs on. Always 1.", labels=[*facts, "simulated"])
     about.add_metric([*facts.values(), simulated], 1)
     yield about
+    yield GaugeMetricFamily("degas_startup_seconds", "How long the replica took to start.", report.startup_seconds)
     yield _counters("device_seconds", "The device's time, by what it was doing.", "state", stats.device_seconds)
     yield _counters("bubble_seconds", "Bubble, by the host phase that caused it.", "cause", stats.bubble_seconds)
     yield _counters("host_seconds", "The engine loop's time, by phase.", "phase", stats.host_seconds)
     yield CounterMetricFamily("degas_steps", "Steps run.", stats.steps)
     yield CounterMetricFamily("degas_eager_steps", "Steps run without a graph.", stats.eager_steps)
     yield CounterMetricFamily("degas_zombie_rows", "Rows run for a request that had ended.", stats.zombie_rows)
+    yield CounterMetricFamily("degas_sampled_rows", "Tokens sampled, wanted or not.", tally.sampled + stats.zombie_rows)
+    yield CounterMetricFamily("degas_encoded_crops", "Crops of images run through the encoder.", stats.encoded_crops)
     yield CounterMetricFamily("degas_preemptions", "Requests set back for lack of KV pages.", stats.preemptions)
     yield GaugeMetricFamily("degas_requests_running", "Sequences that hold a row.", stats.running)
     yield GaugeMetricFamily("degas_requests_waiting", "Sequences that wait for a row.", stats.waiting)
-    pages = GaugeMetricFamily("degas_kv_pages", "Pages of the KV cache.", labels=["state"])
-    for state, count in stats.kv_pages.items():
-        pages.add_metric([state], count)
-    yield pages
+    yield _gauges("kv_pages", "Pages of the KV cache.", "state", stats.kv_pages)
     yield CounterMetricFamily("degas_prompt_tokens", "Tokens of prompts, cached or not.", tally.prompt_tokens)
     yield CounterMetricFamily("degas_cached_tokens", "Prompt tokens found in the prefix cache.", tally.cached_tokens)
     yield CounterMetricFamily("degas_generation_tokens", "Tokens generated.", tally.generation_tokens)
@@ -106,6 +153,13 @@ def _families(report: Report) -> Iterator[Metric]:
 
 def _counters(name: str, help: str, label: str, values: dict[str, float] | dict[str, int]) -> Metric:
     family = CounterMetricFamily(f"degas_{name}", help, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _gauges(name: str, help: str, label: str, values: dict[str, int]) -> Metric:
+    family = GaugeMetricFamily(f"degas_{name}", help, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)
     return family

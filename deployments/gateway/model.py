@@ -7,28 +7,28 @@ from typing import Any
 
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
-from ray.serve.handle import DeploymentHandle
 
 from deployments.calls import Accepted, Call, Failure, Output
-from deployments.gateway.broadcast import ask_all
+from deployments.config import ModelConfig
 from deployments.gateway.errors import ApiError
-from deployments.metrics import Report
+from deployments.gateway.link import Link
+from deployments.metrics import Mishaps, Report
+from deployments.router import hint_for
 
-_REPORT_SECONDS = 2
 # A replica whose engine has died turns calls away until three health checks have failed and Serve removes it.
 _RETRIES, _RETRY_SECONDS = 100, 0.1
 
 
 class Model:
-    def __init__(self, name: str, handle: DeploymentHandle) -> None:
-        self.name = name
-        self._handle = handle
-        self._generate = handle.options(method_name="generate", stream=True)
+    def __init__(self, config: ModelConfig, link: Link, gateway: str) -> None:
+        self.name, self.config, self.link = config.name, config, link
+        self.mishaps = Mishaps(self.name, gateway)
 
     async def generate(self, call: Call) -> AsyncGenerator[Accepted | Output, None]:
         """Accepted, then Outputs up to the one with the usage. Raises ApiError. Closing it aborts the call."""
         for retries in reversed(range(_RETRIES + 1)):
-            messages: Any = self._generate.remote(call)
+            with self._replica_may_die():
+                messages = await self.link.send("generate", call, hint=hint_for(call))
             accepted, failure = False, None
             try:
                 with self._replica_may_die():
@@ -49,7 +49,7 @@ class Model:
 
     async def ask(self, method: str, *arguments: Any) -> Any:
         with self._replica_may_die():
-            response: Any = getattr(self._handle, method).remote(*arguments)
+            response = await self.link.send(method, *arguments)
             answer = await response
         if isinstance(answer, Failure):
             raise ApiError(*answer)
@@ -57,7 +57,7 @@ class Model:
 
     async def reports(self) -> list[Report]:
         """One from each replica whose engine is alive."""
-        return [report for report in await ask_all(self._handle, "report", _REPORT_SECONDS) if report]
+        return await self.link.ask_all("report")
 
     @contextlib.contextmanager
     def _replica_may_die(self) -> Iterator[None]:

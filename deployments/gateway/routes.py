@@ -5,16 +5,18 @@ import time
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from deployments import metrics
 from deployments.calls import Accepted, Output
+from deployments.config import ServerConfig
 from deployments.gateway.errors import ApiError, json_response, respond
+from deployments.gateway.link import Link, own_deployment
 from deployments.gateway.model import Model
+from deployments.gateway.oversight import Oversight
 from deployments.gateway.replies import ChatReply, CompletionReply, Reply, token_text
 from deployments.gateway.stream import EventStream
+from deployments.metrics import Mishaps
 from deployments.schemas.body import MAX_BODY_BYTES, AnyBody, parse
 from deployments.schemas.chat import ChatBody
 from deployments.schemas.completion import CompletionBody
@@ -24,8 +26,10 @@ from engine.errors import RequestError
 
 
 class Gateway:
-    def __init__(self, handles: dict[str, DeploymentHandle]) -> None:
-        self._models = {name: Model(name, handle) for name, handle in handles.items()}
+    def __init__(self, config: ServerConfig, handles: dict[str, DeploymentHandle]) -> None:
+        name, gateways = own_deployment()
+        self._models = {each.name: Model(each, Link(handles[each.name]), name) for each in config.models}
+        self._oversight = Oversight(list(self._models.values()), self._model, gateways if config.gateways > 1 else None)
         self._created = int(time.time())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -39,9 +43,15 @@ class Gateway:
         app.add_route("/v1/models/{name:path}", self._describe_model, ["GET"])
         app.add_route("/tokenize", self._tokenize, ["POST"])
         app.add_route("/detokenize", self._detokenize, ["POST"])
-        app.add_route("/health", self._health, ["GET"])
-        app.add_route("/metrics", self._metrics, ["GET"])
+        app.add_route("/health", self._oversight.health, ["GET"])
+        app.add_route("/metrics", self._oversight.metrics, ["GET"])
+        app.add_route("/status", self._oversight.status, ["GET"])
+        app.add_route("/trace", self._oversight.trace, ["GET"])
         return app
+
+    async def mishaps(self) -> list[Mishaps]:
+        """For the gateway that answers a scrape."""
+        return [model.mishaps for model in self._models.values()]
 
     async def _chat(self, request: Request) -> Response:
         return await self._generate(request, await _read(request, ChatBody), ChatReply)
@@ -83,17 +93,6 @@ class Gateway:
 
     async def _describe_model(self, request: Request) -> Response:
         return json_response(await self._card(self._model(request.path_params["name"])))
-
-    async def _health(self, request: Request) -> Response:
-        for model in self._models.values():
-            if not await model.reports():
-                raise ApiError(503, f"{model.name} has no replica that accepts requests yet")
-        return json_response({"status": "ok"})
-
-    async def _metrics(self, request: Request) -> Response:
-        by_model = await asyncio.gather(*(model.reports() for model in self._models.values()))
-        text = metrics.exposition([report for reports in by_model for report in reports])
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _card(self, model: Model) -> dict[str, Any]:
         context = min((report.info.max_model_len for report in await model.reports()), default=None)

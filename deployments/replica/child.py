@@ -8,28 +8,35 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from engine.config import EngineConfig
 from engine.errors import DegasError
-from engine.messages import EngineInfo, Results, Stats
+from engine.messages import EngineInfo, History, Results, Stats
 from engine.request import Request, Work
 
 
 class Child(asyncio.Protocol):
     def __init__(
-        self, on_progress: Callable[[str], None], on_results: Callable[[Results], None], on_death: Callable[[str], None]
+        self,
+        on_progress: Callable[[str], None],
+        on_results: Callable[[Results], None],
+        on_stats: Callable[[Stats], None],
+        on_death: Callable[[str], None],
     ) -> None:
         self.stats: Stats | None = None
         self.death: str | None = None  # why the engine is gone
-        self._on_progress, self._on_results, self._on_death = on_progress, on_results, on_death
+        self._on_progress, self._on_results = on_progress, on_results
+        self._on_stats, self._on_death = on_stats, on_death
         self._loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[EngineInfo] = self._loop.create_future()
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._requests: list[Request] = []
         self._aborts: list[int] = []
+        self._histories: deque[asyncio.Future[History | None]] = deque()  # in the order asked
 
     async def start(self, config: EngineConfig) -> EngineInfo:
         """Raises DegasError if the engine cannot start."""
@@ -51,6 +58,14 @@ class Child(asyncio.Protocol):
     def abort(self, request: int) -> None:
         self._flush_soon()
         self._aborts.append(request)
+
+    async def history(self, seconds: float) -> History | None:
+        """None if the engine is gone."""
+        if self.death:
+            return None
+        self._histories.append(answer := self._loop.create_future())
+        self._send(Work(history_seconds=seconds))
+        return await asyncio.shield(answer)
 
     def stop(self) -> None:
         """The engine exits when its socket closes."""
@@ -76,6 +91,9 @@ class Child(asyncio.Protocol):
             self._on_results(message)
         elif isinstance(message, Stats):
             self.stats = message
+            self._on_stats(message)
+        elif isinstance(message, History):
+            self._histories.popleft().set_result(message)
         elif isinstance(message, EngineInfo):
             self._ready.set_result(message)
         elif isinstance(message, DegasError):
@@ -109,6 +127,8 @@ class Child(asyncio.Protocol):
     def _die(self, cause: str) -> None:
         if self.death is None:
             self.death = cause
+            while self._histories:
+                self._histories.popleft().set_result(None)
             if self._ready.done():
                 self._on_death(cause)
             else:

@@ -3,29 +3,36 @@
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from time import perf_counter
+from time import perf_counter, time
+from typing import Any
 
+import ray
 from ray import serve
 
+from autoscaling.hint import Hint
+from autoscaling.load import Load
+from autoscaling.tracker import Tracker
 from deployments import notices
 from deployments.calls import Accepted, Call, Failure, Output, Prompt
 from deployments.config import ModelConfig
 from deployments.metrics import Report
 from deployments.replica.answer import Answer
 from deployments.replica.child import Child
+from deployments.replica.pace import Pace
 from deployments.replica.prompts import Prompts
 from deployments.replica.switchboard import Switchboard
 from engine.errors import DegasError, RequestError
-from engine.messages import Results
+from engine.messages import History, Results, Stats
 from engine.models.hub import locate
 from engine.text.tokenizer import Tokenizer
 
 
 class Replica:
     async def __init__(self, config: ModelConfig) -> None:  # type: ignore[misc]  # Serve awaits it
-        self._model, self._id = config.name, serve.get_replica_context().replica_id.unique_id
-        self._label = "" if config.replicas in (None, 1) else f"replica {self._id}: "
-        self._child = Child(self._progress, self._deliver, self._engine_died)
+        began, self._config, self._pace = perf_counter(), config, Pace()
+        self._id, self._gpu = _identity()
+        self._label = "" if config.bounds[1] == 1 else f"replica {self._id}: "
+        self._child = Child(self._progress, self._deliver, self._note, self._engine_died)
         self._board: Switchboard | None = None
         try:
             await self._start(config)
@@ -33,7 +40,7 @@ class Replica:
             notices.tell("down", str(error) if isinstance(error, DegasError) else f"a replica failed: {error!r}")
             self._child.stop()
             raise
-        info = self._info
+        info, self._startup_seconds = self._info, perf_counter() - began
         limits = f"context {info.max_model_len:,}, KV cache {info.kv_cache_tokens:,} tokens, {info.max_num_seqs} rows"
         notices.tell("up", f"{self._label}ready on {info.device_name}: {limits}")
 
@@ -45,9 +52,12 @@ class Replica:
             self._child.start(replace(config.engine, model=str(folder))), asyncio.to_thread(Tokenizer, folder)
         )
         self._prompts = await asyncio.to_thread(Prompts, self._tokenizer, self._info)
-        self._board = Switchboard(self._tokenizer, self._info.end_tokens, self._child.add, self._child.abort)
+        tracker = Tracker(
+            self._info.max_num_seqs, self._info.kv_cache_tokens, time(), config.engine.enable_prefix_caching
+        )
+        self._board = Switchboard(self._tokenizer, self._info.end_tokens, tracker, self._child.add, self._child.abort)
 
-    async def generate(self, call: Call) -> AsyncIterator[Accepted | Output | Failure]:
+    async def generate(self, call: Call, hint: Hint | None = None) -> AsyncIterator[Accepted | Output | Failure]:
         """Serve cancels this when the caller hangs up."""
         board, info = self._board, self._info
         assert board
@@ -57,7 +67,7 @@ class Replica:
             if self._child.death:
                 answer.fail(self._death())
             else:
-                board.open(answer, call, prompts)
+                board.open(answer, call, prompts, hint)
                 yield Accepted(f"degas-{info.device}-{info.dtype}", info.device == "simulated", answer.prompt_tokens)
             while isinstance(message := await answer.next(), Output) and not message.usage:
                 yield message
@@ -91,11 +101,30 @@ class Replica:
     async def report(self) -> Report | None:
         if self._child.death or not self._child.stats or not self._board:
             return None
-        return Report(self._model, self._id, self._info, self._child.stats, self._board.tally)
+        about = self._config.name, self._id, self._info, self._child.stats, self._board.tally
+        return Report(*about, self._startup_seconds, self._gpu, self._pace.bubble(), self._pace.tokens_per_second())
+
+    async def history(self, seconds: float, replica: str | None) -> tuple[str, History] | None:
+        history = await self._child.history(seconds) if replica in (None, self._id) else None
+        return (self._id, history) if history else None
+
+    async def record_routing_stats(self) -> dict[str, Any]:
+        return self._load().routing_stats()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return self._load().autoscaling_stats()
 
     async def check_health(self) -> None:
         if self._child.death:
             raise DegasError(self._child.death)
+
+    def _load(self) -> Load:
+        return self._board.tracker.load(time(), not self._child.death) if self._board else Load(time(), alive=False)
+
+    def _note(self, stats: Stats) -> None:
+        if self._board:
+            self._board.tracker.stats(stats)
+            self._pace.add(stats, self._board.tally.generation_tokens, perf_counter())
 
     def _progress(self, text: str) -> None:
         notices.tell("progress", self._label + text)
@@ -111,3 +140,9 @@ class Replica:
 
     def _death(self) -> Failure:
         return Failure(503, f"{self._child.death}; send the request again")
+
+
+def _identity() -> tuple[str, str | None]:
+    """The replica's name, and the GPU that Ray gave it."""
+    gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
+    return serve.get_replica_context().replica_id.unique_id, ",".join(gpus) or None

@@ -4,9 +4,11 @@ import hashlib
 import itertools
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from time import perf_counter
+from time import perf_counter, time
 from typing import NamedTuple
 
+from autoscaling.hint import Hint
+from autoscaling.tracker import Tracker
 from deployments.calls import Call, Failure
 from deployments.metrics import Tally
 from deployments.replica.answer import Answer
@@ -32,16 +34,17 @@ class Switchboard:
         self,
         tokenizer: Tokenizer,
         end_tokens: Collection[int],
+        tracker: Tracker,
         add: Callable[[Request], None],
         abort: Callable[[int], None],
     ) -> None:
-        self.tally = Tally()
+        self.tally, self.tracker = Tally(), tracker
         self._tokenizer, self._end_tokens, self._add, self._abort = tokenizer, end_tokens, add, abort
         self._ids = itertools.count()
         self._lines: dict[int, Line] = {}
         self._streams: set[Answer] = set()  # those that are getting tokens
 
-    def open(self, answer: Answer, call: Call, prompts: list[Prepared]) -> None:
+    def open(self, answer: Answer, call: Call, prompts: list[Prepared], hint: Hint | None = None) -> None:
         answer.submitted = perf_counter()
         answer.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         for index, (prompt, copy) in enumerate(itertools.product(prompts, range(call.n))):
@@ -49,15 +52,15 @@ class Switchboard:
             id = next(self._ids)
             answer.open[id] = choice = Choice(index, prompt, self._tokenizer, self._end_tokens)
             self._lines[id] = Line(answer, choice, copy == 0)
+            self.tracker.opened(id, len(prompt.tokens), params.max_tokens or 1, hint, time())
             self._add(Request(id, prompt.tokens, params, call.cache_salt))
 
     def close(self, answer: Answer) -> None:
         """Abort whatever of it is still running."""
         self._streams.discard(answer)
-        for id in answer.open:
-            del self._lines[id]
+        for id in list(answer.open):
+            self._end(id)
             self._abort(id)
-        answer.open.clear()
 
     def fail_all(self, failure: Failure) -> None:
         for answer in {line.answer for line in self._lines.values()}:
@@ -72,14 +75,15 @@ class Switchboard:
         for id, logprobs in results.prompt_logprobs:
             if line := lines.get(id):
                 line.choice.score_prompt(logprobs)
+        tally.sampled += len(results.tokens)
         for id, token in zip(results.requests, results.tokens, strict=True):
             if not (line := lines.get(id)):
                 continue  # it was aborted while this step was in flight
             answer, choice, _ = line
             if previous := choice.last_token_at:
                 tally.between_tokens.observe(now - previous)
-            elif not answer.first_token_at:
-                self._first_token(answer, now)
+            else:
+                self._first_token(id, answer, now)
             choice.last_token_at = now
             if choice.prompt.generates:
                 answer.completion_tokens += 1
@@ -87,7 +91,7 @@ class Switchboard:
                 choice.add(token, results.logprobs.get(id))
             if choice.finish:
                 self._abort(id)
-                del lines[id], answer.open[id]
+                self._end(id)
             answer.changed(choice, now, gap if previous and not choice.finish else 0)
         for id, reason, error in results.finishes:
             if not (line := lines.get(id)):
@@ -97,10 +101,15 @@ class Switchboard:
                 self._fail(answer, Failure(500, error or "the engine refused the request"))
             else:
                 choice.end(reason if choice.prompt.generates else "length")
-                del lines[id], answer.open[id]
+                self._end(id)
                 answer.changed(choice, now, 0)
 
+    def _end(self, id: int) -> None:
+        del self._lines.pop(id).answer.open[id]
+        self.tracker.closed(id, time())
+
     def _started(self, line: Line, start: Start) -> None:
+        self.tracker.started(start.request, start.cached_tokens)
         self.tally.queue.observe(start.queue_seconds)
         if line.answer.queue_seconds is None:
             line.answer.queue_seconds = start.queue_seconds
@@ -109,7 +118,10 @@ class Switchboard:
             self.tally.cached_tokens += start.cached_tokens
             line.answer.cached_tokens += start.cached_tokens
 
-    def _first_token(self, answer: Answer, now: float) -> None:
+    def _first_token(self, id: int, answer: Answer, now: float) -> None:
+        self.tracker.first_token(id, time())
+        if answer.first_token_at:
+            return
         answer.first_token_at = now
         self.tally.first_token.observe(now - answer.arrived)
         if answer.stream:

@@ -6,6 +6,7 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
+from autoscaling.tracker import Tracker
 from deployments.calls import Accepted, Call, Failure
 from deployments.gateway.replies import ChatReply
 from deployments.replica import switchboard
@@ -32,7 +33,7 @@ def tokenizer(model_folder):
 
 def opened(tokenizer, *, stream=True, format=None, n=1, **params):
     aborted, answer, params = [], Answer(stream), SamplingParams(seed=1, **params)
-    board = switchboard.Switchboard(tokenizer, [END], lambda request: None, aborted.append)
+    board = switchboard.Switchboard(tokenizer, [END], Tracker(8, 1024, 0), lambda request: None, aborted.append)
     board.open(answer, Call([], params, n), [Prepared([1], params, format, (), None, True)])
     return board, answer, aborted
 

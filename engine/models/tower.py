@@ -15,9 +15,7 @@ from engine.models.spec import VisionSpec
 class Names:
     """Where a checkpoint keeps the tower's tensors. Those from `attention_norm` on are within a block."""
 
-    convolution: (
-        bool  # the patch weight is [width, 3, patch, patch] and positions [patches, width]; else flat, and [1, ...]
-    )
+    convolution: bool  # the patch weight is [width, 3, patch, patch]; else it is flat, and positions are [1, ...]
     patches: str
     positions: str
     final_norm: str
@@ -70,8 +68,8 @@ class Tower:
         weight = loader.read(f"{names.patches}.weight", shape).flatten(1)
         bias = loader.read(f"{names.patches}.bias", (width,))
         self._patches = loader.linear_of(functional.pad(weight, (0, inputs - spec.patch_bytes)), bias)
-        shape = (spec.patches, width) if names.convolution else (1, spec.patches, width)
-        self._positions = loader.tensor(names.positions, *shape).view(spec.patches, width)
+        table = (spec.patches, width) if names.convolution else (1, spec.patches, width)
+        self._positions = loader.tensor(names.positions, *table).view(spec.patches, width)
         self._position_ids = loader.device.place(torch.arange(lines, dtype=torch.int32) % spec.patches)
         self._blocks = [_block(spec, names, loader, f"{names.blocks}.{index}") for index in range(spec.layers)]
         self._norm = loader.layer_norm(names.final_norm, width, spec.norm_eps)

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIZES = {
     "vocab_size": 400,
     "hidden_size": 128,
@@ -18,14 +19,18 @@ SIZES = {
 
 
 def save_model(folder, model_type="llama", shard="1GB", **config):
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | config))
+    randomise(model).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def randomise(model):
     """transformers starts biases at 0 and norms at 1, which would hide a mistake in either."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SIZES | config))
     for name, weight in model.named_parameters():
-        drawn = torch.randn_like(weight) * (weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.3)
-        weight.data = (drawn + name.endswith("norm.weight")).bfloat16().float()
-    model.save_pretrained(folder, max_shard_size=shard)
-    return folder
+        drawn = torch.randn_like(weight) * (weight[0].numel() ** -0.5 if weight.ndim > 1 else 0.3)
+        weight.data = (drawn + ("norm" in name and name.endswith(".weight"))).bfloat16().float()
+    return model
 
 
 def edit(path, drop=(), **changes):

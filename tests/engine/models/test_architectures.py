@@ -4,8 +4,10 @@ import pytest
 from transformers import AutoConfig
 
 from engine.errors import DegasError
-from engine.models.architectures import ARCHITECTURES, read_spec
+from engine.models.architectures import read_spec
+from engine.models.forwards import tensor_shapes
 from engine.models.spec import Llama3Scaling
+from tests.engine.models.moondreams import published_shapes
 
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
 
@@ -19,7 +21,7 @@ def spec_of(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", ["llama", "mistral", "qwen2", "qwen3"])
 @pytest.mark.parametrize("given", [{}, {"num_attention_heads": 64}])
 def test_missing_keys_take_transformers_defaults(spec_of, tmp_path, kind, given):
     spec, config = spec_of(kind, sliding_window=None, **given), AutoConfig.from_pretrained(tmp_path)
@@ -29,6 +31,26 @@ def test_missing_keys_take_transformers_defaults(spec_of, tmp_path, kind, given)
     assert spec.head_dim == getattr(config, "head_dim", spec.width // spec.heads)
     assert (spec.layers, spec.tied) == (config.num_hidden_layers, config.tie_word_embeddings)
     assert (spec.norm_eps, spec.rope_theta) == (config.rms_norm_eps, config.rope_parameters["rope_theta"])
+
+
+@pytest.mark.parametrize("kind", ["idefics3", "smolvlm"])
+def test_missing_keys_of_a_tower_take_transformers_defaults(spec_of, tmp_path, kind):
+    spec = spec_of(kind, text_config={"model_type": "llama"}, vision_config={"image_size": 256})
+    config = AutoConfig.from_pretrained(tmp_path)
+    ours, theirs = spec.vision, config.vision_config
+    assert (ours.patch, ours.shuffle, spec.tied) == (theirs.patch_size, config.scale_factor, config.tie_word_embeddings)
+    assert (ours.width, ours.mlp_width) == (theirs.hidden_size, theirs.intermediate_size)
+    assert (ours.layers, ours.heads) == (theirs.num_hidden_layers, theirs.num_attention_heads)
+    assert (ours.norm_eps, spec.norm_eps) == (theirs.layer_norm_eps, config.text_config.rms_norm_eps)
+
+
+def test_empty_moondream_config_means_the_published_model(spec_of):
+    spec = spec_of("moondream1", architectures=["HfMoondream"], config={}, torch_dtype="bfloat16")
+    text = {"dim": 2048, "ff_dim": 8192, "n_layers": 24, "vocab_size": 51_200}
+    vision = {"enc_dim": 1152, "enc_ff_dim": 4304, "enc_n_layers": 27, "proj_inner_dim": 8192}
+    region = {"coord_feat_dim": 256, "size_feat_dim": 512, "inner_dim": 8192}
+    assert tensor_shapes(spec) == published_shapes(text, vision | {"crop_size": 378, "enc_patch_size": 14}, region)
+    assert (spec.heads, spec.context, spec.vision.heads, spec.vision.tokens) == (32, 2048, 16, 729)
 
 
 @pytest.mark.parametrize(
@@ -89,3 +111,31 @@ def test_options_that_change_nothing_are_accepted(spec_of, kind, config):
 def test_what_is_not_implemented_or_invalid_is_refused_by_name(spec_of, config, complaint):
     with pytest.raises(DegasError, match=f"config.json: .*{complaint}"):
         spec_of(**config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "complaint"),
+    [
+        ("idefics3", {"text_config": {"model_type": "gemma"}}, 'text_config.model_type is "gemma"'),
+        ("idefics3", {"text_config": {"hidden_act": "relu"}}, 'text_config.hidden_act is "relu"'),
+        ("idefics3", {"vision_config": {"hidden_act": "gelu"}}, 'vision_config.hidden_act is "gelu"'),
+        ("idefics3", {"vision_config": {"num_channels": 1}}, "vision_config.num_channels is 1"),
+        ("idefics3", {"vision_config": {"num_attention_heads": 7}}, "a divisor of hidden_size"),
+        ("idefics3", {"vision_config": {"image_size": 8}}, "at least patch_size"),
+        ("idefics3", {"vision_config": []}, "vision_config is .* but must be an object"),
+        ("smolvlm", {"scale_factor": 3}, "scale_factor is 3"),
+        ("smolvlm", {"quantization_config": {"load_in_4bit": True}}, "quantized"),
+        ("moondream1", {"architectures": ["Moondream"], "text_config": {"model_type": "phi"}}, "before 2025-06-21"),
+        ("moondream1", {"config": {"text": {"group_size": 128}}}, "config.text.group_size is 128.*quantized"),
+        ("moondream1", {"config": {"text": {"moe": {"num_experts": 64}}}}, "config.text.moe is"),
+        ("moondream1", {"config": {"text": {"n_kv_heads": 8}}}, "config.text.n_kv_heads is 8"),
+        ("moondream1", {"config": {"text": {"n_heads": 1024}}}, "config.text.n_heads is 1024"),
+        ("moondream1", {"config": {"vision": {"overlap_margin": 14}}}, "config.vision.overlap_margin is 14"),
+        ("moondream1", {"config": {"vision": {"crop_size": 384}}}, "a multiple of enc_patch_size"),
+        ("moondream1", {"config": {"region": {"coord_out_dim": 512}}}, "config.region.coord_out_dim is 512"),
+        ("moondream1", {"config": {"tokenizer": {"eos_id": 50256}}}, "config.tokenizer is .*50256"),
+    ],
+)
+def test_what_a_vision_model_cannot_have_is_refused_by_its_whole_name(spec_of, kind, config, complaint):
+    with pytest.raises(DegasError, match=f"config.json: .*{complaint}"):
+        spec_of(kind, **config)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -6,7 +7,10 @@ from safetensors.torch import load_file, save_file
 
 from engine.errors import DegasError
 from engine.models.checkpoint import open_checkpoint
-from tests.engine.models.folders import edit, save_model
+from engine.models.hub import locate
+from engine.models.preprocessor import read_preprocessor
+from tests.engine.models.folders import SMOLVLM, edit, save_model
+from tests.engine.models.moondreams import save_moondream
 from tests.engine.text.folders import qwen
 
 NORM, HEAD, EMBEDDING = "model.norm.weight", "lm_head.weight", "model.embed_tokens.weight"
@@ -122,3 +126,68 @@ def test_missing_shard_and_one_outside_the_folder_are_named(tmp_path):
 def test_shapes_need_no_weights(folder):
     (folder / "model.safetensors").unlink()
     assert open_checkpoint(str(folder), weights=False).weights(NORM, (128,)).is_meta
+
+
+@pytest.fixture
+def moondream(tmp_path):
+    return save_moondream(tmp_path, text={"vocab_size": 400})
+
+
+def test_moondream_ends_and_samples_as_its_own_code_does(moondream):
+    edit(moondream / "generation_config.json", eos_token_id=2, temperature=1)
+    checkpoint = open_checkpoint(str(moondream))
+    assert (checkpoint.end_tokens, checkpoint.sampling_defaults) == ((0,), {"temperature": 0.5, "top_p": 0.3})
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"model.region.size_features": None}, "lack model.region.size_features"),
+        ({"model.vision.pos_emb": torch.ones(49, 48)}, "has shape [49, 48] but config.json calls for [1, 49, 48]"),
+        ({"model.text.wte": None, "text_model.transformer.embd.wte.weight": torch.ones(1)}, "before 2025-06-21"),
+    ],
+)
+def test_moondream_tensor_at_odds_with_the_config_is_named(moondream, changes, complaint):
+    replace_tensors(moondream, changes)
+    assert complaint in refusal(moondream)
+
+
+def test_moondream_whose_code_uses_the_earlier_tokenizer_is_refused(moondream):
+    (moondream / "moondream.py").write_text('TOKENIZER = "moondream/starmie-v1"')
+    assert open_checkpoint(str(moondream)).folder == moondream
+    (moondream / "moondream.py").write_text('TOKENIZER = "vikhyatk/moondream2"')
+    assert "before 2025-06-21" in refusal(moondream)
+
+
+@pytest.fixture
+def smolvlm(tmp_path):
+    for name in ("config.json", "preprocessor_config.json", "processor_config.json"):
+        shutil.copyfile(locate(SMOLVLM, weights=False) / name, tmp_path / name)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "complaint"),
+    [
+        ("image_mean", [0.48, 0.46, 0.41], "image_mean is [0.48, 0.46, 0.41]"),
+        ("image_std", 1, "image_std is 1"),
+        ("do_normalize", False, "do_normalize is false"),
+        ("rescale_factor", 1, "rescale_factor is 1"),
+        ("resample", "lanczos", 'resample is "lanczos"'),
+        ("size", {"height": 512, "width": 512}, "size.longest_edge is missing"),
+        ("max_image_size", {"longest_edge": 384}, "max_image_size.longest_edge is 384"),
+    ],
+)
+def test_other_ways_to_prepare_pixels_are_refused_by_name(smolvlm, name, value, complaint):
+    edit(smolvlm / "preprocessor_config.json", **{name: value})
+    with pytest.raises(DegasError) as caught:
+        open_checkpoint(str(smolvlm), weights=False)
+    assert f"preprocessor_config.json: {complaint}" in str(caught.value)
+
+
+def test_preprocessor_may_be_inside_the_processors_config(smolvlm):
+    tower = open_checkpoint(str(smolvlm), weights=False).spec.vision
+    expected, path = read_preprocessor(smolvlm, tower), smolvlm / "preprocessor_config.json"
+    edit(smolvlm / "processor_config.json", image_processor=json.loads(path.read_text()))
+    path.unlink()
+    assert read_preprocessor(smolvlm, tower) == expected

@@ -13,17 +13,22 @@ from huggingface_hub import constants
 from engine.errors import DegasError
 from engine.models.hub import locate
 
-COMMIT, MODEL = "c" * 40, "owner/model"
+COMMIT, MODEL, TOKENIZER = "c" * 40, "owner/model", "moondream/starmie-v1"
 SHARDS = {"a.safetensors": b"a" * 3_000_000, "b.safetensors": b"b" * 2_000_000}
 SMALL = {"config.json": b'{"model_type": "llama"}', "tokenizer.json": b"{}", "chat_template.jinja": b"x"}
 INDEX = {"model.safetensors.index.json": json.dumps({"weight_map": {name: name for name in SHARDS}}).encode()}
 UNWANTED = {"consolidated.safetensors": b"1", "pytorch_model.bin": b"2", "modeling.py": b"3"}
+STALE = {"tokenizer.json": b'{"model": {"vocab": {"!": 0}}}', "tokenizer_config.json": b"{}"}
+MOONDREAM = {"config.json": b'{"model_type": "moondream1", "config": {}}', "model.safetensors": b"4"}
+RIGHT = {"tokenizer.json": b'{"model": {"vocab": {"<|endoftext|>": 0, "!": 21}}}'}
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = urlsplit(self.path).path, self.server.files
-        name = re.sub(f"^/{MODEL}/resolve/[^/]+/", "", path)
+        if path.startswith(f"/{TOKENIZER}/"):
+            files = self.server.tokenizer_files
+        name = re.sub(f"^/({MODEL}|{TOKENIZER})/resolve/[^/]+/", "", path)
         if path == f"/api/models/{MODEL}":
             listing = {"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
             self.answer(200, json.dumps(listing).encode())
@@ -58,12 +63,14 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.sent, server.gated = SMALL | INDEX | SHARDS | UNWANTED, [], False
+    server.tokenizer_files = RIGHT
     address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for name, value in {
         "ENDPOINT": address,
         "HUGGINGFACE_CO_URL_TEMPLATE": address + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path),
+        "HF_HUB_CACHE": str(tmp_path / "hub"),
+        "HF_ASSETS_CACHE": str(tmp_path / "assets"),
         "HF_HUB_OFFLINE": False,
         "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
     }.items():
@@ -124,3 +131,43 @@ def test_model_that_cannot_be_had_gives_one_line_and_downloads_no_weights(hub, m
         locate(model, weights=True)
     assert "\n" not in str(caught.value)
     assert set(hub.sent) <= {"config.json"}
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def written(folder, files):
+    folder.mkdir()
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def test_moondream_gets_its_tokenizer_from_the_other_repository(hub, monkeypatch):
+    hub.files = MOONDREAM | STALE | UNWANTED
+    assert contents(locate(MODEL, weights=False)) == {"config.json": MOONDREAM["config.json"]} | RIGHT
+    folder = locate(MODEL, weights=True)
+    assert contents(folder) == MOONDREAM | RIGHT
+    assert sorted(hub.sent) == sorted(MOONDREAM | RIGHT)
+    stop(hub)
+    assert locate(str(folder), weights=True) == folder
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(MODEL, weights=True) == folder
+
+
+@pytest.mark.parametrize(("own", "sent"), [(STALE, ["tokenizer.json"]), ({}, ["tokenizer.json"]), (STALE | RIGHT, [])])
+def test_moondream_in_a_folder_gets_the_right_tokenizer_and_is_left_unchanged(hub, tmp_path, own, sent):
+    folder = written(tmp_path / "model", MOONDREAM | own)
+    assert contents(locate(str(folder), weights=True)) == MOONDREAM | RIGHT
+    assert (contents(folder), hub.sent) == (MOONDREAM | own, sent)
+
+
+def test_moondream_without_its_tokenizer_or_a_place_to_link_says_what_to_do(hub, tmp_path):
+    folder, hub.tokenizer_files = written(tmp_path / "model", MOONDREAM | STALE), {}
+    with pytest.raises(DegasError, match=f"tokenizer.json of {TOKENIZER}.*put that file in a folder with the model"):
+        locate(str(folder), weights=True)
+    hub.tokenizer_files = RIGHT
+    (tmp_path / "assets").touch()
+    with pytest.raises(DegasError, match="set HF_ASSETS_CACHE to a writable folder"):
+        locate(str(folder), weights=True)

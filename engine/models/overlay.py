@@ -1,6 +1,6 @@
 """Moondream's folder with the right tokenizer in it.
 
-The published folder still holds the GPT-2 tokenizer of earlier revisions, and the weights were trained with another,
+The published folder may still hold the GPT-2 tokenizer of earlier revisions, but the weights were trained with another,
 which has a repository of its own. Neither the hub's cache nor a user's folder is ours to change, so a third folder
 links to both.
 """

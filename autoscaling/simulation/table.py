@@ -20,6 +20,8 @@ _COLUMNS = {
 }
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 20  # titles and comments may stand above the header
+_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|#+$)")  # but not a spreadsheet's error, such as #REF!
+_SERIAL_DAYS = 36526, 73051  # a spreadsheet's numbers for the dates of this century
 _COUNT = re.compile(r"\+?(\d{1,9}|[1-9]\d{0,2}(?:[, '_\u2019\u00a0\u202f]\d{3}){1,2})(?:[.,]0{1,2})?", re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)
 _LATEST_EPOCH_SECONDS = 1e11  # a Unix time above this is in milliseconds or finer
@@ -47,6 +49,8 @@ def read_table(path: Path) -> list[Arrival]:
     rows.sort()
     if (days := (rows[-1].at - rows[0].at) / 86400) > MOST_DAYS:
         raise DegasError(f"{path} spans {days:,.0f} days but may span {MOST_DAYS}; are all its times in seconds?")
+    if _SERIAL_DAYS[0] <= rows[0].at < _SERIAL_DAYS[1] and rows[-1].at - rows[0].at < MOST_DAYS:
+        raise DegasError(f"{path} has times that look like a spreadsheet's days; write dates, or seconds from 0")
     return [row._replace(at=round(row.at - rows[0].at, 6)) for row in rows]
 
 
@@ -58,7 +62,7 @@ def _cells(path: Path) -> Iterator[tuple[int, str, list[str]]]:
     try:
         for row in reader:
             line, cells = start + reader.line_num, [cell.strip() for cell in row]
-            if not any(cells) or cells[0].startswith("#"):
+            if not any(cells) or _COMMENT.match(cells[0]):
                 continue
             if len(cells) <= max(places) or any(cells[len(header) :]):
                 raise DegasError(f"{path}, line {line}: it has {len(cells)} fields but the header has {len(header)}")
@@ -114,6 +118,8 @@ def _time(text: str, separator: str) -> tuple[float, str]:
 
 
 def _count(name: str, text: str, least: int) -> int:
+    if "e" in text.lower() and _NUMBER.fullmatch(text) and float(text).is_integer():
+        text = str(int(float(text)))
     if not (match := _COUNT.fullmatch(text)) or (count := int(re.sub(r"\D", "", match[1]))) < least:
         raise ValueError(f"{name} is {text!r} but must be a whole number from {least}, written as 1200")
     return count

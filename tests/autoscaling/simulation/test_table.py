@@ -1,0 +1,51 @@
+import pytest
+
+from autoscaling.simulation.table import read_table
+from engine.errors import DegasError
+
+HEADER = "time,prompt_tokens,output_tokens\n"
+CLEAN = HEADER + "0,1200,5\n1.5,30,60\n"
+SAME = {
+    "clean": CLEAN,
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "comments and exponents": CLEAN.replace("1200", "1.2E+03") + "# the end, at last\n",
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
+    "semicolons and decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),
+    "title and blank rows": "Caf\xe9 traffic\n\n".encode("cp1252") + CLEAN.replace("\n", "\n,,\n\n").encode(),
+    "other names and order": 'id, Output Tokens ,TIME,Input-Tokens\nb,60.0,11.5,30\na,5,10,"1,200"\n',
+    "dates": "TIMESTAMP,ContextTokens,GeneratedTokens\n2025-03-31 23:59:59,1200,5\n2025-04-01T00:00:00.5000000,30,60",
+    "zones": HEADER + "2025-03-31T12:00:00Z,1200,5\n2025-03-31T14:00:01.5+02:00,30,60\n",
+}
+REFUSED = {
+    "": "no column named time",
+    HEADER: "no requests",
+    "time,prompt_tokens\n0,1\n": "no column named output_tokens;",
+    "time,timestamp,prompt_tokens,output_tokens\n": "two columns could be time",
+    CLEAN + "2,30\n": "line 4: it has 2 fields",
+    CLEAN + "2,1,200,30\n": "line 4: it has 4 fields",
+    CLEAN + "2,1.200,30\n": "line 4: prompt_tokens is '1.200'",
+    CLEAN + "2,0,30\n": "line 4: prompt_tokens is '0'",
+    CLEAN + "2,5,-3\n": "line 4: output_tokens is '-3'",
+    CLEAN + "nan,5,3\n": "line 4: time is 'nan'",
+    CLEAN + "01/02/2025 10:00,5,3\n": "line 4: time is '01/02/2025 10:00'",
+    CLEAN + "2025-01-02,5,3\n": "line 4: .* use one form",
+    CLEAN + "1743422400,5,3\n": "spans 20,178 days",
+    HEADER + "1743422400000,5,3\n": "milliseconds",
+    CLEAN + "#DIV/0!,5,3\n": "line 4: time is '#DIV/0!'",
+    HEADER + "45730.41667,5,3\n45730.41669,5,3\n": "a spreadsheet's days",
+    "PK\x03\x04": "workbook",
+}
+
+
+@pytest.mark.parametrize("form", SAME)
+def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, form):
+    (path := tmp_path / "trace.csv").write_bytes(SAME[form] if isinstance(SAME[form], bytes) else SAME[form].encode())
+    assert read_table(path) == [(0, 1200, 5), (1.5, 30, 60)]
+
+
+@pytest.mark.parametrize("text", REFUSED, ids=REFUSED.values())
+def test_a_doubtful_trace_is_refused_with_its_cause(tmp_path, text):
+    (path := tmp_path / "trace.csv").write_text(text)
+    with pytest.raises(DegasError, match=REFUSED[text]):
+        read_table(path)

@@ -1,39 +1,78 @@
-"""The Serve application: a gateway in front of one deployment of replicas for each model."""
+"""The Serve application: gateways in front of one deployment of replicas for each model."""
+
+import hashlib
+import re
+from importlib.metadata import version
+from typing import Any
 
 from ray import serve
 
+from autoscaling.adapter import autoscaling_config
 from deployments.config import ModelConfig, ServerConfig
-from deployments.gateway.routes import Gateway
+from deployments.door import Door
+from deployments.placement import Capacity, surge_percent
 from deployments.replica.deployment import Replica
+from deployments.router import router_config
 
-# Serve must never hold a request back. Requests wait in the engine, where their wait is measured and the
-# scheduler sees them, and a call for metrics does not wait at all.
-_NO_LIMIT = 1_000_000
+_COMMON: dict[str, Any] = {
+    # Serve must never hold a request back. Requests wait in the engine, where their wait is measured and the
+    # scheduler sees them, and a call for metrics does not wait at all.
+    "max_ongoing_requests": 1_000_000,
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": {"enable_access_log": False},
+}
 
 
-def application(config: ServerConfig) -> serve.Application:
-    models = {model.name: _replicas(model, number) for number, model in enumerate(config.models)}
+def application(config: ServerConfig, capacity: Capacity) -> serve.Application:
+    """`config` has been through `place` with the same capacity."""
+    handles = {model.name: _replicas(model, config, capacity) for model in config.models}
     gateway = serve.deployment(
-        serve.ingress()(Gateway),
+        serve.ingress()(Door),
         name="gateway",
+        num_replicas=config.gateways,
         # uvloop accepts one connection per turn, so a gateway busy with streams would keep new requests waiting.
         ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": {"RAY_USE_UVLOOP": "0"}}},
-        max_ongoing_requests=_NO_LIMIT,
-        logging_config={"enable_access_log": False},
+        max_surge_percent=100,
+        graceful_shutdown_timeout_s=config.shutdown_grace,
+        **_COMMON,
     )
-    return gateway.bind(config, models)
+    return _versioned(gateway, config, config.api_key).bind(config, handles)
 
 
-def _replicas(model: ModelConfig, number: int) -> serve.Application:
+def deployment_name(model: str) -> str:
+    """From the model's name alone, so that a redeploy finds it whatever else was added, removed or moved."""
+    return f"model-{re.sub(r'[^A-Za-z0-9]+', '-', model)[-40:].strip('-')}-{_digest(model)[:6]}"
+
+
+def _replicas(model: ModelConfig, config: ServerConfig, capacity: Capacity) -> serve.Application:
+    fewest, most = model.bounds
+    number: dict[str, Any] = {"num_replicas": most}
+    if fewest < most:
+        delays = model.target_ttft, model.scale_down_delay
+        number = {"autoscaling_config": autoscaling_config(fewest, most, *delays, model=model.name)}
     deployment = serve.deployment(
         Replica,
-        name=f"model-{number}",
-        num_replicas=model.replicas or 1,
-        ray_actor_options={"num_cpus": 0, "num_gpus": int(model.engine.device == "cuda")},
-        max_ongoing_requests=_NO_LIMIT,
+        name=deployment_name(model.name),
+        ray_actor_options={"num_cpus": int(capacity.takes_cpu(model)), "num_gpus": int(capacity.takes_gpu(model))},
+        request_router_config=router_config(most),
         max_constructor_retry_count=3,
         health_check_period_s=1,
-        graceful_shutdown_wait_loop_s=0.2,
-        logging_config={"enable_access_log": False},
+        max_surge_percent=surge_percent(model, config, capacity),
+        graceful_shutdown_timeout_s=config.shutdown_grace,
+        **number,
+        **_COMMON,
     )
-    return deployment.bind(model)
+    # A change in how many replicas there are leaves the running ones alone.
+    return _versioned(deployment, model.name, model.engine).bind(model)
+
+
+def _versioned(deployment: serve.Deployment, *settings: object) -> serve.Deployment:
+    """Serve restarts a deployment whose version has changed, and by default draws a new one for each deploy.
+
+    The argument is private: check it when Ray changes.
+    """
+    return deployment.options(version=_digest(version("degas-serve"), *settings), _internal=True)
+
+
+def _digest(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]

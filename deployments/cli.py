@@ -1,35 +1,41 @@
 """The `degas` command. Whatever is slow to import is imported by the command that needs it."""
 
-import sys
+import os
+import pkgutil
 from collections.abc import Callable
 from dataclasses import MISSING, fields
+from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from deployments.config import KEY_VARIABLE, ModelConfig, ServerConfig
+from deployments.config import ModelConfig, ServerConfig
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.flags import Command, engine_flags
-from engine.request import SamplingParams
 
 
-class _Main(click.Group):
+class _Lazy(click.Group):
+    """A group that imports each of `elsewhere` when it is asked for, and shows a DegasError as one line."""
+
+    def __init__(self, *arguments: Any, elsewhere: dict[str, str], **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._elsewhere = elsewhere
+
+    def list_commands(self, context: click.Context) -> list[str]:
+        return sorted([*self.commands, *self._elsewhere])
+
+    def get_command(self, context: click.Context, name: str) -> click.Command | None:
+        if name in self._elsewhere:
+            return pkgutil.resolve_name(f"{self._elsewhere[name]}:{name}")
+        return super().get_command(context, name)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
         except DegasError as error:
             raise click.ClickException(str(error)) from None
-
-
-class _Benchmarks(click.Group):
-    def list_commands(self, context: click.Context) -> list[str]:
-        return ["bubble"]
-
-    def get_command(self, context: click.Context, name: str) -> click.Command | None:
-        from engine.bench.command import bubble
-
-        return bubble if name == "bubble" else None
 
 
 def _flags(config: type) -> Callable[[Command], Command]:
@@ -38,18 +44,19 @@ def _flags(config: type) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for each in reversed(fields(config)):
             if help := each.metadata.get("help"):
-                flag, default = "--" + each.name.replace("_", "-"), each.default
                 kind: dict[str, Any] = {"type": {int: int, int | None: int, float: float}.get(each.type, str)}
                 if each.type == tuple[str, ...]:
-                    kind = {"multiple": True}
-                elif default is not MISSING:
-                    kind |= {"default": default, "show_default": True}
-                else:
-                    kind["envvar"] = KEY_VARIABLE
-                command = click.option(flag, help=help, **kind)(command)
+                    kind = {"multiple": True, "callback": _split}
+                elif each.default is not MISSING:
+                    kind |= {"default": each.default, "show_default": True}
+                command = click.option("--" + each.name.replace("_", "-"), help=help, **kind)(command)
         return command
 
     return decorate
+
+
+def _split(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(part for value in values for part in value.replace(",", " ").split())
 
 
 def _take(config: type, options: dict[str, Any]) -> dict[str, Any]:
@@ -60,71 +67,69 @@ def _progress(text: str) -> None:
     click.secho(text, err=True, dim=True)
 
 
-@click.group(cls=_Main, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(
+    cls=_Lazy,
+    elsewhere={
+        "generate": "deployments.generate",
+        "simulate": "autoscaling.command",
+        "status": "deployments.status",
+    },
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 @click.version_option(package_name="degas-serve")
 def main() -> None:
     """A model server whose GPUs never wait for the CPU."""
 
 
 @main.command()
-@click.argument("model")
+@click.argument("model", required=False)
+@click.option("--config", "file", type=click.Path(path_type=Path), help="A YAML file with the models and settings.")
+@click.option("--address", help="Deploy on this running Ray cluster (HOST:PORT or auto), and return once it serves.")
 @_flags(ServerConfig)
 @_flags(ModelConfig)
 @engine_flags
-def serve(**options: Any) -> None:
-    """Serve MODEL with the OpenAI API.
+def serve(file: Path | None, address: str | None, **options: Any) -> None:
+    """Serve MODEL, or the models of --config, with the OpenAI API.
 
     MODEL is a name on the Hugging Face hub, or a folder.
     """
-    model = ModelConfig(EngineConfig(**_take(EngineConfig, options)), **_take(ModelConfig, options))
-    config = ServerConfig((model,), **options)
+    source = click.get_current_context().get_parameter_source
+    config = _config(file, {name: value for name, value in options.items() if source(name) != ParameterSource.DEFAULT})
+    if config.allowed_media_domains:
+        from deployments.gateway.media import Media
 
-    from deployments.local import supervisor
+        Media(config.allowed_media_domains)  # refuses a bad host now, rather than in a gateway
 
-    supervisor.serve(config, _progress, lambda url: click.echo(f"Serving {model.name} at {url}/v1"))
+    def ready(url: str) -> None:
+        click.echo(f"Serving {', '.join(model.name for model in config.models)} at {url}/v1")
 
+    if address is not None:
+        from deployments import joining
 
-@main.command()
-@click.argument("model")
-@click.argument("prompt")
-@click.option("--system", help="A system message to put before the prompt.")
-@click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
-@click.option("--max-tokens", type=int, help="Most tokens in the reply. Default: until the context is full.")
-@click.option("--temperature", type=float, help="0 is greedy. Default, as for the next four: the model's own.")
-@click.option("--top-k", type=int, help="Sample among this many of the likeliest tokens.")
-@click.option("--top-p", type=float, help="Sample among the likeliest tokens that together have this probability.")
-@click.option("--min-p", type=float, help="Drop tokens below this share of the likeliest one's probability.")
-@click.option("--repetition-penalty", type=float, help="Above 1, tokens already seen become less likely.")
-@click.option("--seed", type=int, help="Makes sampling repeatable.")
-@click.option("--stop", multiple=True, help="End the reply before this text. May be given several times.")
-@click.option("--ignore-eos", is_flag=True, help="Go on past the model's end token.")
-@engine_flags
-def generate(model: str, prompt: str, system: str | None, raw: bool, **options: Any) -> None:
-    """Stream MODEL's answer to PROMPT, without a server.
+        ready(joining.deploy(config, address, _progress))
+    else:
+        from deployments.local import supervisor
 
-    The answer goes to standard output and progress to standard error. With - as PROMPT, standard input is read.
-    """
-    if raw and system is not None:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out")
-    if prompt == "-":
-        prompt = sys.stdin.read()
-    params = SamplingParams(**_take(SamplingParams, options))
-    messages = [{"role": "system", "content": system}] if system is not None else []
-    messages.append({"role": "user", "content": prompt})
-
-    from engine.llm import LLM
-
-    with LLM(model, progress=_progress, **options) as llm:
-        if llm.info.device == "simulated":
-            _progress("the device is simulated, so the text is random")
-        with llm.stream(prompt, params) if raw else llm.stream_chat(messages, params) as stream:
-            for piece in stream:
-                click.echo(piece, nl=False)
-        click.echo()
-        if stream.reply and stream.reply.finish_reason == "length":
-            _progress("the reply reached its token limit")
+        supervisor.serve(config, _progress, ready)
 
 
-@main.group(cls=_Benchmarks)
+def _config(file: Path | None, given: dict[str, Any]) -> ServerConfig:
+    server = _take(ServerConfig, given)
+    if file:
+        if given:
+            name = next(iter(given))
+            what = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"{what} cannot go with --config; set {name} in an entry of the file's models")
+        from deployments import settings
+
+        return settings.read(file, **server)
+    if not given.get("model"):
+        raise click.UsageError("give a MODEL, or a file with --config")
+    if os.path.isdir(given["model"]):  # replicas have another working folder
+        given = {"served_model_name": given["model"]} | given | {"model": os.path.abspath(given["model"])}
+    return ServerConfig((ModelConfig(EngineConfig(**_take(EngineConfig, given)), **given),), **server)
+
+
+@main.group(cls=_Lazy, elsewhere={"bubble": "engine.bench.command"})
 def bench() -> None:
     """Measure the engine."""

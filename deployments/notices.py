@@ -16,6 +16,7 @@ Kind = Literal[
     "down",  # a replica could not start
     "binding",  # the server's port is about to be taken
     "ready",  # the application is deployed
+    "drained",  # no request is running, and none is let in
     "crash",  # the cluster cannot go on
 ]
 

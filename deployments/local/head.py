@@ -1,8 +1,10 @@
 """The process that starts Ray and deploys the application. It leads the session that holds the whole cluster.
 
-Its standard input brings the settings and then stays open: its end means that the supervisor was killed.
+Its standard input brings the settings and then stays open. A further byte asks for a drain, and the end means
+that the supervisor was killed.
 """
 
+import asyncio
 import logging
 import os
 import pickle
@@ -10,24 +12,29 @@ import shutil
 import signal
 import sys
 import threading
-import time
 import traceback
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from deployments import notices
 from deployments.config import ServerConfig
 from deployments.local import environment, session
+from deployments.placement import Capacity
+
+_ANSWER_SECONDS = 10
 
 
 def main() -> None:
     config = pickle.load(sys.stdin.buffer)
     folder = Path.cwd()
-    threading.Thread(target=_follow_supervisor, args=(folder,), daemon=True).start()
+    stopping = threading.Event()
+    threading.Thread(target=_follow_supervisor, args=(folder, stopping), daemon=True).start()
     try:
-        _deploy(config, folder)
-        _watch_ray()
+        gateways = _deploy(config, folder)
+        _watch_ray(stopping)
+        asyncio.run(_drain(gateways))
     except Exception as error:
         traceback.print_exc()
         cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
@@ -35,25 +42,27 @@ def main() -> None:
     threading.Event().wait()  # the supervisor ends this process along with the others
 
 
-def _follow_supervisor(folder: Path) -> None:
+def _follow_supervisor(folder: Path, stopping: threading.Event) -> None:
     while os.read(sys.stdin.fileno(), 1024):
-        pass
+        stopping.set()
     session.end(os.getpid())
     shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)  # this process, and whatever its main thread has started since
 
 
-def _deploy(config: ServerConfig, folder: Path) -> None:
+def _deploy(config: ServerConfig, folder: Path) -> Any:
+    """Returns the handle of the gateways."""
     import ray
     from ray import serve
 
     from deployments.application import application
 
+    capacity = Capacity(gpus=sum(model.bounds[1] for model in config.models if model.engine.device == "cuda"))
     home = environment.hide_from_cloud(folder)
     ray.init(
         address="local",
         num_cpus=1,  # Degas asks Ray for none, and Ray keeps an idle worker for each
-        num_gpus=sum(model.replicas or 1 for model in config.models if model.engine.device == "cuda"),
+        num_gpus=capacity.gpus,
         object_store_memory=256 * 2**20,  # requests and replies do not pass through it
         include_dashboard=False,
         log_to_driver=False,
@@ -64,14 +73,27 @@ def _deploy(config: ServerConfig, folder: Path) -> None:
     # HAProxy alone takes the server's address. All that stands behind it stays on loopback.
     host = "127.0.0.1" if os.environ["RAY_SERVE_ENABLE_HA_PROXY"] == "1" else config.host
     serve.start(http_options={"host": host, "port": config.port}, logging_config={"enable_access_log": False})
-    serve.run(application(config))
+    gateways = serve.run(application(config, capacity))
     notices.tell("ready")
+    return gateways
 
 
-def _watch_ray() -> None:
+async def _drain(gateways: Any) -> None:
+    from deployments.gateway.link import Link
+
+    waited = False
+    while running := sum(await Link(gateways).ask_all("close_door", seconds=_ANSWER_SECONDS)):
+        if not waited:
+            notices.tell("progress", f"stopping once running requests have finished ({running}); Ctrl-C stops now")
+        waited = True
+        await asyncio.sleep(0.2)
+    await asyncio.sleep(0.3 if waited else 0)  # HAProxy may still hold the last bytes
+    notices.tell("drained")
+
+
+def _watch_ray(stopping: threading.Event) -> None:
     vital = {child: child.name() for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")}
-    while True:
-        time.sleep(1)
+    while not stopping.wait(1):
         for process, name in vital.items():
             if not process.is_running() or process.status() == psutil.STATUS_ZOMBIE:
                 raise RuntimeError(f"its {name} process ended")

@@ -22,7 +22,8 @@ from urllib.parse import urlsplit
 
 from deployments import notices
 from deployments.config import ServerConfig
-from deployments.local import environment, placement, ports, session
+from deployments.local import environment, machine, ports, session
+from deployments.placement import Capacity, place
 from engine.errors import DegasError
 from engine.models.hub import locate
 
@@ -39,15 +40,18 @@ class Crash(DegasError):
 
 def serve(config: ServerConfig, progress: Say, ready: Say) -> None:
     """Returns once a signal has stopped the server. Raises DegasError if it cannot start or go on."""
-    for number in _SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, _interrupt)
+    heeded = [each for each in _SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]  # nohup
+    for number in heeded:
+        signal.signal(number, _interrupt)
     with contextlib.suppress(KeyboardInterrupt), ports.claim(config.host, config.port) as claim:
         host, port = claim.getsockname()[:2]
         config = _settle(replace(config, host=host, port=port), progress)
         progress("starting Ray")
         with _private_folder() as folder, _cluster(config, folder) as (head, line):
             _attend(head, line, claim, ports.url(host, port), progress, ready)
+            for number in heeded:
+                signal.signal(number, _interrupt)
+            _drain(head, line, config.shutdown_grace, progress)
     for number in _SIGNALS:  # the threads of a download may still hold up the exit
         signal.signal(number, signal.SIG_DFL)
 
@@ -65,9 +69,9 @@ def _ignore_signals() -> None:
 
 def _settle(config: ServerConfig, progress: Say) -> ServerConfig:
     """Decide devices and download models here, once, rather than in every replica."""
-    gpus = placement.count_gpus() if any(each.engine.device in ("auto", "cuda") for each in config.models) else 0
+    gpus = machine.count_gpus() if any(each.engine.device in ("auto", "cuda") for each in config.models) else 0
     models = []
-    for model in [placement.place(each, gpus) for each in config.models]:
+    for model in place(config, Capacity(gpus)).models:
         folder = locate(model.engine.model, weights=model.engine.device != "simulated", progress=progress)
         engine = replace(model.engine, model=str(folder.absolute()))
         models.append(replace(model, engine=engine, served_model_name=model.name))
@@ -93,9 +97,9 @@ def _private_folder() -> Iterator[Path]:
 @contextlib.contextmanager
 def _cluster(config: ServerConfig, folder: Path) -> Iterator[tuple[subprocess.Popen[bytes], socket.socket]]:
     variables = environment.for_cluster(folder, config.host)
-    on_cpu = sum(model.replicas or 1 for model in config.models if model.engine.device == "cpu")
+    on_cpu = sum(model.bounds[1] for model in config.models if model.engine.device == "cpu")
     if on_cpu > 1 and not os.environ.get("DEGAS_CPU_THREADS"):
-        variables["DEGAS_CPU_THREADS"] = str(max(1, placement.count_cores() // on_cpu))
+        variables["DEGAS_CPU_THREADS"] = str(max(1, machine.count_cores() // on_cpu))
     session.adopt_orphans()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line, open(folder / "head.log", "wb") as log:
         line.bind(variables[notices.SOCKET_VARIABLE])
@@ -122,34 +126,60 @@ def _cluster(config: ServerConfig, folder: Path) -> Iterator[tuple[subprocess.Po
 def _attend(
     head: subprocess.Popen[bytes], line: socket.socket, claim: socket.socket, url: str, progress: Say, ready: Say
 ) -> None:
+    """Returns at a signal once the server is serving. An earlier one passes through, as there is nothing to drain."""
     deployed = serving = False
     failed_restarts = 0
-    while True:
-        line.settimeout(0.05 if deployed and not serving else 1)
-        try:
-            kind, text = notices.receive(line)
-        except TimeoutError:
-            kind = text = ""
-        if kind == "crash" or head.poll() is not None:
-            raise Crash(text if kind == "crash" else "Ray's first process ended")
-        session.reap()
-        if kind == "binding":
-            claim.close()
-        elif kind == "ready":
-            deployed, deadline = True, time.monotonic() + 60
-        elif kind == "up":
-            failed_restarts = 0
-        elif kind == "down":
-            failed_restarts += 1
-            if not serving or (failed_restarts >= MAX_FAILED_RESTARTS and not _healthy(url)):
-                raise Crash(text) if text.startswith(_UNEXPLAINED) else DegasError(text)
-        if text:
-            progress(text)
-        if deployed and not serving:
-            if serving := _healthy(url):
-                ready(url)
-            elif time.monotonic() > deadline:
-                raise Crash(f"the server started but does not answer at {url}")
+    try:
+        while True:
+            line.settimeout(0.05 if deployed and not serving else 1)
+            kind, text = _next_notice(line)
+            if kind == "crash" or head.poll() is not None:
+                raise Crash(text if kind == "crash" else "Ray's first process ended")
+            session.reap()
+            if kind == "binding":
+                claim.close()
+            elif kind == "ready":
+                deployed, deadline = True, time.monotonic() + 60
+            elif kind == "up":
+                failed_restarts = 0
+            elif kind == "down":
+                failed_restarts += 1
+                if not serving or (failed_restarts >= MAX_FAILED_RESTARTS and not _healthy(url)):
+                    raise Crash(text) if text.startswith(_UNEXPLAINED) else DegasError(text)
+            if text:
+                progress(text)
+            if deployed and not serving:
+                if serving := _healthy(url):
+                    ready(url)
+                elif time.monotonic() > deadline:
+                    raise Crash(f"the server started but does not answer at {url}")
+    except KeyboardInterrupt:
+        if not serving:
+            raise
+
+
+def _drain(head: subprocess.Popen[bytes], line: socket.socket, grace: float, progress: Say) -> None:
+    """Wait for running requests, until the grace is over or another signal comes."""
+    deadline = time.monotonic() + grace
+    assert head.stdin
+    with contextlib.suppress(OSError):  # the cluster, or after SIGHUP the terminal, may be gone
+        os.write(head.stdin.fileno(), b".")
+        while (left := deadline - time.monotonic()) > 0:
+            line.settimeout(min(left, 1))
+            kind, text = _next_notice(line)
+            if kind in ("drained", "crash") or head.poll() is not None:
+                return
+            if text:
+                with contextlib.suppress(OSError):
+                    progress(text)
+        progress(f"the grace of {grace:g} seconds is over")
+
+
+def _next_notice(line: socket.socket) -> tuple[str, str]:
+    try:
+        return notices.receive(line)
+    except TimeoutError:
+        return "", ""
 
 
 def _healthy(url: str) -> bool:

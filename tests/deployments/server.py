@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEGAS = [str(Path(sys.executable).with_name("degas"))]
 FENCE = Path(__file__).with_name("fence")
-_LEFT_OUT = re.compile(r"RAY_.*|.*_proxy|DEGAS_CPU_THREADS", re.IGNORECASE)
+_LEFT_OUT = re.compile(r"RAY_.*|.*_proxy|DEGAS_CPU_THREADS|DEGAS_API_KEY", re.IGNORECASE)
 
 
 def eventually(look, seconds=60):
@@ -53,7 +53,7 @@ class Server:
         }
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*DEGAS, "serve", str(model), "--port", "0", *flags],
+                [*DEGAS, "serve", *([str(model)] if model else []), "--port", "0", *flags],
                 cwd=folder,
                 env=inherited | own | (env or {}),
                 stdout=log,
@@ -65,8 +65,8 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        if self.process.poll() is None:
-            self.stop()
+        # Again and again: the first signal only starts a drain.
+        eventually(lambda: self.process.terminate() or self.process.poll() is not None)
         for process in self.processes():
             process.kill()
 

@@ -9,6 +9,7 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextParams
 
 from deployments import cli
+from deployments.generate import generate as one_reply
 from deployments.schemas.chat import ChatBody
 from deployments.schemas.completion import CompletionBody
 
@@ -39,7 +40,7 @@ def flag_table(options):
 
 
 def flag_tables():
-    serve, generate = ([each for each in c.params if isinstance(each, click.Option)] for c in (cli.serve, cli.generate))
+    serve, generate = ([each for each in c.params if isinstance(each, click.Option)] for c in (cli.serve, one_reply))
     shared = {each.name for each in serve} & {each.name for each in generate}
     return [
         flag_table(each for each in serve if each.name not in shared),

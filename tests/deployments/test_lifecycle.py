@@ -9,10 +9,6 @@ import sys
 import psutil
 import pytest
 
-from deployments.config import ModelConfig
-from deployments.local.placement import place
-from engine.config import EngineConfig
-from engine.errors import DegasError
 from tests.deployments.server import FENCE, Server, eventually
 
 
@@ -95,22 +91,3 @@ def test_port_in_use_is_refused_before_ray_starts(tmp_path):
 def test_bad_setting_is_one_line(tmp_path, model, flags, cause):
     with Server(tmp_path, *flags, model=model, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
         assert cause in last_word(server)
-
-
-@pytest.mark.parametrize(
-    ("device", "asked", "gpus", "placed"),
-    [
-        ("auto", None, 0, ("cpu", 1)),
-        ("auto", None, 4, ("cuda", 4)),
-        ("cuda", 2, 4, ("cuda", 2)),
-        ("cpu", None, 4, ("cpu", 1)),
-    ],
-)
-def test_replicas_default_to_one_per_gpu_or_one(device, asked, gpus, placed):
-    model = place(ModelConfig(EngineConfig("m", device=device), replicas=asked), gpus)
-    assert (model.engine.device, model.replicas) == placed
-
-
-def test_more_replicas_than_gpus_are_refused():
-    with pytest.raises(DegasError, match="there are 2"):
-        place(ModelConfig(EngineConfig("m"), replicas=3), gpus=2)

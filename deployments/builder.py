@@ -1,0 +1,87 @@
+"""The application for a Ray cluster that Degas did not start, fitted to what that cluster has."""
+
+import importlib.util
+import logging
+import os
+import runpy
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import ray
+from ray import serve
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from deployments import document, settings
+from deployments.application import application
+from deployments.config import KEY_VARIABLE, ServerConfig
+from deployments.local.machine import count_gpus
+from deployments.placement import Capacity, place
+from deployments.variables import missing_variables
+from engine.errors import DegasError
+
+_warn = logging.getLogger("ray.serve").warning
+
+
+def build(arguments: Mapping[str, Any]) -> serve.Application:
+    """Raises DegasError."""
+    config = _config(arguments)
+    if (config.host, config.port) != (ServerConfig.host, ServerConfig.port):
+        _warn("host and port have no effect in a builder; Serve's http_options say where it listens")
+    if "api_key" in arguments:
+        _warn(f"Serve logs a builder's arguments, api_key too; set {KEY_VARIABLE} on the nodes instead")
+    if advice := missing_variables(os.environ):
+        _warn(advice)
+    capacity = survey() if ray.is_initialized() else _survey_ahead()
+    return application(place(config, capacity), capacity)
+
+
+def survey() -> Capacity:
+    """The cluster that this process has joined. Ray's autoscaler and KubeRay give their nodes an instance id."""
+    resources = ray.cluster_resources()
+    grows = any(node.instance_id for node in get_cluster_resource_state(internal_kv_get_gcs_client()).node_states)
+    capacity = Capacity(int(resources.get("GPU", 0)), int(resources.get("CPU", 0)), grows)
+    # Nodes with GPUs may come only once they are asked for. They run the same image as this one.
+    return replace(capacity, gpus_to_come=grows and _torch_has_cuda())
+
+
+def _config(arguments: Mapping[str, Any]) -> ServerConfig:
+    if "config" in arguments:
+        if len(arguments) > 1 or not isinstance(arguments["config"], str):
+            raise DegasError("config is the path of a YAML file with all the settings, and must be the only argument")
+        return settings.read(Path(arguments["config"]))
+    return settings.parse({key: _typed(key, value) for key, value in arguments.items()})
+
+
+def _typed(key: str, value: Any) -> Any:
+    """`serve run` and `serve deploy` pass each `key=value` of their command line as text."""
+    if not isinstance(value, str) or key in ("host", "api_key"):
+        return value
+    try:
+        return document.load(value)
+    except DegasError as error:
+        raise DegasError(f"{key}: {error}") from None
+
+
+def _survey_ahead() -> Capacity:
+    """`serve run` builds before it connects. Staying connected would make it drop its runtime environment."""
+    command = click.get_current_context(silent=True)
+    address = command and command.params.get("address")
+    try:
+        ray.init(address=address or "auto", logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError:
+        if address:
+            raise
+        return Capacity(count_gpus())  # it will start a cluster on this machine
+    try:
+        return survey()
+    finally:
+        ray.shutdown()
+
+
+def _torch_has_cuda() -> bool:
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"])

@@ -1,0 +1,73 @@
+"""YAML, read strictly: a key may not come twice, and numbers are decimal, as in YAML 1.2."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from engine.errors import DegasError
+
+MAX_BYTES = 2**20
+_INT, _FLOAT, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "merge"))
+_HINTS = {"\t": "indent with spaces, not tabs", "\xa0": "replace its no-break spaces with plain ones"}
+
+
+class _Loader(yaml.SafeLoader):
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Checked here, before merges (`<<`) bring keys that may rightly be given again."""
+        node, lines = super().compose_mapping_node(anchor), dict[str, int]()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
+                line = key.start_mark.line + 1
+                if key.value in lines:
+                    raise DegasError(f"the key {key.value} is given twice, on lines {lines[key.value]} and {line}")
+                lines[key.value] = line
+        return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        if kind is not yaml.ScalarNode or not implicit[0]:
+            return tag
+        if re.fullmatch(r"[-+]?[0-9]+(_[0-9]+)*", value):
+            return _INT
+        if re.fullmatch(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?", value):
+            return _FLOAT
+        return self.DEFAULT_SCALAR_TAG if tag in (_INT, _FLOAT) or tag.endswith(":timestamp") else tag
+
+
+_Loader.add_constructor(_INT, lambda loader, node: int(node.value))  # PyYAML would read 010 as 8
+
+
+def read(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise DegasError(f"cannot be read ({error.strerror})") from None
+    if len(data) > MAX_BYTES:
+        raise DegasError(f"has over {MAX_BYTES:,} bytes, too many for a file of settings")
+    try:
+        return load(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except UnicodeError as error:
+        line = data[: getattr(error, "start", 0)].count(b"\n") + 1
+        raise DegasError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+
+
+def load(text: str) -> Any:
+    """Raises DegasError, which never quotes a line: it may be the one with the API key."""
+    try:
+        documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
+    except yaml.MarkedYAMLError as error:
+        number = error.problem_mark.line if error.problem_mark else 0
+        line = "".join(text.splitlines()[number : number + 1])
+        problem = "put the key in quotes" if "api_key" in line else error.problem
+        problem = next((hint for character, hint in _HINTS.items() if character in line), problem)
+        raise DegasError(f"line {number + 1} is not valid YAML: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise DegasError(f"line {text[: error.position].count(chr(10)) + 1} has a control character") from None
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise DegasError("a value does not fit its tag, or is too long or nested too deeply") from None
+    if len(documents) > 1:
+        raise DegasError(f"has {len(documents)} documents, divided by ---, but must have one")
+    return documents[0] if documents else None

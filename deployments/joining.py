@@ -1,0 +1,95 @@
+"""`degas serve --address`: deploy on a running Ray cluster, wait until the models answer, and leave them there."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+
+import ray
+
+from deployments.config import ServerConfig
+from deployments.local import ports
+from deployments.placement import place
+from deployments.variables import missing_variables
+from engine.errors import DegasError
+
+APPLICATION = "degas"
+
+
+def deploy(config: ServerConfig, address: str, progress: Callable[[str], None]) -> str:
+    """Returns the server's URL. Raises DegasError."""
+    _connect(address)
+    try:
+        return _deploy(config, progress)
+    except KeyboardInterrupt:
+        progress("no longer waiting; whatever was handed to the cluster stays there, and goes on starting")
+        raise
+    finally:
+        ray.shutdown()
+
+
+def _connect(address: str) -> None:
+    if address == "local" or "://" in address:
+        raise DegasError(f"--address is {address!r} but must be auto, or the HOST:PORT of a Ray cluster's head")
+    try:
+        if address != "auto":  # Ray itself would keep trying for minutes
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), 10).close()
+        # Ray puts this folder first on every worker's path, where a user's engine.py would win.
+        with contextlib.chdir("/"):
+            ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, OverflowError, ray.exceptions.RayError) as error:
+        raise DegasError(f"cannot join a Ray cluster at {address} ({error}); give auto, or its HOST:PORT") from None
+
+
+def _deploy(config: ServerConfig, progress: Callable[[str], None]) -> str:
+    # Serve reads its variables on import, and this process must agree with the nodes about them.
+    look = ray.remote(num_cpus=0)(lambda: {name: value for name, value in os.environ.items() if name[:4] == "RAY_"})
+    variables: dict[str, str] = ray.get(look.remote())
+    os.environ.update({name: value for name, value in variables.items() if name.startswith("RAY_SERVE_")})
+    if advice := missing_variables(variables):
+        progress(advice)
+
+    from ray import serve
+    from ray.serve.context import _get_global_client
+
+    from deployments.application import application
+    from deployments.builder import survey
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    capacity = survey()
+    config = place(config, capacity)
+    if client := _get_global_client(raise_if_no_controller_running=False):
+        config = replace(config, host=client.http_config.host or config.host, port=client.http_config.port)
+        progress(f"Serve is running already, and keeps its address, {config.host}:{config.port}")
+    else:
+        _check_listening(config, haproxy=variables.get("RAY_SERVE_ENABLE_HA_PROXY") == "1")
+        serve.start(http_options={"host": config.host, "port": config.port})
+    for model in config.models:
+        numbers = " to ".join(map(str, dict.fromkeys(model.bounds)))
+        progress(f"deploying {model.name} on {model.engine.device}; replicas: {numbers}")
+    try:
+        serve.run(application(config, capacity), name=APPLICATION)
+    except (RuntimeError, serve.exceptions.RayServeException) as error:
+        raise DegasError(f"the deployment failed: {_cause(error)}") from None
+    head = ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]")
+    return ports.url(head if config.host in ("0.0.0.0", "::") else config.host, config.port)
+
+
+def _check_listening(config: ServerConfig, haproxy: bool) -> None:
+    if not config.port:
+        raise DegasError("port is 0, but every node of a cluster listens on the same port; choose one")
+    machines = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    with contextlib.suppress(ValueError):
+        if haproxy and len(machines) > 1 and not ipaddress.ip_address(config.host).is_unspecified:
+            raise DegasError(f"host is {config.host}, but HAProxy must reach gateways on other machines; use 0.0.0.0")
+
+
+def _cause(error: Exception) -> str:
+    """Serve's message holds a replica's whole traceback."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    own = [line.partition("DegasError: ")[2] for line in lines if "DegasError: " in line]
+    return own[-1] if own else lines[-1]

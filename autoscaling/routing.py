@@ -140,7 +140,9 @@ class Fleet:
         """A few that hold the most of the prompt, a few that are idle, and the rest by chance."""
         holders = self._list
         for key, _ in hint.marks[::4]:
-            if not (fewer := [v for v in holders if key in v.keys or (v.load and holds(v.load.prefixes, key))]):
+            if len(holders) > SHORTLIST and len(_holding(self._random.choices(holders, k=8), key)) == 8:
+                continue  # nearly all have it, as they have a system prompt, and asking each would tell little
+            if not (fewer := _holding(holders, key)):
                 break
             holders = fewer
         views = self._random.choices(self._list, k=SHORTLIST // 2 + len(hint.avoid))
@@ -177,6 +179,10 @@ class Fleet:
             self._idle.pop(view, None)
         else:
             self._idle[view] = None
+
+
+def _holding(views: list[_View], key: int) -> list[_View]:
+    return [view for view in views if key in view.keys or (view.load and holds(view.load.prefixes, key))]
 
 
 def _cached(view: _View, marks: tuple[Mark, ...]) -> int:

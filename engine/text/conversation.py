@@ -103,9 +103,9 @@ def _part(part: Any, where: str, take_image: TakeImage | None) -> str | None:
 
 
 def _image(part: Mapping[str, Any], where: str) -> ImagePart:
-    source, detail = part.get("image_url", part.get("image")), part.get("detail")
-    if isinstance(source, Mapping):
-        source, detail = source.get("url"), source.get("detail") or detail
+    given = part.get("image_url", part.get("image"))
+    image = given if isinstance(given, Mapping) else {"url": given}
+    source, detail = image.get("url"), image.get("detail") or part.get("detail")
     if source is None:
         raise _invalid(where, 'must be {"type": "image_url", "image_url": {"url": "data:..."}}')
     if detail not in (None, *DETAILS):

@@ -11,7 +11,9 @@ def as_rgb(image: Image.Image) -> Image.Image:
     elif image.mode == "La":
         image = image.convert("LA")
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        clear = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(clear, mask=clear)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -4,7 +4,7 @@ import hashlib
 import io
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from PIL import (
@@ -26,7 +26,7 @@ MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535
 
 # By a file's first bytes. Pillow knows dozens more, of which some run other programs.
-_READERS = {
+_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     b"\x89PNG": PngImagePlugin.PngImageFile,
     b"GIF8": GifImagePlugin.GifImageFile,
@@ -58,13 +58,13 @@ class Picture:
                     _check_size(*source.size)
                     source.load()
                     self._image, self._orientation = source, _orientation(source)
+                    stored = source.size
             else:
                 self._data = image_bytes(source)
                 self._image = _opened(self._data)
                 _check_size(*self._image.size)
-                self._orientation = _orientation(self._image)
-        width, height = self._image.size
-        self.size = (height, width) if self._orientation >= 5 else (width, height)  # upright
+                self._orientation, stored = _orientation(self._image), _stored_size(self._image)
+        self.size = (stored[1], stored[0]) if self._orientation >= 5 else stored  # upright
 
     def digest(self) -> bytes:
         """Equal only for equal pictures. A file is not decoded for it."""
@@ -77,8 +77,11 @@ class Picture:
         with self._blamed():
             image = _opened(self._data) if self._data else self._image  # anew, so that this object holds no pixels
             image.load()
-            image = as_rgb(image)
-            return image.transpose(_TURNS[self._orientation]) if self._orientation in _TURNS else image
+            turn = None if image.format == "TIFF" else _TURNS.get(self._orientation)  # Pillow has turned a TIFF
+            image = as_rgb(image) if turn is None else as_rgb(image).transpose(turn)
+            if image.size != self.size:  # the prompt was laid out for that size
+                raise ValueError("its header gives another size")
+            return image
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -123,9 +126,14 @@ def _check_size(width: int, height: int) -> None:
         )
 
 
+def _stored_size(image: Image.Image) -> tuple[int, int]:
+    """Pillow gives a TIFF's size upright if a tag turns it, but not if its XMP does."""
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
+        return image.tag_v2[TiffImagePlugin.IMAGEWIDTH], image.tag_v2[TiffImagePlugin.IMAGELENGTH]
+    return image.size
+
+
 def _orientation(image: Image.Image) -> int:
-    if image.format == "TIFF":  # Pillow turns these itself
-        return 1
     try:
         value = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)  # a PNG's own method would decode it
         return int(value) if value in _TURNS else 1

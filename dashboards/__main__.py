@@ -1,0 +1,5 @@
+from dashboards.files import generated
+
+for path, text in generated().items():
+    path.write_text(text)
+    print(f"wrote {path}")

@@ -1,0 +1,164 @@
+# A stream has 300 seconds to finish (shutdown_grace, in an overlay's serve.yaml). The other waits here follow from that.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: degas
+spec:
+  # A change to the pods starts a second cluster, and traffic moves when its replicas are ready.
+  upgradeStrategy:
+    type: NewCluster
+  rayClusterDeletionDelaySeconds: 360
+  excludeHeadPodFromServeSvc: true
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token # the operator makes the token; without one, Ray's ports run anybody's code
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      idleTimeoutSeconds: 60
+      securityContext: &container-security
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop: [ALL]
+
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0" # so that no model is placed here
+        num-gpus: "0"
+      template:
+        metadata: &pod-metadata
+          labels:
+            app.kubernetes.io/name: degas
+        spec:
+          securityContext: &pod-security
+            runAsNonRoot: true
+            runAsUser: 1000
+            runAsGroup: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+            - name: ray
+              image: degas
+              securityContext: *container-security
+              env: &environment
+                - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
+                - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+                - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
+                - {name: RAY_worker_niceness, value: "0"}
+                # HAProxy reloads when a gateway comes or goes, and cuts the older streams after this long.
+                - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "300"}
+                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                # Not optional: a pod waits for its key rather than serve without one.
+                - name: DEGAS_API_KEY
+                  valueFrom:
+                    secretKeyRef: {name: degas, key: api-key}
+                - name: HF_TOKEN
+                  valueFrom:
+                    secretKeyRef: {name: degas, key: hub-token, optional: true}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                requests: {cpu: "1", memory: 4Gi}
+                limits: {memory: 4Gi}
+              startupProbe: &startup
+                httpGet: &node-health {path: /api/healthz, port: 52365}
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 60
+              livenessProbe: &liveness
+                httpGet: *node-health
+                periodSeconds: 10
+                timeoutSeconds: 5
+                failureThreshold: 12
+              readinessProbe:
+                httpGet: *node-health
+                periodSeconds: 5
+                timeoutSeconds: 5
+                failureThreshold: 10
+
+    workerGroupSpecs:
+      # One replica to a pod. The overlays patch this group, so it stays the first.
+      - groupName: model
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 16 # twice max_replicas, since a redeploy starts new replicas before it stops the old
+        rayStartParams:
+          num-cpus: "1"
+        template:
+          metadata: *pod-metadata
+          spec:
+            securityContext: *pod-security
+            automountServiceAccountToken: false
+            terminationGracePeriodSeconds: 450
+            containers:
+              - name: ray
+                image: degas
+                securityContext: *container-security
+                env: *environment
+                ports: &serve-port
+                  - {name: serve, containerPort: 8000}
+                volumeMounts:
+                  - {name: cache, mountPath: /cache}
+                startupProbe: *startup
+                livenessProbe: *liveness
+                # Serve's proxy fails this as soon as it drains, which takes the pod out of the Service.
+                readinessProbe: &serving
+                  httpGet: {path: /-/healthz, port: serve}
+                  periodSeconds: 5
+                  timeoutSeconds: 5
+                  failureThreshold: 1
+                # Serve then starts a replacement elsewhere and lets the streams here finish. The container ends as
+                # soon as its node is empty, and that cuts the sleep short.
+                lifecycle: &drain
+                  preStop:
+                    exec:
+                      command:
+                        - bash
+                        - -c
+                        - >-
+                          ray drain-node --reason DRAIN_NODE_REASON_PREEMPTION --reason-message "the pod is ending"
+                          --deadline-remaining-seconds 420 && sleep 420
+            volumes:
+              - name: cache
+                emptyDir: {}
+
+      # Gateways have pods of their own: one on a GPU's pod would keep that GPU from being given back.
+      - groupName: gateway
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 8
+        rayStartParams:
+          num-cpus: "0"
+          num-gpus: "0"
+          resources: '"{\"gateway\": 1}"'
+        template:
+          metadata: *pod-metadata
+          spec:
+            securityContext: *pod-security
+            automountServiceAccountToken: false
+            terminationGracePeriodSeconds: 450
+            topologySpreadConstraints:
+              - maxSkew: 1
+                topologyKey: kubernetes.io/hostname
+                whenUnsatisfiable: ScheduleAnyway
+                labelSelector:
+                  matchLabels:
+                    ray.io/group: gateway
+            containers:
+              - name: ray
+                image: degas
+                securityContext: *container-security
+                env: *environment
+                ports: *serve-port
+                resources:
+                  requests: {cpu: "1", memory: 4Gi}
+                  limits: {memory: 4Gi}
+                startupProbe: *startup
+                livenessProbe: *liveness
+                readinessProbe: *serving
+                lifecycle: *drain

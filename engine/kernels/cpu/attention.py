@@ -8,7 +8,7 @@ import math
 
 from engine import layout
 from engine.kernels.cpu.compiler import inline, routine
-from engine.kernels.cpu.elementary import exp, larger
+from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
 from engine.kernels.cpu.elementwise import copy, normalise
 from engine.kernels.cpu.pointers import Pointer, load, pointer_like, prefetch, store
 from engine.kernels.cpu.tile import COLUMNS, multiply, place
@@ -103,7 +103,7 @@ def attend(
     for index in range(min(SPAN // PAGE_TOKENS, last_page + 1)):
         prefetch(keys + pages[index] * page_stride, page_size)
 
-    padded = (head_dim + COLUMNS - 1) // COLUMNS * COLUMNS
+    padded, scale = (head_dim + COLUMNS - 1) // COLUMNS * COLUMNS, LOG2_E / math.sqrt(head_dim)
     queries, sums, scores = scratch, scratch + lines * padded, scratch + 2 * lines * padded
     tallies = scores + lines * SPAN  # for each line, a vector of the peak score, and one that sums to the weight
     spare = pointer_like(values, tallies + 2 * LANES * lines)
@@ -126,7 +126,7 @@ def attend(
         for line in range(lines):
             visible = max(position + line // group + 1, row[layout.BOTH_WAYS]) - start
             tally = tallies + 2 * LANES * line
-            _weigh(scores + line * SPAN, size, visible, 1 / math.sqrt(head_dim), tally, sums + line * padded, padded)
+            _weigh(scores + line * SPAN, size, visible, scale, tally, sums + line * padded, padded)
         for at in range(0, size, PAGE_TOKENS):
             index = (start + at) // PAGE_TOKENS
             page = values + pages[index] * page_stride
@@ -166,10 +166,10 @@ def _weigh(scores: Pointer, size: int, visible: int, scale: float, tally: Pointe
         store(scores + at, LANES, scaled)
         peaks = larger(scaled, peaks)
     peak = floats(largest(peaks))
-    shrink = exp(before - peak)
+    shrink = exp2(before - peak)
     weight = load(tally + LANES, LANES) * shrink
     for at in range(0, size, LANES):
-        weights = exp(load(scores + at, LANES) - peak)
+        weights = exp2(load(scores + at, LANES) - peak)
         store(scores + at, LANES, weights)
         weight += weights
     store(tally, LANES, peak)

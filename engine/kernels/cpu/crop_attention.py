@@ -7,14 +7,15 @@ rows of `tile.multiply`, which may be of any number, and the softmax never sums 
 import math
 
 from engine.kernels.cpu.compiler import inline
-from engine.kernels.cpu.elementary import exp, larger
+from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
 from engine.kernels.cpu.elementwise import copy
-from engine.kernels.cpu.pointers import Pointer, load, store
+from engine.kernels.cpu.pointers import Pointer, load, prefetch, store
 from engine.kernels.cpu.tile import COLUMNS, multiply
 from engine.kernels.cpu.vectors import LANES, floats
 
 TASK_QUERIES = 8 * COLUMNS  # they share each copy of a span
 SPAN = 96  # keys whose scores are held at once
+LEAD = 8  # the lines by which prefetches lead
 
 
 def shares(patches: int) -> int:
@@ -40,16 +41,19 @@ def attend_crops(
 
     for index in range(num_blocks * COLUMNS):
         query = qkv + (share * TASK_QUERIES + min(index, count - 1)) * 3 * width
+        prefetch(query + LEAD * 3 * width, head_dim)
         lane = blocks + (index // COLUMNS * block_size + index % COLUMNS)
         for at in range(head_dim):
-            lane[at * COLUMNS], lane[size + at * COLUMNS] = query[at] * (1 / math.sqrt(head_dim)), 0
+            lane[at * COLUMNS], lane[size + at * COLUMNS] = query[at] * (LOG2_E / math.sqrt(head_dim)), 0
         lane[2 * size], lane[2 * size + COLUMNS] = -math.inf, 0
 
     for start in range(0, patches, SPAN):
         span = min(SPAN, patches - start)
         for at in range(span):  # where they lie, a head's lines compete for a few sets of the cache
-            copy(qkv + ((start + at) * 3 + 1) * width, keys + at * head_dim, head_dim)
-            copy(qkv + ((start + at) * 3 + 2) * width, values + at * head_dim, head_dim)
+            for third in range(2):
+                line = qkv + ((start + at) * 3 + 1 + third) * width
+                prefetch(line + LEAD * 3 * width, head_dim)
+                copy(line, keys + (third * SPAN + at) * head_dim, head_dim)
         for block in range(num_blocks):
             queries = blocks + block * block_size
             sums, panels = queries + size, (queries, queries + LANES)
@@ -73,9 +77,9 @@ def _weigh(scores: Pointer, span: int, sums: Pointer, head_dim: int) -> None:
     peaks = before = load(tally, LANES)
     for at in range(span):
         peaks = larger(load(scores + at * COLUMNS, LANES), peaks)
-    shrink, weight = exp(before - peaks), floats(0)
+    shrink, weight = exp2(before - peaks), floats(0)
     for at in range(span):
-        weights = exp(load(scores + at * COLUMNS, LANES) - peaks)
+        weights = exp2(load(scores + at * COLUMNS, LANES) - peaks)
         store(scores + at * COLUMNS, LANES, weights)
         weight += weights
     store(tally, LANES, peaks)

@@ -5,9 +5,10 @@ import math
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.vectors import Vector, floats, fma, reinterpret, where
 
+LN2 = math.log(2)
 LN2_HIGH = 355 / 512  # so few bits that its product with an exponent is exact
-LN2_LOW = math.log(2) - LN2_HIGH
-LOG2_E = 1 / math.log(2)
+LN2_LOW = LN2 - LN2_HIGH
+LOG2_E = 1 / LN2
 ROUNDER = 1.5 * 2**23  # adding it rounds to an integer, which is left in the low bits
 SQRT_HALF_BITS, ONE_BITS = 0x3F3504F3, 0x3F800000
 
@@ -22,6 +23,16 @@ def exp(x: Vector) -> Vector:
     series = fma(fma(fma(fma(r, 1 / 5040, 1 / 720), r, 1 / 120), r, 1 / 24), r, 1 / 6)
     series = fma(fma(fma(series, r, 1 / 2), r, 1), r, 1)
     return where(x < -87, 0, series * reinterpret((reinterpret(shifted) << 23) + ONE_BITS))
+
+
+@inline
+def exp2(x: Vector) -> Vector:
+    """2**x for x of at most 0, and 0 from -127 down. It takes half the instructions of `exp`."""
+    bounded = larger(floats(-127), x)
+    shifted = bounded + (ROUNDER + 127)
+    r = bounded - (shifted - (ROUNDER + 127))
+    series = fma(fma(fma(r, LN2**6 / 720, LN2**5 / 120), r, LN2**4 / 24), r, LN2**3 / 6)
+    return fma(fma(fma(series, r, LN2**2 / 2), r, LN2), r, 1) * reinterpret(reinterpret(shifted) << 23)
 
 
 @inline

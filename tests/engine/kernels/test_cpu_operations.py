@@ -1,4 +1,4 @@
-"""Each CPU kernel against its reference. test_cpu_targets.py runs some of these again for other processors."""
+"""Each CPU kernel against its reference. test_cpu_targets.py runs some of these again for an old processor."""
 
 import random
 from dataclasses import replace

@@ -1,65 +1,95 @@
-"""Code for other processors, and the cache of compiled code. Both are fixed at import, so these use processes."""
+"""Code for other processors, and the cache of compiled code."""
 
+import itertools
 import os
 import platform
+import runpy
 import shutil
 import subprocess
 import sys
+from ctypes import CFUNCTYPE, c_int64
+from dataclasses import replace
 from pathlib import Path
 
+import numba
 import pytest
+import torch
 
 import engine
-from engine.kernels.cpu.target import describe
+from engine.kernels.cpu import target, tile
+from engine.kernels.cpu.linear import Packer
+from engine.kernels.cpu.pointers import PointerType
 
 OPERATIONS = str(Path(__file__).with_name("test_cpu_operations.py"))
-BFLOAT16_PRODUCTS = "(test_linear and dtype1) or (test_attention and dtype1)"
-RERUN = """
-import dataclasses, sys, pytest
-from engine.kernels.cpu import target
-target.TARGET = dataclasses.replace(target.TARGET, **{changes})
-sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", {path!r}, "-k", {tests!r}]))
+FIRST_START = """
+import os
+from engine.kernels.cpu import compiler, vision
+
+def start():
+    compiler.compiled.cache_clear(), compiler._sources.cache_clear()
+    kinds = "int", "int", "int", "float32", "float32", "int32", "float32", "int"
+    print(compiler.compiled(vision.scatter, kinds).cache_hits)
+
+start()
 """
-COMPILE = """
-from engine.kernels.cpu import compiler, player
-print(compiler.compiled(player.dismiss, ("int64",)).cache_hits)
+LATER_STARTS = """
+with open("engine/kernels/cpu/atomics.py", "a") as file:
+    file.write("# changed")
+start()
+os.environ["HOME"] = os.environ["XDG_CACHE_HOME"] = os.path.abspath("engine/kernels/cpu/__pycache__")
+start()
 """
 
 
-def python(code, folder=None, **variables):
-    done = subprocess.run(
-        [sys.executable, "-c", code], cwd=folder, env=os.environ | variables, capture_output=True, text=True
-    )
+def python(*arguments, folder=None, **variables):
+    command = [sys.executable, *arguments]
+    done = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
 
 @pytest.mark.parametrize(
-    ("triple", "features"), [("x86_64-unknown-linux-gnu", "+avx,+avx512f"), ("aarch64-unknown-linux-gnu", "+neon")]
+    ("triple", "features"),
+    [("x86_64-linux-gnu", "+avx,+avx512f"), ("x86_64-linux-gnu", ""), ("aarch64-linux", "+neon")],
 )
-def test_the_tiles_of_other_processors_give_the_same_results(triple, features):
-    other = describe(triple, features)
-    changes = {"sums": other.sums, "tile_rows": other.tile_rows} | ({} if other.x86 else {"x86": False})
-    python(RERUN.format(changes=changes, path=OPERATIONS, tests=BFLOAT16_PRODUCTS))
+def test_the_tiles_of_other_processors_give_the_same_results(monkeypatch, triple, features):
+    """Nothing but `multiply` depends on a tile's shape. Sums of small whole numbers are exact in any order."""
+    other, here = target.describe(triple, features), target.TARGET
+    shaped = replace(here, sums=other.sums, tile_rows=other.tile_rows, x86=here.x86 and other.x86)
+    monkeypatch.setattr(target, "TARGET", shaped)
+    multiply, floats, shorts = runpy.run_path(tile.__file__)["multiply"], *map(PointerType, ("float32", "bfloat16"))
+
+    @numba.cfunc(numba.void(numba.int64, numba.int64, numba.int64, floats, shorts, shorts, floats))
+    def product(rows, depth, fresh, x, left, right, out):
+        multiply(rows, x, (1, 20), (left, right), 16, depth, out, 40, fresh != 0, (left, right))
+
+    call = CFUNCTYPE(None, *[c_int64] * 7)(product.address)
+    draw = torch.Generator().manual_seed(0)
+    x, weight, before = (torch.randint(-9, 9, shape, generator=draw).float() for shape in [(8, 20), (32, 8), (20, 40)])
+    panels = Packer().pack(weight.bfloat16()).panels
+    for rows, depth, fresh in itertools.product(range(20), (1, 7, 8), (0, 1)):
+        out, wanted = before.clone(), before.clone()
+        call(rows, depth, fresh, *(each.data_ptr() for each in (x, *panels, out)))
+        wanted[:rows, :32] = (1 - fresh) * before[:rows, :32] + x[:depth, :rows].T @ weight[:, :depth].T
+        assert torch.equal(out, wanted), (rows, depth, fresh)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for the first x86-64 processors")
 def test_the_kernels_run_without_avx_fma_or_float16_instructions():
-    tests = f"{BFLOAT16_PRODUCTS} or (test_linear and dtype2) or test_conversions or test_silu or test_sampler"
-    python(RERUN.format(changes={}, path=OPERATIONS, tests=tests), NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
+    """Numba fixes its processor at import, so this takes a process."""
+    tests = "(test_linear and dtype2) or test_conversions or test_silu or (every_mix and 64-200)"
+    options = "-q", "-x", "-p", "no:cacheprovider", "-k", tests
+    python("-m", "pytest", *options, OPERATIONS, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
 
 
 def test_compiled_code_is_cached_outside_a_read_only_package_until_any_kernel_file_changes(tmp_path):
     shutil.copytree(Path(engine.__file__).parent, tmp_path / "engine", ignore=shutil.ignore_patterns("__pycache__"))
-    package = tmp_path / "engine/kernels/cpu"
-    blocked = package / "__pycache__"
-    blocked.touch()  # a file in the folder's place stops even root, which permissions would not
+    # A file in the folder's place stops even root, which permissions would not.
+    (tmp_path / "engine/kernels/cpu/__pycache__").touch()
 
-    def hits(home):
-        return int(python(COMPILE, tmp_path, HOME=str(home), XDG_CACHE_HOME=str(home), NUMBA_CACHE_DIR=""))
+    def hits(code):
+        homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME"], str(tmp_path))
+        return [int(each) for each in python("-c", code, folder=tmp_path, NUMBA_CACHE_DIR="", **homes).split()]
 
-    assert [hits(tmp_path), hits(tmp_path)] == [0, 1]
-    with (package / "atomics.py").open("a") as file:
-        file.write("# changed\n")
-    assert hits(tmp_path) == 0
-    assert hits(blocked) == 0, "with nowhere to write, it still compiles"
+    assert hits(FIRST_START) == [0]
+    assert hits(FIRST_START + LATER_STARTS) == [1, 0, 0], "unchanged, changed, and with nowhere to write"

@@ -63,7 +63,7 @@ def _replicas(model: ModelConfig, config: ServerConfig, capacity: Capacity) -> s
         **_COMMON,
     )
     # A change in how many replicas there are leaves the running ones alone.
-    return _versioned(deployment, model.name, model.engine).bind(model)
+    return _versioned(deployment, model.name, model.engine, model.max_queued_requests).bind(model)
 
 
 def _versioned(deployment: serve.Deployment, *settings: object) -> serve.Deployment:

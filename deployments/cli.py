@@ -73,6 +73,8 @@ def _progress(text: str) -> None:
         "generate": "deployments.generate",
         "simulate": "autoscaling.command",
         "status": "deployments.status",
+        "top": "deployments.watch.commands",
+        "trace": "deployments.watch.commands",
     },
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
 )

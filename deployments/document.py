@@ -10,7 +10,7 @@ from engine.errors import DegasError
 
 MAX_BYTES = 2**20
 _INT, _FLOAT, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "merge"))
-_HINTS = {"\t": "indent with spaces, not tabs", "\xa0": "replace its no-break spaces with plain ones"}
+_HINTS = {"\t": "indent with spaces, not tabs", "```": "remove the Markdown fence"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -56,6 +56,10 @@ def read(path: Path) -> Any:
 
 def load(text: str) -> Any:
     """Raises DegasError, which never quotes a line: it may be the one with the API key."""
+    for number, line in enumerate(text.splitlines()):
+        # Pasted from a web page, it looks like a space but becomes part of a key or a name.
+        if "\xa0" in line.partition("#")[0]:
+            raise DegasError(f"line {number + 1} has a no-break space; replace it with a plain one")
     try:
         documents = [each for each in yaml.load_all(text, _Loader) if each is not None]
     except yaml.MarkedYAMLError as error:

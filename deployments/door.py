@@ -7,7 +7,7 @@ waiting for a replica or moving to another.
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments.gateway.errors import ApiError, json_response
+from deployments.gateway.errors import ApiError
 from deployments.gateway.routes import Gateway
 
 _ALWAYS_OPEN = ("/metrics", "/status")
@@ -34,9 +34,7 @@ class Door(Gateway):
             if self._closed:
                 while (await receive()).get("more_body"):  # a client that is still sending would not see the answer
                     pass
-                response = json_response(ApiError(503, "the server is stopping").body(), 503)
-                response.headers["Retry-After"] = "1"
-                return await response(scope, receive, send)
+                return await ApiError(503, "the server is stopping").response()(scope, receive, send)
             self._inside += 1
             try:
                 await app(scope, receive, send)

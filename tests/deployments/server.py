@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEGAS = [str(Path(sys.executable).with_name("degas"))]
 FENCE = Path(__file__).with_name("fence")
-_LEFT_OUT = re.compile(r"RAY_.*|.*_proxy|DEGAS_CPU_THREADS|DEGAS_API_KEY", re.IGNORECASE)
+LEFT_OUT = re.compile(r"RAY_.*|.*_proxy|DEGAS_CPU_THREADS|DEGAS_API_KEY", re.IGNORECASE)
 
 
 def eventually(look, seconds=60):
@@ -37,7 +37,7 @@ class Server:
         self._seen = set()
         # Every descendant inherits this mark, so it is found even after its parent has gone.
         self._mark = secrets.token_hex(8)
-        inherited = {name: value for name, value in os.environ.items() if not _LEFT_OUT.fullmatch(name)}
+        inherited = {name: value for name, value in os.environ.items() if not LEFT_OUT.fullmatch(name)}
         self.home = folder / "home"
         self.home.mkdir(parents=True)
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))

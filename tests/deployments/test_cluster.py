@@ -148,12 +148,14 @@ def test_dead_engines_fail_their_requests_clearly_and_are_replaced(pair):
     assert pair.output.count("engine process was killed") == 2
 
 
-def test_ctrl_c_under_load_ends_every_process_and_the_stream(pair):
+def test_second_ctrl_c_under_load_ends_every_process_and_the_stream(pair):
     stream = pair.client.completions.create(model="sim", prompt="Once", stream=True)
     next(stream)
     (head,) = pair.named("deployments.local.head")
     folder = Path(head.cwd())
     assert len(pair.processes()) > 10
+    pair.process.send_signal(signal.SIGINT)
+    pair.wait_for("stopping once")
     assert pair.stop(signal.SIGINT) == 0
     assert pair.processes() == [] and not folder.exists() and "Traceback" not in pair.output
     with pytest.raises(openai.APIError):

@@ -5,7 +5,9 @@ import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 
+import openai
 import psutil
 import pytest
 
@@ -64,6 +66,27 @@ def test_signal_during_start_up_leaves_no_process(tmp_path, model_folder, number
             server.stop(number)
             eventually(lambda: server.processes() == [], 10)
         assert "Traceback" not in server.output
+
+
+def test_sigterm_refuses_new_requests_and_ends_the_server_once_running_ones_are_over(tmp_path, model_folder):
+    entry = f"model: {model_folder}, device: simulated, served_model_name:"
+    (tmp_path / "degas.yaml").write_text(
+        f"shutdown_grace: 900\nmodels: [{{{entry} awake}}, {{{entry} asleep, min_replicas: 0}}]"
+    )
+    with Server(tmp_path, "--config", "degas.yaml", model=None) as server:
+        complete = partial(server.ready().client.completions.create, prompt="Once", extra_body={"ignore_eos": True})
+        endless, stream = (
+            complete(model="awake", max_tokens=8000, stream=True),
+            complete(model="awake", max_tokens=400, stream=True),
+        )
+        server.process.terminate()
+        server.wait_for("stopping once")
+        with pytest.raises(openai.InternalServerError, match="stopping"):
+            complete(model="asleep")
+        assert server.ask("/health")[0] == 503 and server.ask("/metrics")[0] == 200
+        endless.close()
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(200) == 0 and server.processes() == []
 
 
 def test_engine_that_cannot_start_ends_the_server_with_its_reason(tmp_path, model_folder):

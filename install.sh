@@ -23,3 +23,8 @@ fi
 
 echo "Installing Degas and its dependencies into .venv."
 .venv/bin/pip install -q -e ".${1:+[$1]}"
+
+# The tests drive Moondream's own client. It asks for an older Pillow than Degas needs, but works with ours.
+if [[ ,${1:-}, == *,test,* ]]; then
+    .venv/bin/pip install -q --no-deps moondream==0.2.0
+fi

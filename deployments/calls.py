@@ -1,9 +1,9 @@
 """What crosses between a gateway and a replica: one Call for each HTTP request, and the messages that answer it.
 
-The answer is a Failure alone, or Accepted and then Outputs. The last Output has the usage; a Failure may replace it.
+The answer is Accepted and then Outputs, the last of which has the usage. A Failure or a Lost may end it at any point.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -29,7 +29,22 @@ class Conversation:
     template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-Prompt = Text | Conversation | list[int]
+@dataclass(frozen=True)
+class Skill:
+    arguments: dict[str, Any]  # for engine.skills.catalogue.prepare_skill
+
+
+Prompt = Text | Conversation | Skill | list[int]
+
+
+@dataclass(slots=True)
+class Progress:
+    """What a gateway has received of one choice. From this, another replica goes on where the last one was."""
+
+    tokens: list[int]
+    cached_tokens: int
+    held: Sequence["Scored"] = ()
+    finished: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,7 @@ class Call:
     stream: bool = False
     echo: bool = False
     cache_salt: str = ""
+    progress: Mapping[int, Progress] | None = None  # by choice; None unless a replica died with this call
 
 
 class Accepted(NamedTuple):
@@ -48,12 +64,21 @@ class Accepted(NamedTuple):
     fingerprint: str
     simulated: bool
     prompt_tokens: int
+    replica: str = ""
+
+
+class Lost(NamedTuple):
+    """This replica's engine is gone, so the call must go to another."""
+
+    replica: str
+    cause: str
 
 
 class Failure(NamedTuple):
     status: int
     message: str
     field: str | None = None
+    code: str | None = None
 
 
 class Scored(NamedTuple):
@@ -79,6 +104,9 @@ class Delta(NamedTuple):
     tools: list[ToolDelta]
     logprobs: list[Scored] | None
     finish: str | None
+    cached_tokens: int = 0
+    held: Sequence[Scored] = ()  # logprobs not yet due, which no other replica could compute again
+    frames: Sequence[dict[str, Any]] = ()  # a skill's; unless it is streamed, its result alone
 
 
 class Usage(NamedTuple):

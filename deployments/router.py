@@ -14,10 +14,10 @@ from typing import Any
 from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from autoscaling.hint import Hint, Piece, chat_pieces, estimate
+from autoscaling.hint import Hint, Image, Piece, chat_pieces, estimate
 from autoscaling.load import Load, report_seconds
 from autoscaling.routing import Fleet
-from deployments.calls import Call, Conversation, Prompt, Text
+from deployments.calls import Call, Conversation, Prompt, Skill, Text
 
 _SINGLE_RANKS = 2
 
@@ -42,6 +42,9 @@ def hint_for(call: Call) -> Hint:
 def _pieces(prompt: Prompt) -> Iterable[Piece]:
     if isinstance(prompt, Conversation):
         return chat_pieces(prompt.messages, prompt.tools)
+    if isinstance(prompt, Skill):
+        image, words = prompt.arguments.get("image_url"), prompt.arguments.get("question", "")
+        return [Image(image), words] if image else [words]
     return [prompt.text if isinstance(prompt, Text) else prompt]
 
 

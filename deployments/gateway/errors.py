@@ -9,7 +9,15 @@ from starlette.exceptions import HTTPException
 
 from engine.errors import RequestError
 
-_CODES = {404: "not_found", 405: "method_not_allowed", 413: "request_too_large", 503: "unavailable"}
+_CODES = {
+    401: "invalid_api_key",
+    404: "not_found",
+    405: "method_not_allowed",
+    413: "request_too_large",
+    503: "unavailable",
+}
+_RETRY = {"Retry-After": "1"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
 class ApiError(Exception):
@@ -20,6 +28,13 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code}}
+
+    def response(self) -> Response:
+        response = json_response(self.body(), self.status)
+        response.headers.update(_HEADERS.get(self.status, {}))
+        if self.code == "replicas_lost":
+            response.headers["X-Should-Retry"] = "false"  # or OpenAI's clients would send it twice more
+        return response
 
 
 def json_response(body: Any, status: int = 200) -> Response:
@@ -40,7 +55,6 @@ async def respond(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         headers = dict(error.headers or {})
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
-    known = explain(error)
-    response = json_response(known.body(), known.status)
+    response = explain(error).response()
     response.headers.update(headers)
     return response

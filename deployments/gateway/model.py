@@ -1,69 +1,128 @@
-"""One served model, as the gateway reaches it. Every call to a replica goes through here."""
+"""One served model, as the gateway reaches it. A call whose replica dies goes on at another."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Iterator
+from dataclasses import replace
 from typing import Any
 
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from deployments.calls import Accepted, Call, Failure, Output
+from autoscaling.hint import Hint
+from deployments.calls import Accepted, Call, Failure, Lost, Output, Progress
 from deployments.config import ModelConfig
 from deployments.gateway.errors import ApiError
 from deployments.gateway.link import Link
+from deployments.gateway.lobby import Lobby
 from deployments.metrics import Mishaps, Report
-from deployments.router import hint_for
 
-# A replica whose engine has died turns calls away until three health checks have failed and Serve removes it.
-_RETRIES, _RETRY_SECONDS = 100, 0.1
+MAX_FAILOVERS = 2  # the request may be what kills them
+_MOST_PAUSE = 0.5
+_DIED = "the replica died"
 
 
 class Model:
     def __init__(self, config: ModelConfig, link: Link, gateway: str) -> None:
         self.name, self.config, self.link = config.name, config, link
         self.mishaps = Mishaps(self.name, gateway)
+        self._lobby = Lobby(config)
 
-    async def generate(self, call: Call) -> AsyncGenerator[Accepted | Output, None]:
+    async def generate(self, call: Call, hint: Hint) -> AsyncGenerator[Accepted | Output, None]:
         """Accepted, then Outputs up to the one with the usage. Raises ApiError. Closing it aborts the call."""
-        for retries in reversed(range(_RETRIES + 1)):
-            with self._replica_may_die():
-                messages = await self.link.send("generate", call, hint=hint_for(call))
-            accepted, failure = False, None
-            try:
-                with self._replica_may_die():
+        progress: dict[int, Progress] = {}
+        accepted = done = False
+        with self._errors_counted():
+            for failovers in range(MAX_FAILOVERS + 1):
+                self.mishaps.failovers += bool(failovers)
+                messages, ending = None, Lost("", _DIED)
+                try:
+                    first, messages = await self._open(call, hint)
+                    hint = hint.again(first.replica)
+                    if not accepted:
+                        accepted = True
+                        yield first
                     async for message in messages:
-                        if type(message) is Failure:
-                            failure = message
-                        else:
-                            accepted = True
+                        if type(message) is Output:
+                            done = _note(progress, message)
                             yield message
-            except (GeneratorExit, asyncio.CancelledError):
-                messages.cancel()
-                raise
-            if not failure:
-                return
-            if accepted or failure.status != 503 or not retries:
-                raise ApiError(*failure)
-            await asyncio.sleep(_RETRY_SECONDS)
+                        else:
+                            ending = message
+                    messages = None
+                except RayActorError:
+                    pass
+                finally:
+                    if messages is not None:
+                        messages.cancel()
+                if done:
+                    return
+                if isinstance(ending, Failure):
+                    raise ApiError(*ending)
+                call = replace(call, progress=progress)
+            raise _deadly(ending.cause)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
-        with self._replica_may_die():
-            response = await self.link.send(method, *arguments)
-            answer = await response
-        if isinstance(answer, Failure):
-            raise ApiError(*answer)
-        return answer
+        with self._errors_counted():
+            for failovers in range(MAX_FAILOVERS + 1):
+                self.mishaps.failovers += bool(failovers)
+                with contextlib.suppress(RayActorError), self._lobby.visit(admitted=bool(failovers)) as visit:
+                    async with visit.waiting():
+                        response = await self._send(method, *arguments)
+                    if isinstance(answer := await response, Failure):
+                        raise ApiError(*answer)
+                    return answer
+            raise _deadly(_DIED)
 
     async def reports(self) -> list[Report]:
         """One from each replica whose engine is alive."""
         return await self.link.ask_all("report")
 
-    @contextlib.contextmanager
-    def _replica_may_die(self) -> Iterator[None]:
+    async def _open(self, call: Call, hint: Hint) -> tuple[Accepted, Any]:
+        """A replica whose engine is gone turns calls away until Serve removes it. That counts against no call."""
+        pause = 0.0
+        with self._lobby.visit(admitted=call.progress is not None) as visit:
+            while True:
+                async with visit.waiting():
+                    if pause:
+                        await asyncio.sleep(pause)
+                    messages = await self._send("generate", call, hint=hint.again())
+                try:
+                    if isinstance(first := await anext(messages), Accepted):
+                        return first, messages
+                    await anext(messages, None)  # Serve counts a call as running until its end is read
+                except BaseException:
+                    messages.cancel()
+                    raise
+                if isinstance(first, Failure):
+                    raise ApiError(*first)
+                hint, pause = hint.again(first.replica), min(_MOST_PAUSE, 2 * pause + 0.02)
+
+    async def _send(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         try:
-            yield
-        except RayActorError:
-            raise ApiError(503, "the replica serving this request died; send the request again") from None
+            return await self.link.send(method, *arguments, **keywords)
         except DeploymentUnavailableError:
             raise ApiError(503, f"{self.name} has no replica that can start; see the server's log") from None
+
+    @contextlib.contextmanager
+    def _errors_counted(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if (status := str(error.status if isinstance(error, ApiError) else 500)) in self.mishaps.errors:
+                self.mishaps.errors[status] += 1
+            raise
+
+
+def _note(progress: dict[int, Progress], output: Output) -> bool:
+    """Returns whether the call is done."""
+    for delta in output.deltas:
+        if (known := progress.get(delta.choice)) is None:
+            known = progress[delta.choice] = Progress([], delta.cached_tokens)
+        known.tokens += delta.tokens
+        known.held, known.finished = delta.held, delta.finish is not None
+    return output.usage is not None
+
+
+def _deadly(cause: str) -> ApiError:
+    lost = f"{MAX_FAILOVERS + 1} replicas were lost while they served this request (the last time, {cause})"
+    return ApiError(500, f"{lost}; it may be the cause, so it is not tried again", code="replicas_lost")

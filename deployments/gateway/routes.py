@@ -2,25 +2,31 @@
 
 import asyncio
 import time
+from collections.abc import AsyncGenerator
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
-from deployments.calls import Accepted, Output
+from deployments.calls import Accepted, Conversation, Output, Prompt, Skill
 from deployments.config import ServerConfig
 from deployments.gateway.errors import ApiError, json_response, respond
+from deployments.gateway.guard import Guard
 from deployments.gateway.link import Link, own_deployment
+from deployments.gateway.media import Media
 from deployments.gateway.model import Model
 from deployments.gateway.oversight import Oversight
 from deployments.gateway.replies import ChatReply, CompletionReply, Reply, token_text
 from deployments.gateway.stream import EventStream
 from deployments.metrics import Mishaps
+from deployments.router import hint_for
 from deployments.schemas.body import MAX_BODY_BYTES, AnyBody, parse
 from deployments.schemas.chat import ChatBody
 from deployments.schemas.completion import CompletionBody
 from deployments.schemas.generation import Generation
+from deployments.schemas.skills import SKILL_BODIES, SkillBody
 from deployments.schemas.tokens import DetokenizeBody, TokenizeBody
 from engine.errors import RequestError
 
@@ -30,6 +36,8 @@ class Gateway:
         name, gateways = own_deployment()
         self._models = {each.name: Model(each, Link(handles[each.name]), name) for each in config.models}
         self._oversight = Oversight(list(self._models.values()), self._model, gateways if config.gateways > 1 else None)
+        self._key, self._media = config.api_key, Media(config.allowed_media_domains)
+        self._seer: Model | None = None
         self._created = int(time.time())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -37,8 +45,12 @@ class Gateway:
         app = FastAPI(openapi_url=None)
         for kind in (ApiError, RequestError, HTTPException, Exception):
             app.add_exception_handler(kind, respond)
+        if self._key:
+            app.add_middleware(Guard, key=self._key)
         app.add_route("/v1/chat/completions", self._chat, ["POST"])
         app.add_route("/v1/completions", self._complete, ["POST"])
+        for skill, body in SKILL_BODIES.items():
+            app.add_route(f"/v1/{skill}", partial(self._skill, body), ["POST"])
         app.add_route("/v1/models", self._list_models, ["GET"])
         app.add_route("/v1/models/{name:path}", self._describe_model, ["GET"])
         app.add_route("/tokenize", self._tokenize, ["POST"])
@@ -61,26 +73,45 @@ class Gateway:
 
     async def _generate(self, request: Request, body: Generation, shape: type[Reply]) -> Response:
         model = self._model(body.model)
-        messages = model.generate(body.to_call())
+        accepted, messages = await self._open(model, body)
+        # Serve has put an id in this header if the client sent none, and repeats it in the response.
+        reply = shape(request.headers["x-request-id"], model.name, accepted, body.stream_options)
+        if body.stream:
+            return EventStream(messages, reply.chunks)
+        return json_response(reply.whole(await _whole(messages)))
+
+    async def _skill(self, kind: type[SkillBody], request: Request) -> Response:
+        body = await _read(request, kind)
+        _, messages = await self._open(self._model(body.model) if body.model else await self._vision_model(), body)
+        if body.stream:
+            return EventStream(messages, lambda output: output.deltas[0].frames, says_done=False)
+        (result,) = (await _whole(messages)).deltas[0].frames
+        return json_response(result | {"request_id": request.headers["x-request-id"]})
+
+    async def _open(self, model: Model, body: Generation | SkillBody) -> tuple[Accepted, AsyncGenerator[Any, None]]:
+        call = body.to_call()
+        hint = hint_for(call)  # while each image is still named by its URL
+        await self._fetch_images(call.prompts[0])
+        messages = model.generate(call, hint)
         try:
             accepted = await anext(messages)
         except ApiError as error:
             error.field = body.culprit(error.field)
             raise
         assert isinstance(accepted, Accepted)
-        # Serve has put an id in this header if the client sent none, and repeats it in the response.
-        reply = shape(request.headers["x-request-id"], model.name, accepted, body.stream_options)
-        if body.stream:
-            return EventStream(messages, reply.chunks)
-        (output,) = [message async for message in messages]
-        assert isinstance(output, Output)
-        return json_response(reply.whole(output))
+        return accepted, messages
+
+    async def _fetch_images(self, prompt: Prompt) -> None:
+        if isinstance(prompt, Conversation):
+            await self._media.fill_messages(prompt.messages)
+        elif isinstance(prompt, Skill):
+            await self._media.fill_skill(prompt.arguments)
 
     async def _tokenize(self, request: Request) -> Response:
         body = await _read(request, TokenizeBody)
-        tokens, pieces, context = await self._model(body.model).ask(
-            "tokenize", body.to_prompt(), body.return_token_strs
-        )
+        model, prompt = self._model(body.model), body.to_prompt()
+        await self._fetch_images(prompt)
+        tokens, pieces, context = await model.ask("tokenize", prompt, body.return_token_strs)
         texts = [token_text(piece) for piece in pieces] if body.return_token_strs else None
         return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": texts})
 
@@ -99,13 +130,26 @@ class Gateway:
         card = {"id": model.name, "object": "model", "created": self._created, "owned_by": "degas"}
         return card | {"max_model_len": context}
 
+    async def _vision_model(self) -> Model:
+        """Moondream's client names no model, so among several it gets the first that is known to see."""
+        if not self._seer and len(self._models) > 1:
+            reports = await asyncio.gather(*(model.reports() for model in self._models.values()))
+            seeing = (self._models[each.model] for found in reports for each in found if each.info.vision)
+            self._seer = next(seeing, None)
+        return self._seer or self._model(None)
+
     def _model(self, name: str | None) -> Model:
         if not name and len(self._models) == 1:
             (name,) = self._models
         if name not in self._models:
-            message = f"the model {str(name)[:200]!r} is not served here; use {' or '.join(self._models)}"
-            raise ApiError(404, message, "model", "model_not_found")
+            fault = f"the model {name[:200]!r} is not served here" if name else "the request names no model"
+            raise ApiError(404, f"{fault}; use {' or '.join(self._models)}", "model", "model_not_found")
         return self._models[name]
+
+
+async def _whole(messages: AsyncGenerator[Output, None]) -> Output:
+    (output,) = [message async for message in messages]
+    return output
 
 
 async def _read(request: Request, kind: type[AnyBody]) -> AnyBody:

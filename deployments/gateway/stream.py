@@ -24,9 +24,12 @@ _encode = msgspec.json.Encoder().encode
 class EventStream(Response):
     """Serve cancels the request's task when its client hangs up, which closes `messages` and so aborts the call."""
 
-    def __init__(self, messages: AsyncGenerator[Any, None], chunks: Callable[[Any], Iterable[Any]]) -> None:
+    def __init__(
+        self, messages: AsyncGenerator[Any, None], chunks: Callable[[Any], Iterable[Any]], says_done: bool = True
+    ) -> None:
+        """A stream that fails ends with [DONE] in any case: that alone makes Moondream's client raise."""
         super().__init__()
-        self._messages, self._chunks = messages, chunks
+        self._messages, self._chunks, self._says_done = messages, chunks, says_done
         self._backlog = bytearray()
         self._more = asyncio.Event()
         self._ended = False
@@ -55,9 +58,12 @@ class EventStream(Response):
                         raise ApiError(408, f"{behind}; read faster, or do not stream")
                     for chunk in self._chunks(message):
                         self._backlog += b"data: %b\n\n" % _encode(chunk)
-                    self._more.set()
+                    if self._backlog:
+                        self._more.set()
         except Exception as error:
             self._backlog += b"data: %b\n\n" % _encode(explain(error).body())
-        self._backlog += b"data: [DONE]\n\n"
+            self._says_done = True
+        if self._says_done:
+            self._backlog += b"data: [DONE]\n\n"
         self._ended = True
         self._more.set()

@@ -12,6 +12,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import psutil
+
+from deployments.replica import watchdog
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.messages import EngineInfo, History, Results, Stats
@@ -33,23 +36,27 @@ class Child(asyncio.Protocol):
         self._loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[EngineInfo] = self._loop.create_future()
         self._transport: asyncio.Transport | None = None
+        self._watchdog: watchdog.Watchdog | None = None
         self._received = bytearray()
         self._requests: list[Request] = []
         self._aborts: list[int] = []
         self._histories: deque[asyncio.Future[History | None]] = deque()  # in the order asked
 
-    async def start(self, config: EngineConfig) -> EngineInfo:
-        """Raises DegasError if the engine cannot start."""
+    async def start(self, config: EngineConfig, arena: int) -> EngineInfo:
+        """`arena` is the descriptor of the memory for pixels. Raises DegasError if the engine cannot start."""
         ours, theirs = socket.socketpair()
         with theirs:
             # No session of its own: it must die with the replica.
-            command = [sys.executable, "-P", "-m", "engine.process", str(theirs.fileno())]
+            command = [sys.executable, "-P", "-m", "engine.process", str(theirs.fileno()), str(arena)]
             self._process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], env=_environment(), stdin=subprocess.DEVNULL
+                command, pass_fds=[theirs.fileno(), arena], env=_environment(), stdin=subprocess.DEVNULL
             )
         self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
         self._send(config)
-        return await self._ready
+        info = await self._ready
+        self._watchdog = watchdog.Watchdog(info.device)
+        self._watch = self._loop.create_task(self._watch_over(self._watchdog))
+        return info
 
     def add(self, request: Request) -> None:
         self._flush_soon()
@@ -92,6 +99,8 @@ class Child(asyncio.Protocol):
         elif isinstance(message, Stats):
             self.stats = message
             self._on_stats(message)
+            if self._watchdog:
+                self._watchdog.heard(message)
         elif isinstance(message, History):
             self._histories.popleft().set_result(message)
         elif isinstance(message, EngineInfo):
@@ -113,6 +122,16 @@ class Child(asyncio.Protocol):
         if self._transport and not self._transport.is_closing():
             body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
             self._transport.write(len(body).to_bytes(4, "big") + body)
+
+    async def _watch_over(self, dog: watchdog.Watchdog) -> None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self._process.pid)
+            while not self.death:
+                stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+                if cause := dog.look(sum(process.cpu_times()[:2]), stopped):
+                    self._process.kill()
+                    self._die(cause)
+                await asyncio.sleep(watchdog.LOOK_SECONDS)
 
     async def _bury(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):

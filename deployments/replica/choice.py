@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from deployments.calls import Delta, ToolDelta
+from deployments.calls import Delta, Progress, ToolDelta
 from deployments.replica.prompts import Prepared
 from deployments.replica.scores import Scores
 from engine.messages import Logprobs, Reason
@@ -15,7 +15,7 @@ class Choice:
     def __init__(self, index: int, prompt: Prepared, tokenizer: Tokenizer, end_tokens: Collection[int]) -> None:
         self.index, self.prompt = index, prompt
         self.finish: str | None = None
-        self.last_token_at = 0.0
+        self.last_token_at, self.cached_tokens = 0.0, 0
         params, format = prompt.params, prompt.format
         self._transcript = Transcript(tokenizer, params, end_tokens, prompt.continues)
         self._parser = format.parser() if format and (format.functions or format.thinking != "never") else None
@@ -30,6 +30,14 @@ class Choice:
         self._prompt_scored = 0
         if params.prompt_logprobs:
             self.score_prompt(None)
+
+    def replay(self, progress: Progress) -> None:
+        """All that a choice sends depends on its tokens alone, so this leaves it where the lost one was."""
+        for token in progress.tokens:
+            self.add(token, Logprobs(token, 0.0, []) if self._scores else None)
+        self.take()
+        if self._scores:
+            self._scores.restore(progress.held)
 
     def score_prompt(self, logprobs: Logprobs | None) -> None:
         assert self._scores and self.prompt.echo
@@ -64,7 +72,17 @@ class Choice:
             scores = self._scores.take(self._shown if held else None, cut=self._cut)
         text, reasoning, tools = _sorted(self._parsed) if self._parser else ("".join(self._text), "", [])
         self._text, self._parsed = [], []
-        return Delta(self.index, tokens, text, reasoning, tools, scores, self.finish)
+        return Delta(
+            self.index,
+            tokens,
+            text,
+            reasoning,
+            tools,
+            scores,
+            self.finish,
+            self.cached_tokens,
+            self._scores.held if self._scores else (),
+        )
 
     def _write(self, text: str) -> None:
         self._shown += len(text)

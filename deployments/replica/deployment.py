@@ -1,6 +1,7 @@
-"""The replica deployment. It owns one engine process and does all the work that is about text."""
+"""The replica deployment. It owns one engine process and does all the work that is about text and pixels."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from dataclasses import replace
 from time import perf_counter, time
@@ -13,18 +14,21 @@ from autoscaling.hint import Hint
 from autoscaling.load import Load
 from autoscaling.tracker import Tracker
 from deployments import notices
-from deployments.calls import Accepted, Call, Failure, Output, Prompt
+from deployments.calls import Accepted, Call, Failure, Lost, Output, Prompt
 from deployments.config import ModelConfig
 from deployments.metrics import Report
 from deployments.replica.answer import Answer
 from deployments.replica.child import Child
 from deployments.replica.pace import Pace
-from deployments.replica.prompts import Prompts
+from deployments.replica.pixels import Pixels
+from deployments.replica.prompts import NoRoomError, Prompts
 from deployments.replica.switchboard import Switchboard
 from engine.errors import DegasError, RequestError
 from engine.messages import History, Results, Stats
 from engine.models.hub import locate
+from engine.request import Request
 from engine.text.tokenizer import Tokenizer
+from engine.vision.arena import Arena, new_arena_file
 
 
 class Replica:
@@ -34,6 +38,7 @@ class Replica:
         self._label = "" if config.bounds[1] == 1 else f"replica {self._id}: "
         self._child = Child(self._progress, self._deliver, self._note, self._engine_died)
         self._board: Switchboard | None = None
+        self._pixels: Pixels | None = None
         try:
             await self._start(config)
         except Exception as error:
@@ -48,32 +53,42 @@ class Replica:
         weights = config.engine.device != "simulated"
         folder = await asyncio.to_thread(locate, config.engine.model, weights=weights, progress=self._progress)
         self._progress("starting the engine")
-        self._info, self._tokenizer = await asyncio.gather(
-            self._child.start(replace(config.engine, model=str(folder))), asyncio.to_thread(Tokenizer, folder)
-        )
-        self._prompts = await asyncio.to_thread(Prompts, self._tokenizer, self._info)
+        arena = new_arena_file()
+        try:
+            self._info, self._tokenizer = await asyncio.gather(
+                self._child.start(replace(config.engine, model=str(folder)), arena),
+                asyncio.to_thread(Tokenizer, folder),
+            )
+            if self._info.vision:
+                self._pixels = Pixels(Arena(arena, self._info.vision))
+        finally:
+            os.close(arena)
+        self._prompts = await asyncio.to_thread(Prompts, self._tokenizer, self._info, self._pixels)
         tracker = Tracker(
             self._info.max_num_seqs, self._info.kv_cache_tokens, time(), config.engine.enable_prefix_caching
         )
-        self._board = Switchboard(self._tokenizer, self._info.end_tokens, tracker, self._child.add, self._child.abort)
+        self._board = Switchboard(self._tokenizer, self._info.end_tokens, tracker, self._add, self._child.abort)
 
-    async def generate(self, call: Call, hint: Hint | None = None) -> AsyncIterator[Accepted | Output | Failure]:
+    async def generate(self, call: Call, hint: Hint | None = None) -> AsyncIterator[Accepted | Output | Failure | Lost]:
         """Serve cancels this when the caller hangs up."""
         board, info = self._board, self._info
         assert board
+        if self._child.death:
+            yield Lost(self._id, self._child.death)
+            return
         answer, outcome = Answer(call.stream), "aborted"
         try:
-            prompts = await self._prompts.prepare(call)
-            if self._child.death:
-                answer.fail(self._death())
-            else:
-                board.open(answer, call, prompts, hint)
-                yield Accepted(f"degas-{info.device}-{info.dtype}", info.device == "simulated", answer.prompt_tokens)
+            await self._open(board, answer, call, hint)
+            if answer.open:
+                fingerprint = f"degas-{info.device}-{info.dtype}"
+                yield Accepted(fingerprint, info.device == "simulated", answer.prompt_tokens, self._id)
             while isinstance(message := await answer.next(), Output) and not message.usage:
                 yield message
             outcome = "failed" if answer.failure else "completed"
         except RequestError as error:
             outcome, message = "refused", Failure(400, str(error), error.field)
+        except NoRoomError as error:
+            outcome, message = "refused", Failure(429, str(error), code="queue_full")
         except Exception:
             outcome = "failed"
             raise
@@ -83,6 +98,23 @@ class Replica:
         if outcome == "completed":
             board.tally.request.observe(perf_counter() - answer.arrived)
         yield message
+
+    async def _open(self, board: Switchboard, answer: Answer, call: Call, hint: Hint | None) -> None:
+        # If sequences wait though rows are free, it is pages or time that they lack.
+        rows = 0 if self._child.stats and self._child.stats.waiting else self._info.max_num_seqs
+        if call.progress is None and board.queued(rows) >= (most := self._config.max_queued_requests):
+            raise NoRoomError(
+                f"{most:,} requests are already queued (--max-queued-requests); send this one again later"
+            )
+        board.admit(answer)
+        prompts = await self._prompts.prepare(call)
+        try:
+            if self._child.death:
+                answer.fail(Lost(self._id, self._child.death))
+            else:
+                board.open(answer, call, prompts, hint)
+        finally:
+            self._prompts.release(prompts)  # each of the engine's requests holds the cells now
 
     async def tokenize(self, prompt: Prompt, with_pieces: bool) -> tuple[list[int], list[bytes], int] | Failure:
         """The tokens, their bytes if wanted, and the context's length."""
@@ -116,7 +148,7 @@ class Replica:
 
     async def check_health(self) -> None:
         if self._child.death:
-            raise DegasError(self._child.death)
+            raise DegasError("the engine is gone")  # Serve logs each failed check, and the cause was told once
 
     def _load(self) -> Load:
         return self._board.tracker.load(time(), not self._child.death) if self._board else Load(time(), alive=False)
@@ -129,17 +161,23 @@ class Replica:
     def _progress(self, text: str) -> None:
         notices.tell("progress", self._label + text)
 
+    def _add(self, request: Request) -> None:
+        if self._pixels and request.visuals:
+            self._pixels.lend(request.id, request.visuals)
+        self._child.add(request)
+
     def _deliver(self, results: Results) -> None:
         assert self._board
         self._board.deliver(results)
+        if self._pixels and (results.finishes or results.aborted):
+            self._pixels.take_back([*(finish.request for finish in results.finishes), *results.aborted])
 
     def _engine_died(self, cause: str) -> None:
         notices.tell("warning", f"{self._label}{cause}; starting another")
         if self._board:
-            self._board.fail_all(self._death())
-
-    def _death(self) -> Failure:
-        return Failure(503, f"{self._child.death}; send the request again")
+            self._board.fail_all(Lost(self._id, cause))
+        if self._pixels:
+            self._pixels.take_all_back()
 
 
 def _identity() -> tuple[str, str | None]:

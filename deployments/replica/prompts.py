@@ -1,29 +1,34 @@
 """From a call to checked prompts. Only small ones are read on the event loop, which is sending other streams."""
 
 import asyncio
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from deployments.calls import Call, Conversation, Prompt, Text
+from deployments.calls import Call, Conversation, Prompt, Skill, Text
+from deployments.replica.pixels import Pixels
 from deployments.replica.scores import offsets
 from engine.constraints.grammar import GrammarCompiler
-from engine.errors import RequestError
+from engine.errors import DegasError, RequestError
 from engine.messages import EngineInfo
-from engine.request import Grammar, Request, SamplingParams, resolve
-from engine.text.chat import prepare_chat
+from engine.request import Grammar, SamplingParams, Visual
+from engine.skills.catalogue import prepare_skill
+from engine.skills.reader import Reader
+from engine.text.conversation import IMAGE_PARTS
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
+from engine.vision import prompter
+
+IMAGE_WAIT_SECONDS = 60  # for a thread and for room in the arena
 
 _SMALL = 2000  # characters or tokens: under a millisecond of work
+_IMAGE_THREADS = min(8, max(2, (os.cpu_count() or 1) // 4))
 
 
-class Encoded(NamedTuple):
-    tokens: list[int]
-    grammar: Grammar | None
-    format: ReplyFormat | None  # of a chat's reply
-    continues: Sequence[int]
+class NoRoomError(DegasError):
+    """The request is valid, but cannot be taken now."""
 
 
 class Echo(NamedTuple):
@@ -39,29 +44,47 @@ class Prepared:
     continues: Sequence[int]
     echo: Echo | None
     generates: bool  # if not, the engine still samples one token, which is dropped
+    visuals: Sequence[Visual] = ()
+    regions: Literal["point", "detect", "free"] | None = None
+    reader: Callable[[], Reader] | None = None  # a skill's
 
 
 class Prompts:
-    def __init__(self, tokenizer: Tokenizer, info: EngineInfo) -> None:
-        self._tokenizer, self._info = tokenizer, info
+    def __init__(self, tokenizer: Tokenizer, info: EngineInfo, pixels: Pixels | None) -> None:
+        self._tokenizer, self._info, self._pixels = tokenizer, info, pixels
+        self._prompter = prompter.Prompter(tokenizer, info)
         self._grammars = GrammarCompiler(tokenizer.path, info.vocab, info.end_tokens)
-        # Apart, so that slow grammars never hold up a prompt.
+        # Apart, so that slow grammars and images never hold up a prompt.
         self._readers, self._checkers = ThreadPoolExecutor(2, "prompts"), ThreadPoolExecutor(4, "grammars")
+        self._viewers = ThreadPoolExecutor(_IMAGE_THREADS, "images")
+        self._outside_arena = asyncio.Semaphore(2 * _IMAGE_THREADS)  # calls whose crops are not stored yet
         self._most_characters = max(2**20, 32 * info.max_model_len)
 
     async def prepare(self, call: Call) -> list[Prepared]:
-        """Raises RequestError."""
+        """Raises RequestError or NoRoomError. The caller must `release` the result."""
         loop = asyncio.get_running_loop()
-        if len(call.prompts) + len(call.params.allowed_token_ids or ()) < 16 and _fits(call.prompts, _SMALL):
+        if _has_images(call.prompts[0]):
+            prepared = [await self._prepare_images(call)]
+        elif len(call.prompts) + len(call.params.allowed_token_ids or ()) < 16 and _fits(call.prompts, _SMALL):
             prepared = self._prepare(call)
         else:
             prepared = await loop.run_in_executor(self._readers, self._prepare, call)
-        for grammar in {each.params.grammar for each in prepared if each.params.grammar}:
-            await loop.run_in_executor(self._checkers, self._grammars.check, grammar)
+        try:
+            for grammar in {each.params.grammar for each in prepared if each.params.grammar}:
+                await loop.run_in_executor(self._checkers, self._grammars.check, grammar)
+        except BaseException:
+            self.release(prepared)
+            raise
         return prepared
 
+    def release(self, prepared: Sequence[Prepared]) -> None:
+        for each in prepared:
+            if self._pixels and each.visuals:
+                self._pixels.release(each.visuals)
+
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        return (await asyncio.get_running_loop().run_in_executor(self._readers, self._encode, prompt, None)).tokens
+        pool = self._viewers if _has_images(prompt) else self._readers
+        return (await asyncio.get_running_loop().run_in_executor(pool, self._encode, prompt, None)).tokens
 
     async def detokenize(self, tokens: list[int]) -> str:
         def decode() -> str:
@@ -71,22 +94,40 @@ class Prompts:
 
         return await asyncio.get_running_loop().run_in_executor(self._readers, decode)
 
+    async def _prepare_images(self, call: Call) -> Prepared:
+        try:
+            async with asyncio.timeout(IMAGE_WAIT_SECONDS), self._outside_arena:
+                (prepared,) = await asyncio.get_running_loop().run_in_executor(self._viewers, self._prepare, call)
+                if not self._pixels:
+                    return prepared
+                return replace(prepared, visuals=await self._pixels.store(prepared.visuals))
+        except TimeoutError:
+            full = f"earlier images left no room for this request's within {IMAGE_WAIT_SECONDS:g} seconds"
+            raise NoRoomError(f"{full}; send it again later") from None
+
     def _prepare(self, call: Call) -> list[Prepared]:
+        if isinstance(skill := call.prompts[0], Skill):
+            request, reader = prepare_skill(self._prompter, skill.arguments, cache_salt=call.cache_salt)
+            tokens, regions = list(request.prompt), request.regions
+            return [Prepared(tokens, request.params, None, (), None, True, request.visuals, regions, reader)]
         prepared = []
         generates = call.params.max_tokens != 0
         params = call.params if generates else replace(call.params, max_tokens=1)
         for prompt in call.prompts:
-            tokens, grammar, format, continues = self._encode(prompt, params.grammar)
-            request = resolve(Request(0, tokens, replace(params, grammar=grammar)), self._info)
+            encoded = self._encode(prompt, params.grammar)
+            request = self._prompter.request(encoded, params, cache_salt=call.cache_salt)
+            tokens, format = encoded.tokens, encoded.format if isinstance(prompt, Conversation) else None
             echo = self._echo(prompt, tokens) if call.echo else None
-            prepared.append(Prepared(tokens, request.params, format, continues, echo, generates))
+            prepared.append(
+                Prepared(tokens, request.params, format, encoded.continues, echo, generates, request.visuals)
+            )
         return prepared
 
-    def _encode(self, prompt: Prompt, grammar: Grammar | None) -> Encoded:
+    def _encode(self, prompt: Prompt, grammar: Grammar | None) -> prompter.Prompt:
         if isinstance(prompt, list):
-            return Encoded(prompt, grammar, None, prompt)
+            return prompter.Prompt(prompt, grammar, ReplyFormat(), prompt)
         # Tokenizing takes a hundred times the text's size in memory.
-        if not _fits([prompt], self._most_characters):
+        if not _fits([_without_images(prompt)], self._most_characters):
             raise RequestError(
                 f"prompt has over {self._most_characters:,} characters but the model's context is "
                 f"{self._info.max_model_len:,} tokens; shorten it",
@@ -94,9 +135,9 @@ class Prompts:
             )
         if isinstance(prompt, Text):
             tokens = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
-            return Encoded(tokens, grammar, None, tokens)
-        chat = prepare_chat(
-            self._tokenizer,
+            return prompter.Prompt(tokens, grammar, ReplyFormat(), tokens)
+        assert isinstance(prompt, Conversation)
+        return self._prompter.chat(
             prompt.messages,
             tools=prompt.tools,
             tool_choice=prompt.tool_choice,
@@ -106,7 +147,6 @@ class Prompts:
             add_generation_prompt=prompt.add_generation_prompt,
             continue_final_message=prompt.continue_final_message,
         )
-        return Encoded(chat.tokens, chat.grammar, chat.format, chat.continues)
 
     def _echo(self, prompt: Prompt, tokens: list[int]) -> Echo:
         spelled = self._tokenizer.decode(tokens)
@@ -116,12 +156,35 @@ class Prompts:
         return Echo(text, offsets(pieces, len(text)))
 
 
+def _is_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in IMAGE_PARTS
+
+
+def _has_images(prompt: Prompt) -> bool:
+    if isinstance(prompt, Conversation):
+        contents = (message.get("content") for message in prompt.messages)
+        return any(isinstance(content, list) and any(map(_is_image, content)) for content in contents)
+    return isinstance(prompt, Skill) and prompt.arguments.get("image_url") is not None
+
+
+def _without_images(prompt: Prompt) -> Prompt:
+    if not isinstance(prompt, Conversation) or not _has_images(prompt):
+        return prompt
+    messages = [
+        message | {"content": [part for part in content if not _is_image(part)]}
+        if isinstance(content := message.get("content"), list)
+        else message
+        for message in prompt.messages
+    ]
+    return replace(prompt, messages=messages)
+
+
 def _fits(prompts: Sequence[Prompt], most: int) -> bool:
     """Whether they hold at most `most` characters and items. It looks no further than that."""
     pending: list[Any] = list(prompts)
     while pending and most >= 0:
         value = pending.pop()
-        if isinstance(value, Text | Conversation):
+        if isinstance(value, Text | Conversation | Skill):
             value = list(vars(value).values())
         if isinstance(value, str | list | dict):
             most -= len(value)

@@ -1,7 +1,7 @@
 """The logprobs of one choice, with each token's bytes and its place in the text."""
 
 import codecs
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from deployments.calls import Scored
 from engine.messages import Logprobs
@@ -44,6 +44,14 @@ class Scores:
         taken = self._ready + [each for each, _ in self._held[:count]]
         self._ready, self._held = [], self._held[count:]
         return taken
+
+    @property
+    def held(self) -> list[Scored]:
+        return [each for each, _ in self._held]
+
+    def restore(self, held: Sequence[Scored]) -> None:
+        """After a replay without logprobs, put the true scores in place of those still held."""
+        self._held = [(true, end) for true, (_, end) in zip(held, self._held, strict=True)]
 
     def _scored(self, token: int, logprobs: Logprobs | None, offset: int) -> Scored:
         piece = self._tokenizer.token_bytes

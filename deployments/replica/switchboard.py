@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 from autoscaling.hint import Hint
 from autoscaling.tracker import Tracker
-from deployments.calls import Call, Failure
+from deployments.calls import Call, Failure, Lost, Progress
 from deployments.metrics import Tally
-from deployments.replica.answer import Answer
+from deployments.replica.answer import Answer, AnyChoice
 from deployments.replica.choice import Choice
 from deployments.replica.prompts import Prepared
+from deployments.replica.skill import SkillChoice
 from engine.messages import Results, Start
 from engine.request import Request
 from engine.text.tokenizer import Tokenizer
@@ -25,8 +26,9 @@ MESSAGES_PER_SECOND = 2000
 
 class Line(NamedTuple):
     answer: Answer
-    choice: Choice
+    choice: AnyChoice
     counts_prompt: bool  # usage has each prompt once, however many choices it gets
+    resumed: bool
 
 
 class Switchboard:
@@ -43,26 +45,46 @@ class Switchboard:
         self._ids = itertools.count()
         self._lines: dict[int, Line] = {}
         self._streams: set[Answer] = set()  # those that are getting tokens
+        self._queued: set[Answer] = set()  # admitted, and without a step yet
+        self._running: set[int] = set()
+
+    def queued(self, rows: int) -> int:
+        """Calls that wait, and for which none of so many rows is free."""
+        return max(0, len(self._queued) - max(0, rows - len(self._running)))
+
+    def admit(self, answer: Answer) -> None:
+        """It counts as queued from here, while its prompt is still being read."""
+        self._queued.add(answer)
 
     def open(self, answer: Answer, call: Call, prompts: list[Prepared], hint: Hint | None = None) -> None:
         answer.submitted = perf_counter()
         answer.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
         for index, (prompt, copy) in enumerate(itertools.product(prompts, range(call.n))):
+            if progress := call.progress.get(index) if call.progress else None:
+                answer.completion_tokens += len(progress.tokens)
+                answer.cached_tokens += progress.cached_tokens
+                if progress.finished:
+                    continue
             params = replace(prompt.params, seed=_seed(prompt.params.seed, index)) if index else prompt.params
-            id = next(self._ids)
-            answer.open[id] = choice = Choice(index, prompt, self._tokenizer, self._end_tokens)
-            self._lines[id] = Line(answer, choice, copy == 0)
-            self.tracker.opened(id, len(prompt.tokens), params.max_tokens or 1, hint, time())
-            self._add(Request(id, prompt.tokens, params, call.cache_salt))
+            id, resumed = next(self._ids), progress.tokens if progress else ()
+            if progress:
+                params = replace(params, prompt_logprobs=False)  # they left with the first token
+            answer.open[id] = choice = self._choice(index, prompt, call.stream, progress)
+            self._lines[id] = Line(answer, choice, copy == 0, progress is not None)
+            self.tracker.opened(
+                id, len(prompt.tokens) + len(resumed), (params.max_tokens or 1) - len(resumed), hint, time()
+            )
+            self._add(Request(id, prompt.tokens, params, call.cache_salt, prompt.visuals, prompt.regions, resumed))
 
     def close(self, answer: Answer) -> None:
         """Abort whatever of it is still running."""
         self._streams.discard(answer)
+        self._queued.discard(answer)
         for id in list(answer.open):
             self._end(id)
             self._abort(id)
 
-    def fail_all(self, failure: Failure) -> None:
+    def fail_all(self, failure: Lost) -> None:
         for answer in {line.answer for line in self._lines.values()}:
             self._fail(answer, failure)
 
@@ -73,13 +95,13 @@ class Switchboard:
             if line := lines.get(start.request):
                 self._started(line, start)
         for id, logprobs in results.prompt_logprobs:
-            if line := lines.get(id):
+            if (line := lines.get(id)) and isinstance(line.choice, Choice):
                 line.choice.score_prompt(logprobs)
         tally.sampled += len(results.tokens)
         for id, token in zip(results.requests, results.tokens, strict=True):
             if not (line := lines.get(id)):
                 continue  # it was aborted while this step was in flight
-            answer, choice, _ = line
+            answer, choice, _, _ = line
             if previous := choice.last_token_at:
                 tally.between_tokens.observe(now - previous)
             else:
@@ -96,7 +118,7 @@ class Switchboard:
         for id, reason, error in results.finishes:
             if not (line := lines.get(id)):
                 continue
-            answer, choice, _ = line
+            answer, choice, _, _ = line
             if reason == "error":
                 self._fail(answer, Failure(500, error or "the engine refused the request"))
             else:
@@ -104,19 +126,34 @@ class Switchboard:
                 self._end(id)
                 answer.changed(choice, now, 0)
 
+    def _choice(self, index: int, prompt: Prepared, stream: bool, progress: Progress | None) -> AnyChoice:
+        choice: AnyChoice
+        if prompt.reader:
+            choice = SkillChoice(index, prompt, stream)
+        else:
+            choice = Choice(index, prompt, self._tokenizer, self._end_tokens)
+        if progress:
+            choice.replay(progress)
+        return choice
+
     def _end(self, id: int) -> None:
         del self._lines.pop(id).answer.open[id]
+        self._running.discard(id)
         self.tracker.closed(id, time())
 
     def _started(self, line: Line, start: Start) -> None:
         self.tracker.started(start.request, start.cached_tokens)
+        self._queued.discard(line.answer)
+        self._running.add(start.request)
         self.tally.queue.observe(start.queue_seconds)
         if line.answer.queue_seconds is None:
             line.answer.queue_seconds = start.queue_seconds
         if line.counts_prompt:
             self.tally.prompt_tokens += len(line.choice.prompt.tokens)
-            self.tally.cached_tokens += start.cached_tokens
-            line.answer.cached_tokens += start.cached_tokens
+            self.tally.cached_tokens += min(start.cached_tokens, len(line.choice.prompt.tokens))
+            if not line.resumed:  # else it keeps the count of its first replica
+                line.choice.cached_tokens = start.cached_tokens
+                line.answer.cached_tokens += start.cached_tokens
 
     def _first_token(self, id: int, answer: Answer, now: float) -> None:
         self.tracker.first_token(id, time())
@@ -127,7 +164,7 @@ class Switchboard:
         if answer.stream:
             self._streams.add(answer)
 
-    def _fail(self, answer: Answer, failure: Failure) -> None:
+    def _fail(self, answer: Answer, failure: Failure | Lost) -> None:
         self.close(answer)
         answer.fail(failure)
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from engine.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_DEPTH = 200  # the parser's own
 
 
 class Refusal(NamedTuple):
@@ -38,6 +39,8 @@ def parse(kind: type[AnyBody], raw: bytes) -> AnyBody:
     try:
         data = pydantic_core.from_json(raw, allow_inf_nan=False)
     except ValueError as error:
+        if "recursion limit" in str(error):
+            raise RequestError(f"the request's body is nested more than {MAX_DEPTH} levels deep; flatten it") from None
         raise RequestError(f"the request's body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise RequestError("the request's body must be a JSON object")

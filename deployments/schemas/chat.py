@@ -10,12 +10,15 @@ from deployments.schemas.generation import Generation, Whole
 from engine.errors import RequestError
 from engine.layout import MAX_LOGPROBS
 
+MAX_MESSAGES = 8192
+MAX_TOOLS = 1024
+
 
 class Dialogue(Body):
     """The fields that decide a conversation's prompt."""
 
-    messages: list[dict[str, Any]] = Field(min_length=1)
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True

@@ -4,8 +4,10 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import Field, StrictFloat
 
+from deployments.calls import Call, Skill
 from deployments.schemas.body import Body, Part, Refusal
 from deployments.schemas.generation import Whole
+from engine.request import SamplingParams
 
 _UNSTREAMED = {"stream": Refusal("this route answers in one piece", (False,))}
 
@@ -33,6 +35,11 @@ class SkillBody(Body):
     def to_skill(self) -> dict[str, Any]:
         """For engine.skills.catalogue.prepare_skill. Plain data, so it crosses to a replica as it is."""
         return {"skill": self.skill, **self.model_dump(exclude={"model", "stream", "cache_salt"}, exclude_none=True)}
+
+    def to_call(self) -> Call:
+        """Its params only tell the router what to expect: the skill makes its own."""
+        params = SamplingParams(max_tokens=self.settings.max_tokens)
+        return Call([Skill(self.to_skill())], params, stream=self.stream, cache_salt=self.cache_salt)
 
     def culprit(self, field: str | None) -> str | None:
         """The field of this body that an error of the engine's is about."""

@@ -6,12 +6,12 @@ from pydantic import Field, StrictInt
 
 from deployments.calls import Prompt, Text
 from deployments.schemas.body import Body
-from deployments.schemas.chat import Dialogue
+from deployments.schemas.chat import MAX_MESSAGES, Dialogue
 from engine.errors import RequestError
 
 
 class TokenizeBody(Dialogue):
-    messages: list[dict[str, Any]] = Field(default_factory=list)
+    messages: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False

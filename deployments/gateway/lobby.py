@@ -1,0 +1,68 @@
+"""Where requests wait for a replica: only so many, and only so long."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+
+from deployments.config import ModelConfig
+from deployments.gateway.errors import ApiError
+
+ROUTING_SECONDS = 1.0  # until then a request is only being routed, and a burst needs no room here
+
+
+class Lobby:
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self.seated: set[Visit] = set()
+
+    @property
+    def full(self) -> bool:
+        return len(self.seated) >= self.config.max_queued_requests
+
+    @contextlib.contextmanager
+    def visit(self, admitted: bool = False) -> Iterator["Visit"]:
+        """One search for a replica. A request that a replica has `admitted` before is never refused for room."""
+        if self.full and not admitted:
+            raise _no_room(self.config)
+        visit = Visit(self, admitted)
+        try:
+            yield visit
+        finally:
+            self.seated.discard(visit)
+
+
+class Visit:
+    def __init__(self, lobby: Lobby, admitted: bool) -> None:
+        self._lobby, self._admitted = lobby, admitted
+        self._loop = asyncio.get_running_loop()
+        self._began = self._loop.time()
+        self._refused = False
+
+    @contextlib.asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        """Ends what it holds with an ApiError, once there is no room or no time left."""
+        config = self._lobby.config
+        try:
+            async with asyncio.timeout_at(self._began + config.replica_timeout) as limit:
+                seating = self._loop.call_at(self._began + ROUTING_SECONDS, self._sit, limit)
+                try:
+                    yield
+                finally:
+                    seating.cancel()
+        except TimeoutError:
+            if self._refused:
+                raise _no_room(config) from None
+            late = f"no replica of {config.name} took the request within {config.replica_timeout:g} seconds"
+            raise ApiError(503, f"{late} (--replica-timeout); send it again, and see the server's log") from None
+
+    def _sit(self, limit: asyncio.Timeout) -> None:
+        if self._admitted or self in self._lobby.seated or not self._lobby.full:
+            self._lobby.seated.add(self)
+        elif not limit.expired():
+            self._refused = True
+            limit.reschedule(self._loop.time())
+
+
+def _no_room(config: ModelConfig) -> ApiError:
+    waiting = f"{config.max_queued_requests:,} requests already wait for a replica of {config.name}"
+    return ApiError(503, f"{waiting} (--max-queued-requests); send this one again later", code="queue_full")

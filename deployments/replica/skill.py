@@ -1,0 +1,34 @@
+"""The one choice of a skill's call: its tokens become the frames of Moondream's API, or its result."""
+
+from deployments.calls import Delta, Progress
+from deployments.replica.prompts import Prepared
+from engine.messages import Logprobs, Reason
+from engine.skills.reader import Json
+
+
+class SkillChoice:
+    def __init__(self, index: int, prompt: Prepared, stream: bool) -> None:
+        assert prompt.reader
+        self.index, self.prompt = index, prompt
+        self.finish: str | None = None
+        self.last_token_at, self.cached_tokens = 0.0, 0
+        self._reader, self._stream = prompt.reader(), stream
+        self._tokens: list[int] = []
+        self._frames: list[Json] = []
+
+    def replay(self, progress: Progress) -> None:
+        for token in progress.tokens:
+            self._reader.add(token)
+
+    def add(self, token: int, logprobs: Logprobs | None) -> None:
+        self._tokens.append(token)
+        self._frames += self._reader.add(token)
+
+    def end(self, reason: Reason) -> None:
+        self._frames += self._reader.finish()
+        self.finish = reason
+
+    def take(self) -> Delta:
+        tokens, frames = self._tokens, self._frames if self._stream else [self._reader.result()]
+        self._tokens, self._frames = [], []
+        return Delta(self.index, tokens, "", "", [], None, self.finish, self.cached_tokens, frames=frames)

@@ -1,0 +1,206 @@
+"""Requests whose replica dies, waits and refusals, on simulated engines. The last test uses one engine up."""
+
+import asyncio
+import itertools
+import json
+import signal
+from dataclasses import replace
+
+import pytest
+
+from deployments.gateway import lobby, model
+from deployments.replica import deployment, watchdog
+from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
+
+ROWS = 8
+TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
+STREAM = {"stream": True, "stream_options": {"include_usage": True}, "seed": 3, "max_tokens": 12}
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+ENDLESS = {"prompt": "Once", "ignore_eos": True}
+SCHEMA = {"properties": {"a": {"type": "boolean"}, "b": {"enum": ["é🙂", "画"]}}, "required": ["a", "b"]}
+SCHEMA |= {"type": "object", "additionalProperties": False}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} for name in ("f", "g")]
+CASES = {
+    "text": (TEXT, {"prompt": "Once"}),
+    "choices that end apart": (TEXT, {"prompt": ["a", "b c"], "n": 2, "stop": ["e"], "min_tokens": 1}),
+    "echo and logprobs": (TEXT, {"prompt": "Once upon a time", "echo": True, "logprobs": 2, "n": 2}),
+    "echo alone": (TEXT, {"prompt": ["a b", "c d e"], "echo": True, "logprobs": 1, "max_tokens": 0}),
+    "split characters": (TEXT, {"prompt": "a", "structured_outputs": {"regex": "(🦩|画é){3}"}, "max_tokens": 30}),
+    "logprobs held for a stop string": (
+        CHAT,
+        HELLO | {"structured_outputs": {"regex": "1231241235999"}, "stop": "1235", "logprobs": True, "top_logprobs": 1},
+    ),
+    "schema": (CHAT, HELLO | {"structured_outputs": {"json": SCHEMA}, "max_tokens": 60}),
+    "tool calls": (CHAT, HELLO | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 70}),
+    "thinking": (CHAT, HELLO | {"reasoning_effort": "low"}),
+}
+
+
+@pytest.fixture(scope="module")
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture(scope="module")
+def config(thinking_folder):
+    return model_config(thinking_folder, device="simulated", gpu_profile="b200", max_num_seqs=ROWS)
+
+
+@pytest.fixture(scope="module")
+def replicas(run, config):
+    async def start():
+        return await asyncio.gather(start_replica(config), start_replica(config))
+
+    started = run(start())
+    yield started
+    for replica in started:
+        run(stop_replica(replica))
+
+
+async def settled(replica):
+    await until(lambda: not replica._child.stats.running + replica._child.stats.waiting + len(replica._board._lines))
+    load = await replica.record_routing_stats()
+    assert load["running"] == load["waiting"] == replica._board.queued(0) == 0
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_stream_that_moves_after_every_message_equals_an_undisturbed_one(run, config, replicas, case, monkeypatch):
+    monkeypatch.setattr(model, "MAX_FAILOVERS", 1000)
+    path, body = CASES[case]
+    expected = gathered(run(Inline(config, replicas).ask(path, STREAM | body)))
+    server = Inline(config, replicas, lasts=itertools.chain([0], itertools.repeat(1)))
+    assert gathered(run(server.ask(path, STREAM | body))) == expected
+    assert server.model.mishaps.failovers == server.calls - 1 >= (1 if case == "echo alone" else 2)
+
+
+def test_unseeded_stream_keeps_its_constraint_and_its_count(run, config, replicas):
+    body = STREAM | {"prompt": "a", "seed": None, "structured_outputs": {"regex": "[0-9]{40}"}, "max_tokens": 40}
+    server = Inline(config, replicas, lasts=[1, 1])
+    choices, usage = gathered(run(server.ask(TEXT, body)))
+    assert len(choices[0]["text"]) == usage[1] == 40 and server.calls == 3
+
+
+def test_usage_keeps_the_cached_tokens_of_the_first_replica(run, config, replicas):
+    body = STREAM | {"prompt": list(range(100, 140)), "max_tokens": 40}
+    reply = run(Inline(config, replicas[:1], lasts=[2]).ask(TEXT, body))
+    assert reply.events[-1]["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+
+
+def test_plain_request_is_answered_by_another_replica(run, config, replicas):
+    body = {"prompt": ["a", "b"], "seed": 1, "max_tokens": 9}
+    expected, moved = (run(Inline(config, replicas, lasts).ask(TEXT, body)).json for lasts in ([], [0, 0]))
+    assert (moved["choices"], moved["usage"]) == (expected["choices"], expected["usage"])
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_request_that_kills_replicas_is_given_up_and_counted(run, config, replicas, stream):
+    server = Inline(config, replicas, lasts=itertools.repeat(0))
+    reply = run(server.ask(TEXT, {"prompt": "a", "max_tokens": 3, "stream": stream}))
+    assert (reply.events[-1] if stream else reply.json)["error"]["code"] == "replicas_lost"
+    assert server.calls == 3 and (stream or reply.headers["x-should-retry"] == "false")
+    metrics = run(server.ask("/metrics")).text
+    assert 'degas_failovers_total{gateway="g",model="m"} 2.0' in metrics
+    assert 'degas_gateway_errors_total{gateway="g",model="m",status="500"} 1.0' in metrics
+
+
+def test_model_at_zero_is_healthy_and_is_not_called_by_those_who_watch_it(run, config):
+    server = Inline(replace(config, min_replicas=0, max_replicas=2), [])
+    health, metrics, status, trace = (run(server.ask(path)) for path in ("/health", "/metrics", "/status", "/trace"))
+    assert health.status == 200 and 'degas_replicas{model="m",state="ready"} 0.0' in metrics.text
+    assert status.json["models"] == [{"name": "m", "wanted": 0, "min_replicas": 0, "max_replicas": 2, "replicas": []}]
+    assert trace.json["traceEvents"] == [] and server.calls == 0
+    assert run(Inline(config, []).ask("/health")).status == 503
+
+
+def test_requests_wait_for_the_first_replica_and_the_excess_is_refused(run, config, replicas, monkeypatch):
+    monkeypatch.setattr(lobby, "ROUTING_SECONDS", 0.01)
+
+    async def scene():
+        server = Inline(replace(config, max_queued_requests=2), [])
+        asked = [asyncio.create_task(server.ask(TEXT, {"prompt": "a", "max_tokens": 2})) for _ in range(5)]
+        await until(lambda: sum(each.done() for each in asked) == 3)
+        server.replicas += replicas
+        return await asyncio.gather(*asked)
+
+    replies = run(scene())
+    assert sorted(each.status for each in replies) == [200, 200, 503, 503, 503]
+    assert all(each.headers["retry-after"] for each in replies if each.status == 503)
+
+
+@pytest.mark.parametrize("path", [TEXT, "/tokenize"])
+def test_request_for_which_no_replica_comes_is_told_so(run, config, path):
+    reply = run(Inline(replace(config, replica_timeout=0.05), []).ask(path, {"prompt": "a"}))
+    assert reply.status == 503 and "within 0.05 seconds" in reply.json["error"]["message"]
+
+
+def test_replica_queues_so_many_beyond_its_rows_and_still_takes_those_that_move(run, config, replicas, monkeypatch):
+    replica = replicas[0]
+    monkeypatch.setattr(replica, "_config", replace(config, max_queued_requests=3))
+
+    async def scene():
+        await settled(replica)
+        server = Inline(config, [replica])
+        asked = [asyncio.create_task(server.ask(TEXT, ENDLESS)) for _ in range(ROWS + 8)]
+        await until(lambda: sum(each.done() for each in asked) == 5 and len(replica._board._running) == ROWS)
+        refused = [each.result() for each in asked if each.done()]
+        asked.append(asyncio.create_task(Inline(config, replicas[::-1], [0]).ask(TEXT, STREAM | ENDLESS)))
+        await until(lambda: replica._board.queued(0) == 4)
+        for each in asked:
+            each.cancel()
+        await settled(replica)
+        return refused
+
+    assert [(each.status, each.headers["retry-after"]) for each in run(scene())] == [(429, "1")] * 5
+
+
+def test_status_and_trace_show_the_work_of_each_replica(run, config, replicas):
+    async def scene():
+        server, first = Inline(config, replicas), replicas[0]._id
+        asked = asyncio.create_task(server.ask(TEXT, ENDLESS))
+        await until(lambda: replicas[0]._child.stats.running)
+        paths = "/status", f"/trace?replica={first}&model=m", "/trace?replica=none", "/trace?seconds=nan"
+        replies = [await server.ask(path) for path in paths]
+        asked.cancel()
+        return first, replies
+
+    first, (status, trace, unknown, invalid) = run(scene())
+    shown = {each["id"]: each for each in status.json["models"][0]["replicas"]}
+    assert len(shown) == 2 and (shown[first]["state"], shown[first]["running"]) == ("ready", 1)
+    assert 0 < shown[first]["kv_used"] < 1 and 0 <= shown[first]["bubble"] < 1 and shown[first]["tokens_per_second"] > 0
+    events = trace.json["traceEvents"]
+    assert [each["args"]["name"] for each in events if each["name"] == "process_name"] == [f"m {first}"]
+    assert "forward" in {each["name"] for each in events} and (unknown.status, invalid.status) == (404, 400)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"messages": HELLO["messages"] * 8193}, "8192"),
+        (HELLO | {"tools": TOOLS * 513}, "1024"),
+        (json.dumps(HELLO)[:-1].encode() + b', "x": ' + b"[" * 201 + b"]" * 201 + b"}", "200 levels"),
+    ],
+    ids=["messages", "tools", "depth"],
+)
+def test_body_beyond_a_limit_is_refused_with_that_limit(run, config, body, words):
+    reply = run(Inline(config, []).ask(CHAT, body))
+    assert reply.status == 400 and words in reply.json["error"]["message"]
+
+
+def test_stopped_engine_is_killed_and_its_streams_go_on_elsewhere(run, config, replicas, monkeypatch):
+    told, body = [], STREAM | {"prompt": "Once", "max_tokens": 400, "n": 2}
+    monkeypatch.setattr(deployment.notices, "tell", lambda kind, text: told.append(text))
+    monkeypatch.setattr(watchdog, "LOOK_SECONDS", 0.1)
+    server, victim = Inline(config, replicas), replicas[0]._child._process
+    expected = gathered(run(server.ask(TEXT, body)))
+    assert gathered(run(server.ask(TEXT, body, on_data=lambda: victim.send_signal(signal.SIGSTOP)))) == expected
+    assert victim.wait(60) == -signal.SIGKILL and len(told) == 1 and "stopped by a signal" in told[0]
+    with pytest.raises(Exception, match="engine is gone"):
+        run(replicas[0].check_health())
+    # Until Serve removes it, it turns calls away, and that is no failover.
+    assert gathered(run(server.ask(TEXT, body))) == expected and server.model.mishaps.failovers == 1
+    states = {each["id"]: each["state"] for each in run(server.ask("/status")).json["models"][0]["replicas"]}
+    assert states == {replicas[0]._id: "dead", replicas[1]._id: "ready"}
+    assert f'"{replicas[0]._id}"' not in run(server.ask("/metrics")).text
+    alone = run(Inline(replace(config, replica_timeout=0.2), replicas[:1]).ask(TEXT, body))
+    assert alone.status == 503 and "no replica" in alone.text

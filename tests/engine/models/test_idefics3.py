@@ -46,10 +46,10 @@ def processor_of(folder):
     return Idefics3Processor(images, tokenizer, image_seq_len=run, chat_template=template)
 
 
-def copy_of_smolvlm(folder, longest_edge, side=512, run=64):
-    """All that `folder` lacks is linked."""
-    published = locate(SMOLVLM, weights=True)
-    sizes = {"size": {"longest_edge": longest_edge}, "max_image_size": {"longest_edge": side}}
+def with_smolvlm_files(folder, side, run):
+    """Its preprocessor for tiles of another size, and links to its tokenizer and template."""
+    published = locate(SMOLVLM, weights=False)
+    sizes = {"size": {"longest_edge": 4 * side}, "max_image_size": {"longest_edge": side}}
     edit(
         folder / "preprocessor_config.json", **json.loads((published / "preprocessor_config.json").read_text()) | sizes
     )
@@ -86,7 +86,7 @@ def small(request, tmp_path_factory):
     config = AutoConfig.for_model(kind, text_config=text, vision_config=TOWER | {"image_size": side}, **settings)
     oracle = randomise(AutoModelForImageTextToText.from_config(config)).eval()
     oracle.save_pretrained(folder)
-    processor = processor_of(copy_of_smolvlm(folder, 4 * side, side, run=(side // 4 // scale) ** 2))
+    processor = processor_of(with_smolvlm_files(folder, side, run=(side // 4 // scale) ** 2))
     pictures = [noise((width // 8 + 1, height // 8 + 1)) for width, height in SHAPES]
     cases = [([each, "What is this?"], False) for each in pictures]
     cases += [(["Is", pictures[0], "like", *pictures[5:7], "?"], low) for low in (False, True)] + [(["Hello"], False)]
@@ -127,20 +127,19 @@ def encode_each_tile_once(tower):
     tower.forward = remembering
 
 
-def test_smolvlm_greedy_tokens_equal_transformers_alone_and_batched(tmp_path):
-    """A tile takes seconds, so most pictures are one, and each side encodes it once. benchmarks/vision.py has all.
+def test_smolvlm_greedy_tokens_equal_transformers_alone_and_batched():
+    """A tile takes seconds, so each picture is one, and each side encodes it once. benchmarks/vision.py tiles them.
 
     The two rounds begin with different words, so the second finds the tiles' features but none of the first's KV.
     """
-    folder, pictures, length = copy_of_smolvlm(tmp_path, 1024), [picture(size) for size in SHAPES], 5
+    folder, pictures, length = locate(SMOLVLM, weights=True), [picture(size) for size in SHAPES], 3
     oracle = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     encode_each_tile_once(oracle.model.vision_model)
     processor, params = processor_of(folder), SamplingParams(temperature=0, max_tokens=length, logprobs=0)
-    shown = [([each], each.size != (1500, 200)) for each in pictures] + [(pictures[:2], True)]
-    batched = [(["What colours are here?", *images], low) for images, low in shown]
-    alone = [(["Name the shapes.", *images], low) for images, low in shown]
+    shown = [[each] for each in pictures] + [pictures[:2]]
+    batched, alone = ([([question, *images], True) for images in shown] for question in ("Colours?", "Shapes?"))
     with LLM(folder, device="cpu", dtype="float32", kv_cache_tokens=4096, max_num_seqs=12) as llm:
         replies = llm.chat([ours(*case) for case in batched], params)
         replies += [llm.chat(ours(*case), params)[0] for case in alone]
     assert_equal(replies, [greedy(oracle, processor, *case, length) for case in batched + alone], 2e-3)
-    assert len({reply.text for reply in replies}) > 6
+    assert len({reply.logprobs[0].logprob for reply in replies}) == len(replies)

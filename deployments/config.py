@@ -24,7 +24,7 @@ class ModelConfig:
     )
     target_ttft: float = setting(TARGET_SECONDS, "The seconds to a first token that autoscaling and alerts aim for.")
     scale_down_delay: float = setting(SCALE_DOWN_SECONDS, "Seconds that a replica must be needless before it goes.")
-    max_queued_requests: int = setting(512, "Most requests that may wait for a model. Further ones are refused.")
+    max_queued_requests: int = setting(512, "Most requests that may wait in, or for, a replica. More are refused.")
     replica_timeout: float = setting(300.0, "Seconds that a request waits for a replica when there is none.")
 
     def __post_init__(self) -> None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
 from typing import Any
 
+from grpc import RpcError
 from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
@@ -20,6 +21,7 @@ from deployments.metrics import Mishaps, Report
 MAX_FAILOVERS = 2  # the request may be what kills them
 _MOST_PAUSE = 0.5
 _DIED = "the replica died"
+_DEATHS = RayActorError, RpcError  # Serve passes the second on when a replica stops in the middle of a call
 
 
 class Model:
@@ -49,7 +51,7 @@ class Model:
                         else:
                             ending = message
                     messages = None
-                except RayActorError:
+                except _DEATHS:
                     pass
                 finally:
                     if messages is not None:
@@ -65,7 +67,7 @@ class Model:
         with self._errors_counted():
             for failovers in range(MAX_FAILOVERS + 1):
                 self.mishaps.failovers += bool(failovers)
-                with contextlib.suppress(RayActorError), self._lobby.visit(admitted=bool(failovers)) as visit:
+                with contextlib.suppress(*_DEATHS), self._lobby.visit(admitted=bool(failovers)) as visit:
                     async with visit.waiting():
                         response = await self._send(method, *arguments)
                     if isinstance(answer := await response, Failure):
@@ -87,7 +89,7 @@ class Model:
                         await asyncio.sleep(pause)
                     messages = await self._send("generate", call, hint=hint.again())
                 try:
-                    if isinstance(first := await anext(messages), Accepted):
+                    if isinstance(first := await anext(messages, Lost("", _DIED)), Accepted):
                         return first, messages
                     await anext(messages, None)  # Serve counts a call as running until its end is read
                 except BaseException:

@@ -129,23 +129,23 @@ def test_only_engine_processes_hold_torch_and_they_are_not_nice(pair):
     assert all("OMP_NUM_THREADS" not in each.environ() for each in engines)
 
 
-def test_dead_engines_fail_their_requests_clearly_and_are_replaced(pair):
-    stream = pair.client.completions.create(model="sim", prompt="Once", stream=True)
-    next(stream)
-    plain = pair.send("/v1/completions", ENDLESS)
-    eventually(lambda: pair.total("degas_requests_running") == 2)
-    replicas = {each.labels["replica"] for each in pair.samples()}
-    for engine in pair.named("engine.process"):
-        engine.kill()
-    with pytest.raises(openai.APIError, match="engine process was killed"):
-        list(stream)
-    response = plain.getresponse()
-    assert response.status == 503 and b"engine process was killed" in response.read()
-    eventually(lambda: pair.ask("/health")[0] == 503)
-    # A request that comes meanwhile waits for a new replica.
-    assert pair.client.completions.create(model="sim", prompt="a", max_tokens=3).usage.completion_tokens == 3
-    assert pair.ask("/health")[0] == 200 and not replicas & {each.labels["replica"] for each in pair.samples()}
-    assert pair.output.count("engine process was killed") == 2
+def test_requests_outlive_all_their_engines_which_are_replaced(pair):
+    body = {"prompt": "Once", "seed": 1, "ignore_eos": True, "max_tokens": 600}
+    with ThreadPoolExecutor() as pool:
+        expected = pool.submit(pair.ask, "/v1/completions", body).result()[1]["choices"][0]["text"]
+        replicas, engines = (
+            {each.labels.get("replica") for each in pair.samples()} - {None},
+            pair.named("engine.process"),
+        )
+        stream, plain = (pool.submit(ask, "/v1/completions", body) for ask in (pair.events, pair.ask))
+        eventually(lambda: pair.total("degas_requests_running") == 2)
+        for engine in engines:
+            engine.kill()
+        eventually(lambda: pair.ask("/health")[0] == 503)
+        assert "".join(chunk["choices"][0]["text"] for chunk in stream.result()) == expected
+        assert plain.result()[1]["choices"][0]["text"] == expected
+    assert pair.ask("/health")[0] == 200 and not replicas & {each.labels.get("replica") for each in pair.samples()}
+    assert pair.output.count("engine process was killed") == 2 <= pair.total("degas_failovers_total")
 
 
 def test_second_ctrl_c_under_load_ends_every_process_and_the_stream(pair):

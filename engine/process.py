@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -22,46 +23,63 @@ from typing import TYPE_CHECKING
 
 from engine.errors import DegasError, RequestError
 from engine.messages import Finish, Results
-from engine.request import Work
+from engine.request import Request, Work
 from engine.vision.arena import Arena
 
 if TYPE_CHECKING:
     from engine.pipeline.loop import Loop
 
 STATS_PERIOD = 0.25
+# Checking a request takes time in its size, so a burst is taken in over several ticks: about a millisecond in each.
+_TOKENS_PER_TICK, _TOKENS_PER_REQUEST = 16_384, 512
+
+
+class Inbox:
+    def __init__(self, loop: "Loop", parent: Connection, arena: Arena | None) -> None:
+        self.requests: OrderedDict[int, Request] = OrderedDict()  # received, and not yet in the loop
+        self._loop, self._parent, self._arena = loop, parent, arena
+
+    def receive(self) -> None:
+        work: Work = self._parent.recv()
+        self.requests.update((request.id, request) for request in work.requests)
+        for aborted in work.aborts:
+            self.requests.pop(aborted, None)
+            self._loop.abort(aborted)
+        if self._arena and work.aborts:
+            self._parent.send(Results(aborted=list(work.aborts)))
+        if work.history_seconds:
+            self._parent.send(self._loop.timeline.history(work.history_seconds))
+
+    def hand_over(self) -> None:
+        budget = _TOKENS_PER_TICK
+        while self.requests and budget > 0:
+            _, request = self.requests.popitem(last=False)
+            budget -= _TOKENS_PER_REQUEST + len(request.prompt) + len(request.params.allowed_token_ids or ())
+            try:
+                self._loop.add(replace(request, visuals=self._arena.load(request.visuals)) if self._arena else request)
+            except RequestError as error:
+                self._parent.send(Results(finishes=[Finish(request.id, "error", str(error))]))
 
 
 def serve(loop: "Loop", parent: Connection, arena: Arena | None) -> None:
-    inbox = select.poll()
-    inbox.register(parent, select.POLLIN)
+    inbox, readable = Inbox(loop, parent, arena), select.poll()
+    readable.register(parent, select.POLLIN)
     stats_due = 0.0
     while True:
         if (now := perf_counter()) >= stats_due:
-            parent.send(loop.stats())
+            stats = loop.stats()
+            parent.send(replace(stats, waiting=stats.waiting + len(inbox.requests)))
             stats_due = now + STATS_PERIOD
-        if inbox.poll(0 if loop.has_work else 1000 * (stats_due - now)):
+        timeout = 0 if loop.has_work or inbox.requests else 1000 * (stats_due - now)
+        while readable.poll(timeout):
             loop.phases.enter("receive")
-            _apply(parent.recv(), loop, parent, arena)
-            while inbox.poll(0):
-                _apply(parent.recv(), loop, parent, arena)
+            inbox.receive()
+            timeout = 0
+        inbox.hand_over()
         if not loop.has_work:
             loop.phases.enter("idle")
         elif results := loop.tick():
             parent.send(results)
-
-
-def _apply(work: Work, loop: "Loop", parent: Connection, arena: Arena | None) -> None:
-    for request in work.requests:
-        try:
-            loop.add(replace(request, visuals=arena.load(request.visuals)) if arena else request)
-        except RequestError as error:
-            parent.send(Results(finishes=[Finish(request.id, "error", str(error))]))
-    for aborted in work.aborts:
-        loop.abort(aborted)
-    if work.history_seconds:
-        parent.send(loop.timeline.history(work.history_seconds))
-    if arena and work.aborts:
-        parent.send(Results(aborted=list(work.aborts)))
 
 
 def _die_with(parent: Connection) -> None:

@@ -124,8 +124,10 @@ def resolve(request: Request, info: EngineInfo) -> Request:
     if len(request.resumed) >= params.max_tokens:
         raise RequestError("the reply that is to be resumed has already reached max_tokens", "max_tokens")
     for tokens in (request.prompt, request.resumed):
-        plain = [token for token in tokens if not is_value(token)] if info.regions else tokens
+        plain = [token for token in tokens if type(token) is not int or not is_value(token)] if info.regions else tokens
         _check_tokens("prompt", plain, context, info.vocab)
+    if not isinstance(request.cache_salt, str):
+        raise RequestError("cache_salt must be a string", "cache_salt")
     _check_vision(request, params, info)
     _check_tokens("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS, info.vocab)
     _check_tokens("logit_bias", params.logit_bias.keys(), layout.MAX_BIASES, info.vocab)

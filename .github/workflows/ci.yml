@@ -21,4 +21,18 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models-1
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
+          init-shell: none
+      - name: Download the CRDs that the manifests are checked against
+        run: |
+          echo "$RUNNER_TEMP/bin" >> "$GITHUB_PATH"
+          echo "DEGAS_TEST_CRDS=$RUNNER_TEMP/crds" >> "$GITHUB_ENV"
+          kuberay=ray-project/kuberay/v1.7.0/ray-operator/config/crd/bases/ray.io
+          monitoring=prometheus-operator/prometheus-operator/v0.93.0/example/prometheus-operator-crd/monitoring.coreos.com
+          for crd in "${kuberay}_rayservices" "${monitoring}_podmonitors" "${monitoring}_prometheusrules"; do
+            curl --fail --silent --show-error --retry 3 --create-dirs --output-dir "$RUNNER_TEMP/crds" \
+              --remote-name "https://raw.githubusercontent.com/$crd.yaml"
+          done
       - run: .ci/run

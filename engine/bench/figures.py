@@ -37,7 +37,11 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
     blocking_rate, pipelined_rate = _rate(blocking), _rate(pipelined)
     zombies = _grown(pipelined, lambda stats: stats.zombie_rows)
     zombie_tax = zombies / (zombies + sum(run.tokens for run in pipelined))
-    host = _grown(pipelined, lambda stats: sum(stats.host_seconds[phase] for phase in WORK))
+    host = _per_step(pipelined, lambda stats: sum(stats.host_seconds[phase] for phase in WORK))
+    # The cost model, from the host's clock and the device's busy time: no gap that was measured enters it.
+    # Masks are built during the forward at either depth.
+    exposed = _per_step(blocking, lambda stats: sum(stats.host_seconds[phase] for phase in WORK if phase != "masks"))
+    busy = _per_step(pipelined, lambda stats: stats.device_seconds["busy"])
     accounted = [_grown([run], _device_seconds) / run.seconds for run in (*blocking, *pipelined)]
     latencies = [latency for run in pipelined for latency in run.latencies]
     return Figures(
@@ -46,12 +50,12 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
         sampling_ms=_median_ms(pipelined, lambda step: step.sample),
         blocking_step_ms=blocking_step,
         pipelined_step_ms=pipelined_step,
-        host_ms_per_tick=1000 * host / _grown(pipelined, lambda stats: stats.steps),
+        host_ms_per_tick=1000 * host,
         blocking_bubble=_bubble(blocking, CAUSES),
         pipelined_bubble=_bubble(pipelined, CAUSES),
         pipelined_bubble_by_cause={cause: _bubble(pipelined, [cause]) for cause in CAUSES},
         zombie_tax=zombie_tax,
-        predicted_gain=blocking_step / pipelined_step * (1 - zombie_tax) - 1,
+        predicted_gain=(busy + exposed) / max(busy, host) * (1 - zombie_tax) - 1,
         observed_gain=pipelined_rate / blocking_rate - 1,
         blocking_tokens_per_second=blocking_rate,
         pipelined_tokens_per_second=pipelined_rate,
@@ -75,6 +79,10 @@ def _rate(runs: Sequence[Run]) -> float:
 
 def _grown(runs: Sequence[Run], total: Callable[[Stats], float]) -> float:
     return sum(total(run.after) - total(run.before) for run in runs)
+
+
+def _per_step(runs: Sequence[Run], total: Callable[[Stats], float]) -> float:
+    return _grown(runs, total) / _grown(runs, lambda stats: stats.steps)
 
 
 def _device_seconds(stats: Stats) -> float:

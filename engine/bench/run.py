@@ -41,6 +41,7 @@ class Traffic:
         for stream in range(streams):
             self._send(1 + (self._reply_tokens - 1) * (stream + 1) // streams)
         first = set(self._left)
+        self._sent.clear()  # their latencies do not count
         while first:
             first.difference_update(self._tick())
             first.intersection_update(self._left)
@@ -84,7 +85,8 @@ class Traffic:
             left[id] -= 1
             if not left[id]:
                 del left[id]
-                self._latencies.append(perf_counter() - self._sent.pop(id))
+                if id in self._sent:
+                    self._latencies.append(perf_counter() - self._sent.pop(id))
                 self._loop.abort(id)
                 self._send(self._reply_tokens)
         return results.requests

@@ -50,7 +50,9 @@ def _short(request: Request, info: EngineInfo) -> Request:
 
 
 def _detect(request: Request, info: EngineInfo) -> Request:
-    return _with_image(replace(request, params=SamplingParams(temperature=0), regions="detect"), info)
+    # The automaton ignores the sampler, but a seed makes each simulated reply its own.
+    params = SamplingParams(seed=request.id, stop_token_ids=[info.regions.end_token] if info.regions else ())
+    return _with_image(replace(request, params=params, regions="detect"), info)
 
 
 def _with_image(request: Request, info: EngineInfo) -> Request:

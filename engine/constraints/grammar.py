@@ -1,10 +1,15 @@
 """JSON Schemas, regular expressions and grammars, through llguidance."""
 
 import json
+import random
+import re
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from time import thread_time
 from typing import Any
 
 import llguidance
@@ -14,10 +19,19 @@ from llguidance.gbnf_to_lark import any_to_lark
 from numpy.typing import NDArray
 
 from engine.errors import RequestError
+from engine.layout import mask_words
 from engine.request import Grammar
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
+MAX_GBNF_CHARACTERS = 32 * 1024  # it is translated in Python, which holds the GIL
+MAX_SCHEMA_KEYS = 4000  # compiling takes time in the square of an object's optional properties
 CACHED_GRAMMARS = 64
+
+_MASK_SECONDS_PER_TOKEN = 2e-7  # of the vocabulary; thrice what a grammar takes that is parsed letter by letter
+_MASK_CREDIT_SECONDS = 0.2
+_TRIAL_TOKENS = 24
+_STACK_BYTES, _STACK_LOCK = 512 * 2**20, threading.Lock()
+_GBNF, _KEY = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE), re.compile(r'"\s*:')
 
 # One space may follow a comma or a colon, as models like to write it. Nothing else can pad a reply.
 JSON_OPTIONS: Any = {
@@ -37,16 +51,26 @@ _NAMES = {"json": "JSON schema", "regex": "regular expression", "grammar": "gram
 
 
 class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, matcher: LLMatcher, vocab: int) -> None:
+        self._matcher, self._vocab = matcher, vocab
+        self._credit = _MASK_CREDIT_SECONDS
+
+    def copy(self) -> "GrammarConstraint":
+        return GrammarConstraint(self._matcher.deep_copy(), self._vocab)
 
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)  # a failure shows at the next mask
 
     def fill(self, mask: NDArray[np.int32]) -> str | None:
+        began = thread_time()
         self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
         if self._matcher.is_error():
             return f"the grammar cannot go on: {_brief(self._matcher.get_error())}"
+        # Every stream waits for this mask, so a grammar may not be slow for long.
+        allowed = self._vocab * _MASK_SECONDS_PER_TOKEN
+        self._credit = min(self._credit + allowed, _MASK_CREDIT_SECONDS) - (thread_time() - began)
+        if self._credit < 0:
+            return f"the grammar is too ambiguous: its masks take over {1000 * allowed:.0f} ms each; simplify it"
         return None
 
 
@@ -54,7 +78,7 @@ class GrammarCompiler:
     """Compiles for one tokenizer. Any thread may call it; the slow parts release the GIL."""
 
     def __init__(self, tokenizer_json: Path, vocab: int, end_tokens: Sequence[int]) -> None:
-        self._cache: OrderedDict[Grammar, LLMatcher] = OrderedDict()
+        self._cache: OrderedDict[Grammar, GrammarConstraint] = OrderedDict()
         self._lock = threading.Lock()
         self._tokenizer, self._refusal = None, "it names no end token"
         try:
@@ -68,39 +92,68 @@ class GrammarCompiler:
 
     def check(self, grammar: Grammar) -> None:
         """Raise RequestError if the grammar is invalid, unsupported or too large."""
-        self._matcher(grammar)
+        if not self.cached(grammar):
+            self.compile(grammar)
 
-    def compile(self, grammar: Grammar) -> GrammarConstraint:
-        return GrammarConstraint(self._matcher(grammar).deep_copy())
-
-    def _matcher(self, grammar: Grammar) -> LLMatcher:
+    def cached(self, grammar: Grammar) -> GrammarConstraint | None:
+        """Quick. The constraint is shared: use a copy."""
         with self._lock:
             if grammar in self._cache:
                 self._cache.move_to_end(grammar)
-                return self._cache[grammar]
-        matcher = self._build(grammar)
-        with self._lock:
-            self._cache[grammar] = matcher
-            if len(self._cache) > CACHED_GRAMMARS:
-                self._cache.popitem(last=False)
-        return matcher
+            return self._cache.get(grammar)
 
-    def _build(self, grammar: Grammar) -> LLMatcher:
+    def compile(self, grammar: Grammar) -> GrammarConstraint:
+        if not (compiled := self.cached(grammar)):
+            compiled = _on_a_deep_stack(partial(self._build, grammar))
+            with self._lock:
+                self._cache[grammar] = compiled
+                if len(self._cache) > CACHED_GRAMMARS:
+                    self._cache.popitem(last=False)
+        return compiled.copy()
+
+    def _build(self, grammar: Grammar) -> GrammarConstraint:
         if self._tokenizer is None:
             raise RequestError(f"this model cannot give structured output: {self._refusal}", "grammar")
-        name = _NAMES[grammar.kind]
-        if len(grammar.source) > MAX_GRAMMAR_CHARACTERS:
-            raise RequestError(
-                f"the {name} has {len(grammar.source):,} characters but may have {MAX_GRAMMAR_CHARACTERS:,}", "grammar"
-            )
+        name, source = _NAMES[grammar.kind], grammar.source
+        gbnf = grammar.kind == "grammar" and len(source) > MAX_GBNF_CHARACTERS and _GBNF.search(source)
+        if len(source) > (most := MAX_GBNF_CHARACTERS if gbnf else MAX_GRAMMAR_CHARACTERS):
+            raise RequestError(f"the {name} has {len(source):,} characters but may have {most:,}", "grammar")
+        if (keys := len(_KEY.findall(source))) > MAX_SCHEMA_KEYS:
+            raise RequestError(f"the {name} has {keys:,} JSON keys but may have {MAX_SCHEMA_KEYS:,}", "grammar")
         try:
             matcher = LLMatcher(self._tokenizer, _translated(grammar), log_level=0, limits=_LIMITS)
         except Exception as error:  # llguidance's GBNF reader raises plain Exception
             raise RequestError(f"the {name} is invalid: {_brief(str(error))}", "grammar") from None
-        matcher.compute_bitmask()  # a grammar that allows nothing, or is too complex, fails only here
-        if matcher.is_error():
-            raise RequestError(f"the {name} cannot be used: {_brief(matcher.get_error())}", "grammar")
-        return matcher
+        compiled = GrammarConstraint(matcher, self._tokenizer.vocab_size)
+        if failure := _brief(matcher.get_error()) or _trial(compiled.copy(), self._tokenizer):
+            raise RequestError(f"the {name} cannot be used: {failure}", "grammar")
+        return compiled
+
+
+def _trial(constraint: GrammarConstraint, tokenizer: llguidance.LLTokenizer) -> str | None:
+    """A grammar that allows nothing, or is too complex, fails only once it is followed."""
+    mask, draw = np.zeros(mask_words(tokenizer.vocab_size), np.int32), random.Random(0)
+    for _ in range(_TRIAL_TOKENS):
+        if failure := constraint.fill(mask):
+            return failure
+        allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
+        allowed[tokenizer.eos_tokens] = False
+        if not len(tokens := allowed.nonzero()[0]):
+            break
+        constraint.advance(int(tokens[draw.randrange(len(tokens))]))
+    return None
+
+
+def _on_a_deep_stack(build: Callable[[], GrammarConstraint]) -> GrammarConstraint:
+    """llguidance recurses along references, and an overflow of its stack would end the process."""
+    with ThreadPoolExecutor(1, "degas-grammar") as thread:
+        with _STACK_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                future = thread.submit(build)
+            finally:
+                threading.stack_size(usual)
+        return future.result()
 
 
 def _translated(grammar: Grammar) -> str:

@@ -1,4 +1,4 @@
-"""Builds each job's constraint, keeping grammars off the loop's thread."""
+"""Builds each job's constraint, keeping the compiling of grammars off the loop's thread."""
 
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
@@ -12,7 +12,7 @@ from engine.request import Grammar
 from engine.scheduler.job import Job
 
 if TYPE_CHECKING:
-    from engine.constraints.grammar import GrammarCompiler
+    from engine.constraints.grammar import GrammarCompiler, GrammarConstraint
 
 _THREADS = 4  # so that one slow grammar does not hold up the others
 
@@ -22,46 +22,52 @@ class Workshop:
         self.jobs: dict[int, Job] = {}  # whose grammars are being compiled
         self._info, self._compiler = info, compiler
         self._threads = ThreadPoolExecutor(_THREADS, "degas-grammar")
-        self._done: SimpleQueue[tuple[Job, str | None]] = SimpleQueue()
+        self._wanted: dict[Grammar, list[int]] = {}  # each is compiled once, however many jobs wait for it
+        self._done: SimpleQueue[tuple[Grammar, GrammarConstraint | str]] = SimpleQueue()
 
     def equip(self, job: Job) -> bool:
         """Whether the job can run now. If not, `collect` gives it back later."""
         params = job.request.params
         if params.allowed_token_ids is not None:
             job.constraint = AllowedTokens(params.allowed_token_ids, self._info.vocab)
-        if not params.grammar:
+        if not (grammar := params.grammar):
             return True
         if not self._compiler:
             raise RequestError("structured output needs a model with a tokenizer, and llguidance", "grammar")
+        if compiled := self._compiler.cached(grammar):
+            self._attach(job, compiled)
+            return True
+        if grammar not in self._wanted:
+            self._threads.submit(self._compile, self._compiler, grammar)
+        self._wanted.setdefault(grammar, []).append(job.id)
         self.jobs[job.id] = job
-        self._threads.submit(self._compile, self._compiler, job, params.grammar)
         return False
 
     def collect(self, timeout: float) -> list[tuple[Job, str | None]]:
-        """The jobs that are done, each with its error if it has one. Waits `timeout` for the first."""
-        done = []
+        """The jobs of a grammar that is done within `timeout`, each with the error if there was one."""
         try:
-            while timeout or not self._done.empty():
-                job, error = self._done.get(timeout=timeout)
-                timeout = 0
-                if self.jobs.pop(job.id, None):
-                    done.append((job, error))
+            grammar, outcome = self._done.get(timeout=timeout)
         except Empty:
-            pass
-        return done
+            return []
+        jobs = [self.jobs.pop(id) for id in self._wanted.pop(grammar) if id in self.jobs]
+        if isinstance(outcome, str):
+            return [(job, outcome) for job in jobs]
+        for job in jobs:
+            self._attach(job, outcome)
+        return [(job, None) for job in jobs]
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _compile(self, compiler: "GrammarCompiler", job: Job, grammar: Grammar) -> None:
-        error = None
+    def _attach(self, job: Job, compiled: "GrammarConstraint") -> None:
+        job.constraint = compiled.copy()
+        if self._info.regions:
+            job.constraint = WithoutValues(job.constraint, self._info.regions)
+        for token in job.request.resumed:
+            job.constraint.advance(token)
+
+    def _compile(self, compiler: "GrammarCompiler", grammar: Grammar) -> None:
         try:
-            if job.id in self.jobs:
-                job.constraint = compiler.compile(grammar)
-                if self._info.regions:
-                    job.constraint = WithoutValues(job.constraint, self._info.regions)
-                for token in job.request.resumed:
-                    job.constraint.advance(token)
-        except BaseException as failure:  # a Rust panic is no Exception, and the job must not hang on it
-            error = str(failure)
-        self._done.put((job, error))
+            self._done.put((grammar, compiler.compile(grammar)))
+        except BaseException as failure:  # a Rust panic is no Exception, and the jobs must not hang on it
+            self._done.put((grammar, str(failure)))

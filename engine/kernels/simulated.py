@@ -12,6 +12,7 @@ from engine.devices.profiles import Profile
 from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
 
 _OBJECTS = 13  # an automaton takes its way out once in so many chances
+_HEADS_SHARE = 0.045  # of a forward at one stream: the region heads' weights over the decoder's
 
 Effect = Callable[[], float]  # does a kernel's bookkeeping, and returns its seconds
 
@@ -101,7 +102,7 @@ class SimulatedKernels:
                 elif token == scores.size_token:
                     token = layout.SIZE_IDS + (draw >> 8) % layout.BINS**2
                 sampled[entry] = token
-            return 0
+            return _HEADS_SHARE * self._profile.forward_seconds(1, 1) if self._entries else 0
 
         self.effects.append(effect)
 

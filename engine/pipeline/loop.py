@@ -129,10 +129,13 @@ class Loop:
         words = self._packer.pack(plan, slot.host_inputs)
         forward = self._launches.decode[entries] if plan.tokens == entries else self._launches.mixed[plan.tokens]
         self.phases.enter("launch")
+        crops = self._upload_images(plan, slot) if plan.encoded else 0
+        marks.queued_at = perf_counter()
+        self._compute.record(marks.queued)
         # On the compute stream, so that the shared inputs and the row table change only after the step in flight.
         self._compute.copy(self.programs.inputs[:words], slot.pinned_inputs[:words])
-        crops = self._upload_images(plan, slot) if plan.encoded else 0
-        marks.began_at = perf_counter()
+        if crops and slot.images:
+            self._compute.wait(slot.images.landed)
         self._compute.record(marks.began)
         if crops:
             self._launches.slots[slot].normalise[crops]()
@@ -156,7 +159,6 @@ class Loop:
         stream.record(buffers.landed)
         words = encoder.pack([(visual.grid, place) for visual, place in plan.encoded], buffers.host_inputs)
         self._compute.copy(encoder.inputs[:words], buffers.pinned_inputs[:words])
-        self._compute.wait(buffers.landed)
         self._crops += len(crops)
         return len(crops)
 

@@ -8,7 +8,7 @@ from engine.devices.interface import Device
 from engine.messages import History, StepTimes
 from engine.pipeline.phases import WORK, Phases
 
-CAUSES = (*WORK, "wait")
+CAUSES = (*WORK, "wait", "upload")
 _RING = 4  # a gap spans two steps, and is read while a third is in flight
 
 
@@ -16,8 +16,9 @@ class Marks:
     """The events around one step, and when the host recorded the two that can follow a gap."""
 
     def __init__(self, device: Device) -> None:
-        self.began, self.forwarded, self.resumed, self.sampled = (device.event(timed=True) for _ in range(4))
-        self.began_at = 0.0
+        self.queued, self.began, self.forwarded = (device.event(timed=True) for _ in range(3))
+        self.resumed, self.sampled = (device.event(timed=True) for _ in range(2))
+        self.queued_at = 0.0
         self.resumed_at: float | None = None  # only if the sampler was held back
 
 
@@ -49,10 +50,13 @@ class Timeline:
     def record(self, marks: Marks, entries: int, tokens: int) -> None:
         """Count a step that is being committed. Its events are complete, so nothing here waits."""
         if self._previous:
-            gap = marks.began.seconds_since(self._previous.sampled)
+            gap = marks.queued.seconds_since(self._previous.sampled)
         else:
-            gap = marks.began_at - self._counted_until
-        self._blame(gap, marks.began_at)
+            gap = marks.queued_at - self._counted_until
+        self._blame(gap, marks.queued_at)
+        upload = marks.began.seconds_since(marks.queued)
+        self.bubbles["upload"] += upload
+        gap += upload
         forward = marks.forwarded.seconds_since(marks.began)
         if marks.resumed_at is None:
             held, sample = 0.0, marks.sampled.seconds_since(marks.forwarded)

@@ -54,7 +54,6 @@ class Row:
     launched: int  # positions whose KV is written, or will be by a step in flight
     known: int  # tokens that the job had on admission; they are prefilled, and later ones decoded
     published: int  # leading pages that the prefix cache has been offered
-    admitted: float
     cached_tokens: int = field(init=False)
     last_step: int = -1  # the latest step that refers to it
     zombie: bool = False

@@ -19,6 +19,7 @@ class Plan:
     """The step's entries are `decodes`, then `chunks`."""
 
     step: int
+    at: float  # when it was made
     decodes: list[Row] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     tokens: int = 0

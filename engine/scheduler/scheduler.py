@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from engine import layout
 from engine.layout import PAGE_TOKENS, pages_for
@@ -11,6 +12,8 @@ from engine.scheduler.features import FeatureCache
 from engine.scheduler.job import Job, Row
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.plan import Chunk, Plan
+
+_MOST_PASSED = 32  # waiting requests that a later one may overtake
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Scheduler:
         self._limits, self._prefix_caching, self._features = limits, prefix_caching, features
         self._jobs: dict[int, Job] = {}
         self._planned = self._committed = 0  # numbers of steps
+        self._refused: Job | None = None  # found too few pages, and none has been released since
 
     @property
     def has_work(self) -> bool:
@@ -60,7 +64,7 @@ class Scheduler:
 
     def plan(self, now: float) -> Plan | None:
         """Decodes first, then prompts under way, then new requests, within one budget of tokens."""
-        plan = Plan(self._planned)
+        plan = Plan(self._planned, now)
         prefilling, short = [], 0
         for row in list(self.running):
             launched = row.launched
@@ -80,7 +84,7 @@ class Scheduler:
             if not row.zombie:
                 self._prefill(row, plan)
         if self.waiting and not short:
-            self._admit(plan, now)
+            self._admit(plan)
         if not plan.tokens:
             return None
         self._planned += 1
@@ -96,7 +100,7 @@ class Scheduler:
             job = row.job
             if not row.zombie and not job.started:
                 job.started = True
-                results.starts.append(Start(job.id, row.admitted - job.arrived, row.cached_tokens))
+                results.starts.append(Start(job.id, plan.at - job.arrived, row.cached_tokens))
             if action == layout.SAMPLE:
                 sampled.append((entry, row))
             elif not row.zombie and action >= 0 and start + 1 == job.scored:
@@ -148,9 +152,13 @@ class Scheduler:
     def _prefill(self, row: Row, plan: Plan) -> None:
         job = row.job
         prompt = len(job.request.prompt)
+        # Scoring would take every entry, so it leaves half of them to any other request.
+        most_entries = self._limits.rows if len(self._jobs) == 1 else (plan.entries + self._limits.rows + 1) // 2
         while row.launched < row.known and self._has_room(plan):
             start = row.launched
             if job.scored < prompt and start + 1 < prompt:
+                if plan.entries == most_entries:
+                    return
                 # Only an entry's last position has logits, so each scored position is an entry.
                 size, action = 1, job.tokens[start + 1]
             else:
@@ -165,21 +173,28 @@ class Scheduler:
             plan.tokens += size
             row.launched, row.last_step = start + size, plan.step
 
-    def _admit(self, plan: Plan, now: float) -> None:
-        writes = self._limits.admission_writes
-        while self.waiting and self.free_rows and self._has_room(plan):
-            job = next(iter(self.waiting))
+    def _admit(self, plan: Plan) -> None:
+        """In order, but for those that wait for a prefix which another row is filling."""
+        if not self.free_rows or self._refused is next(iter(self.waiting)):
+            return
+        self._refused, writes = None, self._limits.admission_writes
+        passed = 0
+        while self.free_rows and self._has_room(plan) and passed < min(len(self.waiting), _MOST_PASSED):
+            job = next(islice(self.waiting, passed, None))
+            if (shared := self._cached_prefix(job)) is None:
+                passed += 1
+                continue
             known = len(job.tokens)
-            writes -= most_writes(known)
-            if writes < 0 or (shared := self._cached_prefix(job)) is None:
+            if (writes := writes - most_writes(known)) < 0:
                 return
             fresh = pages_for(known) - len(shared)
             # A spare page for each running row keeps a newcomer from being preempted at once.
             if fresh + self.pages.unheld(shared) + len(self.running) > self.pages.available:
+                self._refused = job
                 return
             self.pages.share(shared)
             pages = shared + [self.pages.take() for _ in range(fresh)]
-            job.row = row = Row(self.free_rows.pop(), job, pages, len(shared) * PAGE_TOKENS, known, len(shared), now)
+            job.row = row = Row(self.free_rows.pop(), job, pages, len(shared) * PAGE_TOKENS, known, len(shared))
             del self.waiting[job]
             self.running[row] = None
             row.last_step = plan.step
@@ -238,6 +253,7 @@ class Scheduler:
         self.zombies = [row for row in self.zombies if row.last_step >= self._committed]
 
     def _release(self, row: Row) -> None:
+        self._refused = None
         self.pages.release(row.pages)
         self.free_rows.append(row.index)
 

@@ -1,7 +1,10 @@
 import json
 import random
 import re
+import subprocess
+import sys
 from contextlib import closing
+from itertools import accumulate, chain, repeat
 
 import jsonschema
 import numpy as np
@@ -129,7 +132,7 @@ def test_regex_lark_and_gbnf_each_hold_a_reply_to_their_language(compiler, token
         (Grammar("json", '{"$ref": "#/$defs/missing"}'), "missing"),
         (Grammar("json", '{"$ref": "other.json"}'), "other.json"),
         (Grammar("json", '{"type": "integer", "minimum": 2, "maximum": 1}'), "minimum"),
-        (Grammar("json", '{"items":' * 5000 + "{}" + "}" * 5000), "recursion"),
+        (Grammar("json", '{"items":' * 3000 + "{}" + "}" * 3000), "recursion"),
         (Grammar("regex", "(a"), "unclosed"),
         (Grammar("regex", r"(a)\1"), "backreference"),
         (Grammar("regex", "a" * (MAX_GRAMMAR_CHARACTERS + 1)), "may have"),
@@ -137,6 +140,7 @@ def test_regex_lark_and_gbnf_each_hold_a_reply_to_their_language(compiler, token
         (Grammar("grammar", "start: missing"), "missing"),
         (Grammar("grammar", "start: " + "(" * 20_000 + '"a"' + ")" * 20_000), "grammar"),
         (Grammar("grammar", "root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000), "grammar"),
+        (Grammar("grammar", "root ::= " + "(" * 9000 + '"a"' + ")" * 9000), "recursion"),
     ],
     ids=lambda value: value if isinstance(value, str) else value.kind,
 )
@@ -153,3 +157,54 @@ def test_compiled_grammars_are_kept_within_a_bound(compiler, monkeypatch):
     for source in "abacab":
         compiler.compile(Grammar("regex", source))
     assert built == list("abcb")
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        (Grammar("json", json.dumps({"properties": {str(at): {} for at in range(12_000)}})), "may have 4,000"),
+        (Grammar("grammar", "root ::= " + " | ".join(f'"{at}"' for at in range(20_000))), "may have 32,768"),
+    ],
+    ids=["properties", "gbnf"],
+)
+def test_a_grammar_that_would_stall_other_streams_is_refused_before_it_runs(compiler, grammar, cause):
+    with pytest.raises(RequestError, match=cause):
+        compiler.check(grammar)
+
+
+def test_a_grammar_whose_masks_stay_slow_is_refused_but_one_slow_mask_is_forgiven(compiler, monkeypatch):
+    def masks_take(*seconds):
+        ticks = accumulate(chain.from_iterable((0, each) for each in chain(seconds, repeat(seconds[-1]))))
+        monkeypatch.setattr(grammar_module, "thread_time", lambda: next(ticks))
+
+    masks_take(0.15, 0.003)
+    compiler.check(Grammar("regex", "[a-y]+"))
+    masks_take(0.033)
+    with pytest.raises(RequestError, match="masks take over 10 ms"):
+        compiler.check(Grammar("regex", "[a-x]+"))
+
+
+def test_long_chains_of_references_do_not_overflow_the_stack(tokenizer_json):
+    """In a process of its own, which an overflow would end."""
+    code = """if True:
+        import json, sys
+        from pathlib import Path
+        import numpy as np
+        from engine.constraints.grammar import GrammarCompiler
+        from engine.errors import RequestError
+        from engine.request import Grammar
+
+        links = {str(at): {"allOf": [{"$ref": f"#/$defs/{at + 1}"}]} for at in range(1300)} | {"1300": {}}
+        grammars = [Grammar("json", json.dumps({"$ref": "#/$defs/0", "$defs": links}))]
+        for name, link in [("r", "{}"), ("T", "{}"), ("T", '"a" {}?')]:
+            rules = [f"{name}{at}: " + link.format(f"{name}{at + 1}") for at in range(12_000)]
+            grammars.append(Grammar("grammar", "\\n".join([f"start: {name}0", *rules, f'{name}12000: "a"'])))
+        compiler = GrammarCompiler(Path(sys.argv[1]), 49152, [2])
+        for grammar in grammars:
+            try:
+                print(compiler.compile(grammar).fill(np.zeros(1536, np.int32)))
+            except RequestError as error:
+                print("refused", error)
+    """
+    lines = subprocess.check_output([sys.executable, "-c", code, tokenizer_json], text=True).splitlines()
+    assert len(lines) == 4 and lines[:3] == ["None"] * 3

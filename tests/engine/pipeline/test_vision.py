@@ -127,6 +127,7 @@ def test_values_survive_being_tokens():
         (MOONDREAM, replace(about(MOONDREAM, [0], [1]), prompt=[0] * 20), "does not fit"),
         (MOONDREAM, replace(about(MOONDREAM, [0], [1]), visuals=[visual(SMOLVLM, 0)]), "not cropped"),
         (MOONDREAM, about(MOONDREAM, [0], [1], regions="point", presence_penalty=1), "penalties"),
+        (MOONDREAM, about(MOONDREAM, [0], [float(COORDINATE_IDS)]), "token ids"),
         (SMOLVLM, about(SMOLVLM, [0], [1], regions="point"), "no region heads"),
         (SMOLVLM, about(SMOLVLM, [0], [1], prompt_logprobs=True), "no logprobs"),
         (SMOLVLM, about(SMOLVLM, [0], [coordinate_token(0.5)]), "token ids"),

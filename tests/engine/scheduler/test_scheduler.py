@@ -88,3 +88,27 @@ def test_eviction_takes_the_least_recently_used_prefix_from_its_end():
     pool.take()
     assert [len(pool.find(keys)) for keys in prefixes] == [2, 1]
     assert pool.counts() == {"held": 1, "cached": 3, "free": 0}
+
+
+def test_scoring_a_long_prompt_leaves_entries_for_a_newcomer():
+    scheduler = scheduler_of()
+    scheduler.add(Job(Request(0, [0] * 500, SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=True)), (), 0))
+    assert scheduler.plan(0).entries == 4
+    scheduler.add(Job(Request(1, [1], SamplingParams(max_tokens=1)), (), 0))
+    assert [chunk[0] for chunk in shape(scheduler.plan(0))[1]] == [0, 0, 1]
+
+
+def test_a_request_that_waits_for_a_shared_prefix_holds_up_no_other():
+    scheduler = Scheduler(Limits(rows=4, step_tokens=64, context=1000), 100, prefix_caching=True)
+    for id, prompt in enumerate([[0] * 40, [0] * 40, [1] * 5]):
+        scheduler.add(Job(Request(id, prompt, SamplingParams(max_tokens=9)), (), 0))
+    assert [chunk[0] for chunk in shape(scheduler.plan(0))[1]] == [0, 2]
+
+
+def test_a_request_without_room_is_looked_at_again_only_when_pages_come_back():
+    scheduler, looks = scheduler_of(5, 60, pages=4, max_tokens=4), []
+    cached_prefix = scheduler._cached_prefix
+    scheduler._cached_prefix = lambda job: (looks.append(job.id), cached_prefix(job))[1]
+    while scheduler.has_work:
+        commit(scheduler, scheduler.plan(0))
+    assert looks == [0, 1, 1]

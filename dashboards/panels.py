@@ -63,7 +63,8 @@ def frame(uid: str, title: str, about: str, sections: Mapping[str, Sequence[Sequ
     board = dashboard.Dashboard(f"Degas / {title}").uid(uid).description(about).tags(["degas"])
     board.refresh("30s").time("now-1h", "now").timezone("browser").tooltip(models.DashboardCursorSync.CROSSHAIR)
     others = dashboard.DashboardLink("Degas").type(models.DashboardLinkType.DASHBOARDS).tags(["degas"])
-    others.build().placement = None  # the SDK's default hides the links in a menu
+    # The SDK's default hides the links in a menu.
+    others.build().placement = None  # type: ignore[assignment]
     board.link(others.include_vars(True).keep_time(True))
     board.with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
     board.with_variable(_choice("model", "degas_replicas"))

@@ -21,7 +21,7 @@ def _requests() -> list[Panel]:
         ),
         lines(
             "Errors",
-            "What clients got from a gateway. 429: the queue was full. 503: no replica came in time. 500: a fault.",
+            "What clients got from a gateway. 429: the queue was full. 503: no replica took it in time. 500: a fault.",
             "reqps",
             {"{{model}} {{status}}": rate("gateway_errors_total", "model, status", scope=MODEL)},
         ),

@@ -23,6 +23,7 @@ from deployments.application import deployment_name
 from deployments.local import environment, ports, session
 from tests.deployments.server import DEGAS, FENCE, LEFT_OUT, Server
 
+NODES = Path(__file__).with_name("nodes.py")
 PATIENCE = 500  # seconds. It only turns a hang into a failure.
 
 
@@ -36,7 +37,7 @@ def until(look):
 
 
 class Cluster(Server):
-    def __init__(self, logs):
+    def __init__(self, logs, nodes=NODES, env=None):
         self.folder = Path(tempfile.mkdtemp(prefix="degas-", dir="/tmp"))  # short, for Ray's Unix sockets
         self._log, self.fence_log = logs / "cluster.log", logs / "fence.log"
         self._seen, self._mark, self._logs = set(), secrets.token_hex(8), logs
@@ -57,10 +58,11 @@ class Cluster(Server):
             "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "8",
             "RAY_raylet_start_wait_time_s": "300",
             "RAY_worker_register_timeout_seconds": "300",
+            **(env or {}),
         }
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, str(Path(__file__).with_name("nodes.py")), str(port)],
+                [sys.executable, str(nodes), str(port)],
                 cwd=self.folder,
                 env=self.env,
                 stdin=subprocess.PIPE,

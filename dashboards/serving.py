@@ -15,7 +15,7 @@ def _requests() -> list[Panel]:
     return [
         stack(
             "Requests",
-            "By how they ended at a replica. Aborted: the caller hung up. Refused: a 400.",
+            "By how they ended at a replica. Aborted: the caller hung up. Refused: a 400 or a 429.",
             "reqps",
             {"{{outcome}}": rate("requests_total", "outcome")},
         ),

@@ -14,9 +14,9 @@ groups:
           sum by (namespace, model, le) (rate(degas_time_to_first_token_seconds_bucket[5m]))) >= 0
       - record: model:degas_generation_tokens:rate5m
         expr: sum by (namespace, model) (rate(degas_generation_tokens_total[5m]))
-      # A request that failed at a replica either failed over or is among the gateways' errors.
+      # Of the other outcomes, the gateways count those that are the server's fault as errors.
       - record: model:degas_answered_requests:rate5m
-        expr: sum by (namespace, model) (rate(degas_requests_total{outcome!="failed"}[5m]))
+        expr: sum by (namespace, model) (rate(degas_requests_total{outcome=~"completed|aborted"}[5m]))
       - record: model:degas_errors:rate5m
         expr: sum by (namespace, model) (rate(degas_gateway_errors_total[5m]))
 

@@ -51,7 +51,9 @@ class Client:
         try:
             parts = urlsplit(self.url if "://" in self.url else f"http://{self.url}")
             kind = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}[parts.scheme]
-            connection = kind(parts.hostname or "", parts.port, timeout=_TIMEOUT)
+            if not parts.hostname:
+                raise ValueError
+            connection = kind(parts.hostname, parts.port, timeout=_TIMEOUT)
         except (KeyError, ValueError, http.client.InvalidURL):
             raise DegasError(f"--url is {self.url!r} but must be like http://HOST:PORT") from None
         if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):

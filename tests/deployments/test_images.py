@@ -18,7 +18,8 @@ from tests.engine.vision.pictures import data_url, image_part, noise, saved
 
 CHAT, CELLS = "/v1/chat/completions", 4  # two images in low detail
 IMAGE = data_url(saved(noise()))
-SKILL = {"image_url": IMAGE, "detail": "low", "settings": {"seed": 1, "max_tokens": 12}}
+SKILL = {"image_url": IMAGE, "detail": "low", "settings": {"seed": 1, "max_tokens": 8}}
+PROSE = {"seed": 1, "max_tokens": 8, "temperature": 1, "top_p": 1}
 ENDLESS = {"ignore_eos": True, "max_tokens": None}
 
 
@@ -71,12 +72,16 @@ def test_chat_about_an_image_moves_without_a_change(run, server, moving, fields)
 
 @pytest.mark.parametrize(
     ("skill", "arguments"),
-    [("caption", {}), ("query", {"question": "Why?", "reasoning": True}), ("segment", {"object": "cat"})],
+    [
+        ("caption", {"settings": PROSE}),
+        ("query", {"question": "Why?", "reasoning": True, "settings": PROSE}),
+        ("segment", {"object": "cat", "settings": {"max_tokens": 40}}),
+    ],
 )
 def test_skill_that_moves_sends_the_same_frames(run, server, moving, skill, arguments):
     moved, expected = (run(each.ask(f"/v1/{skill}", SKILL | arguments | {"stream": True})) for each in (moving, server))
     assert moved.events == expected.events and moved.events[-1]["completed"] and "[DONE]" not in moved.text
-    assert moving.calls > 2
+    assert moving.calls > 2 and len(moved.events) > 1
 
 
 def test_plain_skill_is_answered_after_a_death(run, config, replica, server):

@@ -76,12 +76,13 @@ def _queue() -> list[Panel]:
 
 
 def _cache() -> list[Panel]:
+    hits = ratio(rate("cached_tokens_total", "model"), rate("prompt_tokens_total", "model"))
     return [
         lines(
             "Prefix cache hits",
             "The share of prompt tokens that did not have to be computed.",
             SHARE,
-            {BY_MODEL: ratio(rate("cached_tokens_total", "model"), rate("prompt_tokens_total", "model"))},
+            {BY_MODEL: f"clamp_max({hits}, 1)"},  # a window can end between the two counts of one prompt
         ).max(1),
         lines(
             "Preemptions",

@@ -1,8 +1,7 @@
 """One screen of `degas top`. It fits 80 columns."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 from typing import Any
 
@@ -47,13 +46,13 @@ def _model(model: dict[str, Any], window: Window) -> Iterator[RenderableType]:
 
 def _traffic(model: str, window: Window) -> Text:
     def per_second(name: str) -> float:
-        return window.gained(name, model).total() / window.seconds
+        return window.total(name, model) / window.seconds
 
     line = Text(f"{per_second('requests_total'):,.1f} requests/s")
     if (first := window.percentile("time_to_first_token_seconds", model, 0.95)) is not None:
         line.append(f", p95 first token under {first:g} s" if first < math.inf else ", p95 first token off the scale")
-    if prompts := window.gained("prompt_tokens_total", model).total():
-        line.append(f", {min(1, window.gained('cached_tokens_total', model).total() / prompts):.0%} cached")
+    if prompts := window.total("prompt_tokens_total", model):
+        line.append(f", {min(1, window.total('cached_tokens_total', model) / prompts):.0%} cached")
     for word, name in (("errors", "gateway_errors_total"), ("preemptions", "preemptions_total")):
         if rate := per_second(name):
             line.append(f", {rate:,.1f} {word}/s", "red")
@@ -65,7 +64,7 @@ def _row(model: str, replica: dict[str, Any], window: Window) -> list[Text]:
         return Text("-" if replica[field] is None else format(replica[field], spec))
 
     times = window.gained("device_seconds_total", model, replica["id"])
-    causes = +window.gained("bubble_seconds_total", model, replica["id"])
+    causes = window.gained("bubble_seconds_total", model, replica["id"])
     bubble = Text("-")
     if working := times["busy"] + times["bubble"]:
         share = times["bubble"] / working
@@ -75,7 +74,7 @@ def _row(model: str, replica: dict[str, Any], window: Window) -> list[Text]:
         Text(replica["state"], {"ready": "", "dead": "red"}.get(replica["state"], "yellow")),
         _bar(times),
         bubble,
-        Text(causes.most_common(1)[0][0] if causes else "-"),
+        Text(max(causes, key=causes.__getitem__) if any(causes.values()) else "-"),
         shown("running", ","),
         shown("waiting", ","),
         shown("kv_used", ".0%"),
@@ -83,8 +82,8 @@ def _row(model: str, replica: dict[str, Any], window: Window) -> list[Text]:
     ]
 
 
-def _bar(times: Counter[str]) -> Text:
-    if not (whole := times.total()):
+def _bar(times: Mapping[str, float]) -> Text:
+    if not (whole := sum(times.values())):
         return Text("-")
     bar = Text()
     for (mark, style), end in zip(_STATES.values(), accumulate(times[state] for state in _STATES), strict=True):

@@ -1,6 +1,6 @@
 """What a server's counters have gained over its last few scrapes."""
 
-from collections import Counter, deque
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -36,13 +36,16 @@ class Window:
             first = next(scrape[series] for _, scrape in self._scrapes if series in scrape)
             self._gains.setdefault((series.name, series.model), {})[series.owner, series.kind] = max(value - first, 0)
 
-    def gained(self, name: str, model: str, replica: str | None = None) -> Counter[str]:
+    def gained(self, name: str, model: str, replica: str | None = None) -> defaultdict[str, float]:
         """By the value of the series' own label, or under "" if it has none. Without `replica`, for the model."""
-        gains: Counter = Counter()
+        gains = defaultdict[str, float](float)
         for (owner, kind), gain in self._gains.get((name, model), {}).items():
             if replica in (None, owner):
                 gains[kind] += gain
         return gains
+
+    def total(self, name: str, model: str) -> float:
+        return sum(self.gained(name, model).values())
 
     def percentile(self, histogram: str, model: str, rank: float) -> float | None:
         """The upper bound of the bucket that it falls in. None if nothing was observed."""

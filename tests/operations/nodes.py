@@ -3,6 +3,7 @@
 It ends the whole cluster when its standard input closes.
 """
 
+import contextlib
 import json
 import os
 import signal
@@ -32,7 +33,8 @@ def main(port, folder):
     hook = {"worker_process_setup_hook": "deployments.local.patches.apply"}  # keeps every port on loopback
     ray.init(address=cluster.address, runtime_env=hook, log_to_driver=False)
     # The nodes share a machine, so only one can have the port. Serve keeps these options over the config's.
-    serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+    with contextlib.suppress(TimeoutError):  # it waits for only a minute, and the proxy goes on starting
+        serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
     print(f"the cluster is at {cluster.address}", flush=True)
 
     file = folder / "serve.json"

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import shutil
 import subprocess
 import threading
 import time
@@ -15,6 +14,7 @@ from itertools import count
 import pytest
 import yaml
 
+from engine.devices.profiles import PROFILES
 from engine.models.hub import locate
 from tests.cluster.cluster import until
 from tests.deployments.server import DEGAS, MODEL, Server
@@ -26,9 +26,9 @@ pytestmark = [pytest.mark.operations, pytest.mark.timeout(1200)]
 KEY = "a-key-for-the-tests"
 REPLICAS = {"pipelined": 2, "blocking": 1}
 ALL = sum(REPLICAS.values())
-CALLERS = 4  # for each replica
-# The shape of a 7B model. Its simulated steps are long beside the pauses of a busy machine, and cost it little.
-SHAPE = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+CALLERS = 2  # for each replica
+# Each request has this many choices. That makes the simulated steps long beside the pauses of a busy machine.
+ROWS = 32
 # All others must rise above zero.
 QUIET = {"Errors", "Failovers", "Image crops", "Steps without a graph"}
 MOST = {"percentunit": 1 + 1e-9, "s": 600, "suffix: GPU-h": 1}
@@ -66,14 +66,10 @@ def degas(server, *arguments, key=KEY):
 
 
 def configuration(folder):
-    source, model = locate(MODEL, weights=False), folder / "model"
-    model.mkdir()
-    for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(source / name, model)
-    (model / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | SHAPE))
-    # Four long requests do not fit in this KV cache, so some are preempted.
-    common = {"model": str(model), "device": "simulated", "max_model_len": 192, "kv_cache_tokens": 320}
-    common |= {"max_num_seqs": 8, "max_num_batched_tokens": 64}
+    locate(MODEL, weights=False)
+    # The choices of one request outgrow this KV cache, so some are preempted.
+    common = {"model": MODEL, "device": "simulated", "max_model_len": 128, "kv_cache_tokens": 1600}
+    common |= {"max_num_seqs": ROWS, "max_num_batched_tokens": 64}
     from_zero = {"min_replicas": 0, "max_replicas": 1, "scale_down_delay": 3600}
     models = [
         common | {"served_model_name": "pipelined", "replicas": 2},
@@ -100,7 +96,8 @@ def run(tmp_path_factory):
             # A stop string ends a request that the next step already holds, which makes a zombie.
             ending = {"stop": ["e"]} if number % 3 == 0 else {"extra_body": {"ignore_eos": True}}
             prompt = [*range(100, 132), 1000 + number]
-            usage[model].append(client.completions.create(model=model, prompt=prompt, max_tokens=80, **ending).usage)
+            reply = client.completions.create(model=model, prompt=prompt, max_tokens=56, n=ROWS, **ending)
+            usage[model].append(reply.usage)
 
         def call(model):
             while not over.is_set():
@@ -119,7 +116,7 @@ def run(tmp_path_factory):
                 until(lambda: served(2))
                 first = prometheus.scraped_after(time.time(), ALL)
                 top, so_far = degas(server, "top"), len(usage["blocking"])
-                until(lambda: served(so_far + 12))
+                until(lambda: served(so_far + 6))
                 last = prometheus.scraped_after(time.time(), ALL)
             finally:
                 over.set()
@@ -158,10 +155,10 @@ def test_parts_add_up_to_their_wholes(run):
     assert sum(causes.values()) == pytest.approx(run.panel("Bubble")["blocking"], rel=0.01)
 
 
-def test_step_time_is_about_that_of_reading_the_weights_once(run):
-    times = run.panel("Host time against step time")
-    seconds = 13.5e9 / 936e9  # their bytes, over an RTX 3090's bandwidth
-    assert all(seconds < times[f"{model} step"] < 2 * seconds for model in REPLICAS), times
+def test_step_time_is_that_of_the_simulated_card(run):
+    times, card = run.panel("Host time against step time"), PROFILES["rtx3090"]
+    least, most = card.forward_seconds(1, 1), card.forward_seconds(ROWS, 64) + card.sampling_seconds(ROWS)
+    assert all(least < times[f"{model} step"] < most for model in REPLICAS), times
 
 
 def test_cluster_dashboard_shows_the_replicas_and_why_one_came(run):

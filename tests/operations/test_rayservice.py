@@ -43,6 +43,7 @@ class Service(Cluster):
         (folder / "pods.json").write_text(json.dumps(pods))
         variables = {each["name"]: each["value"] for each in container(found["head"])["env"] if "value" in each}
         variables |= {"DEGAS_API_KEY": KEY, "DEGAS_TEST_FOLDER": str(folder)}
+        variables["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = str(PATIENCE)
         super().__init__(folder, Path(__file__).with_name("nodes.py"), variables)
 
     def apply(self, config):

@@ -85,7 +85,7 @@ def generate(
         if llm.info.device == "simulated":
             _progress("the device is simulated, so the text is random")
         if skill:
-            call = {"skill": skill, _SKILLS[skill]: prompt and prompt.strip(), "detail": detail}
+            call: dict[str, Any] = {"skill": skill, _SKILLS[skill]: prompt and prompt.strip(), "detail": detail}
             call |= {"image_url": next(iter(pictures), None), "settings": {n: sampling[n] for n in _SKILL_SETTINGS}}
             _show(llm.skills(call)[0], call["image_url"], draw)
             return

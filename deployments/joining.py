@@ -67,7 +67,9 @@ def _deploy(config: ServerConfig, progress: Callable[[str], None]) -> str:
         progress(f"Serve is running already, and keeps its address, {config.host}:{config.port}")
     else:
         _check_listening(config, haproxy=variables.get("RAY_SERVE_ENABLE_HA_PROXY") == "1")
-        serve.start(http_options={"host": config.host, "port": config.port})
+        serve.start(
+            http_options={"host": config.host, "port": config.port}, logging_config={"enable_access_log": False}
+        )
     for model in config.models:
         numbers = " to ".join(map(str, dict.fromkeys(model.bounds)))
         progress(f"deploying {model.name} on {model.engine.device}; replicas: {numbers}")

@@ -56,7 +56,6 @@ class Cluster(Server):
             "HF_HUB_OFFLINE": "1",
             "XDG_CACHE_HOME": str(cache),
             "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "8",
-            "RAY_raylet_start_wait_time_s": "300",
             "RAY_worker_register_timeout_seconds": "300",
             **(env or {}),
         }

@@ -69,11 +69,13 @@ def test_signal_during_start_up_leaves_no_process(tmp_path, model_folder, number
 
 
 def test_sigterm_refuses_new_requests_and_ends_the_server_once_running_ones_are_over(tmp_path, model_folder):
+    """On Serve's defaults, so this also shows that Degas works without throughput mode and HAProxy."""
+    plain = {"RAY_SERVE_THROUGHPUT_OPTIMIZED": "0", "RAY_SERVE_ENABLE_HA_PROXY": "0"}
     entry = f"model: {model_folder}, device: simulated, served_model_name:"
     (tmp_path / "degas.yaml").write_text(
         f"shutdown_grace: 900\nmodels: [{{{entry} awake}}, {{{entry} asleep, min_replicas: 0}}]"
     )
-    with Server(tmp_path, "--config", "degas.yaml", model=None) as server:
+    with Server(tmp_path, "--config", "degas.yaml", model=None, env=plain) as server:
         complete = partial(server.ready().client.completions.create, prompt="Once", extra_body={"ignore_eos": True})
         endless, stream = (
             complete(model="awake", max_tokens=8000, stream=True),

@@ -24,6 +24,7 @@ _SHORT_SECONDS, _LONG_SECONDS = 10.0, 40.0  # over which a rise is judged
 _SHORT_NOISE, _LONG_NOISE = 0.3, 0.2  # a smaller rise is no trend
 _SPARE, _MOST_SPARE = 0.15, 3.0  # kept beyond the demand; late first tokens raise it
 _HOLD = 0.25  # a replica that is there stays for this much more
+_RISING = 1.02  # demand this far above its own lagging mean
 _AHEAD = 1.5  # cold starts, since a rise is seen late
 _USUAL_COLD_START, _LONGEST_COLD_START = 60.0, 120.0
 _DRAIN_SECONDS = 120.0  # in which a backlog should be gone
@@ -143,6 +144,8 @@ def decide(goals: Goals, situation: Situation, memory: Memory | None = None) -> 
     needs = memory.needs if current == memory.replicas else ((now, current),)  # Serve or an operator changed it
     needs = (*((at, most) for at, most in needs if most > need and now - at < goals.scale_down_seconds), (now, need))
     wanted = need if need > current else min(current, needs[0][1])
+    if requests and (trend.demand > _RISING * trend.earlier or len(loads) <= wanted):
+        wanted = max(wanted, current)  # a replica let go now would soon be asked for again
     if wanted < current:
         wanted = max(wanted, int(current > 1))  # Serve goes to zero only from one
         reason = "surplus" if wanted else "idle"

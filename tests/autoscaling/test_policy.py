@@ -116,3 +116,16 @@ def test_any_history_gives_a_number_within_the_bounds_and_no_zero_under_requests
         now += seconds
         wanted, _, memory = decide(GOALS, Situation(now, replicas, loads), memory)
         assert any(each.running + each.waiting for each in loads) <= wanted <= 10
+
+
+def test_a_replica_that_is_starting_is_not_called_off_for_a_dip():
+    def dip(now, up):
+        return prompts(1.6 if 20 < now < 90 else 2.6, up)
+
+    found = changes(dip, 2, 100, cold_start=100)
+    assert found[0] == (0, 3, "backlog") and all(reason != "surplus" for _, _, reason in found)
+
+
+def test_replicas_that_never_start_do_not_keep_needless_ones_up():
+    found = changes(lambda now, up: prompts(9 if now < 30 else 0.5, up), 4, 300, cold_start=10**6)
+    assert found[0][1] > 4 and found[-1][1:] == (1, "surplus")

@@ -40,7 +40,7 @@ def parse(kind: type[AnyBody], raw: bytes) -> AnyBody:
         data = pydantic_core.from_json(raw, allow_inf_nan=False)
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise RequestError(f"the request's body is nested more than {MAX_DEPTH} levels deep; flatten it") from None
+            raise RequestError(f"the request's JSON is nested more than {MAX_DEPTH} levels deep; flatten it") from None
         raise RequestError(f"the request's body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise RequestError("the request's body must be a JSON object")

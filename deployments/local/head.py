@@ -34,7 +34,7 @@ def main() -> None:
     try:
         gateways = _deploy(config, folder)
         _watch_ray(stopping)
-        asyncio.run(_drain(gateways))
+        asyncio.run(_drain(gateways, config.gateways))
     except Exception as error:
         traceback.print_exc()
         cause = str(error).strip().rpartition("\n")[2] or type(error).__name__
@@ -78,14 +78,19 @@ def _deploy(config: ServerConfig, folder: Path) -> Any:
     return gateways
 
 
-async def _drain(gateways: Any) -> None:
+async def _drain(gateways: Any, number: int) -> None:
+    """A gateway that does not answer may be a busy one, so it is asked again. The supervisor keeps the time."""
     from deployments.gateway.link import Link
 
     waited = False
-    while running := sum(await Link(gateways).ask_all("close_door", seconds=_ANSWER_SECONDS)):
-        if not waited:
+    while True:
+        answers = await Link(gateways).ask_all("close_door", seconds=_ANSWER_SECONDS)
+        running = sum(answers)
+        if len(answers) >= number and not running:
+            break
+        if running and not waited:
             notices.tell("progress", f"stopping once running requests have finished ({running}); Ctrl-C stops now")
-        waited = True
+            waited = True
         await asyncio.sleep(0.2)
     await asyncio.sleep(0.3 if waited else 0)  # HAProxy may still hold the last bytes
     notices.tell("drained")

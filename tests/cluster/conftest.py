@@ -1,7 +1,7 @@
 import pytest
 
 from engine.models.hub import locate
-from tests.cluster.cluster import Cluster
+from tests.cluster.cluster import PATIENCE, Cluster
 from tests.deployments.server import MODEL
 
 
@@ -12,13 +12,14 @@ def settings():
     real = {"model": folder, "device": "cpu", "dtype": "float32", "max_model_len": 128, "kv_cache_tokens": 2048}
     steady = {"replicas": 2, "max_num_seqs": 32, "kv_cache_tokens": 32768, "max_queued_requests": 64}
     elastic = {"min_replicas": 0, "max_replicas": 3, "scale_down_delay": 3, "max_num_seqs": 16, "kv_cache_tokens": 4096}
+    patient = {"replica_timeout": PATIENCE}
     return {
         "gateways": 2,
         "shutdown_grace": 400,
         "models": [
-            simulated | steady | {"served_model_name": "steady"},
-            simulated | elastic | {"served_model_name": "elastic"},
-            real | {"served_model_name": "real", "replicas": 2, "max_num_seqs": 32},
+            simulated | patient | steady | {"served_model_name": "steady"},
+            simulated | patient | elastic | {"served_model_name": "elastic"},
+            real | patient | {"served_model_name": "real", "replicas": 2, "max_num_seqs": 32},
         ],
     }
 

@@ -56,6 +56,7 @@ def _speed() -> dict[str, str]:
 def _privacy() -> dict[str, str]:
     return {
         "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "",  # a head that ray.init did not start would still report that they are off
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every system, this puts the node's address on loopback
         # Without a token, whoever reaches one of the ports of Ray can run code through it.
         "RAY_AUTH_MODE": "token",

@@ -31,6 +31,8 @@ def node(group):
     given = group["rayStartParams"]
     gpus = given.get("num-gpus", container(group)["resources"]["limits"].get("nvidia.com/gpu"))
     resources = json.loads(json.loads(given["resources"])) if "resources" in given else {}
+    # A redeploy starts new gateways beside the old, and no autoscaler is here to add pods for them.
+    resources = {name: 2 * amount for name, amount in resources.items()}
     return {"num_cpus": int(given["num-cpus"]), "num_gpus": int(gpus), "resources": resources}
 
 
@@ -91,7 +93,7 @@ def test_gpu_config_serves_behind_its_key_with_gateways_and_replica_on_their_own
     assert on_gpus.pod(engine).startswith("model-") and engine.environ()["CUDA_VISIBLE_DEVICES"].isdigit()
     assert engine.nice() == os.nice(0)
     gateways = on_gpus.named("ServeReplica:degas:gateway")
-    assert sorted(map(on_gpus.pod, gateways)) == ["gateway-0", "gateway-1"]
+    assert [on_gpus.pod(each).partition("-")[0] for each in gateways] == ["gateway", "gateway"]
     assert on_gpus.status(MODEL)["max_replicas"] == 8
 
     probe = container(groups(service("gpu"))["model"])["readinessProbe"]["httpGet"]["path"]

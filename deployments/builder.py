@@ -18,6 +18,7 @@ from ray.experimental.internal_kv import internal_kv_get_gcs_client
 from deployments import document, settings
 from deployments.application import application
 from deployments.config import KEY_VARIABLE, ServerConfig
+from deployments.gateway.media import Media
 from deployments.local.machine import count_gpus
 from deployments.placement import Capacity, place
 from deployments.variables import missing_variables
@@ -29,6 +30,7 @@ _warn = logging.getLogger("ray.serve").warning
 def build(arguments: Mapping[str, Any]) -> serve.Application:
     """Raises DegasError."""
     config = _config(arguments)
+    Media(config.allowed_media_domains)  # refuses a bad host now, rather than in a gateway
     if (config.host, config.port) != (ServerConfig.host, ServerConfig.port):
         _warn("host and port have no effect in a builder; Serve's http_options say where it listens")
     if "api_key" in arguments:

@@ -62,7 +62,7 @@ class ServerConfig:
     host: str = setting("127.0.0.1", "The address to listen on. 0.0.0.0 opens the server to other machines.")
     port: int = setting(8000, "The port to listen on. 0 takes a free one.")
     api_key: str | None = field(
-        default_factory=lambda: os.environ.get(KEY_VARIABLE) or None,
+        default_factory=lambda: os.environ.get(KEY_VARIABLE),  # a blank secret must not open the server
         repr=False,
         metadata={"help": f"The key that every route but /health and /metrics asks for. Default: {KEY_VARIABLE}."},
     )

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from engine.errors import RequestError
 
@@ -46,6 +47,8 @@ def explain(error: Exception) -> ApiError:
         return error
     if isinstance(error, RequestError):
         return ApiError(400, str(error), error.field)
+    if isinstance(error, ClientDisconnect):
+        return ApiError(400, "the connection closed before the request's body was complete")
     logging.getLogger("ray.serve").error("a request failed", exc_info=error)
     return ApiError(500, f"the server failed with {type(error).__name__}; its log has the details")
 

@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from deployments.calls import Accepted, Conversation, Output, Prompt, Skill
 from deployments.config import ServerConfig
@@ -43,7 +44,7 @@ class Gateway:
     def __serve_build_asgi_app__(self) -> FastAPI:
         # Bodies are parsed by `parse`, not by FastAPI, so there is no schema to publish.
         app = FastAPI(openapi_url=None)
-        for kind in (ApiError, RequestError, HTTPException, Exception):
+        for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, respond)
         if self._key:
             app.add_middleware(Guard, key=self._key)
@@ -131,11 +132,14 @@ class Gateway:
         return card | {"max_model_len": context}
 
     async def _vision_model(self) -> Model:
-        """Moondream's client names no model, so among several it gets the first that is known to see."""
+        """Moondream's client names no model, so among several it gets the first that sees, or the first asleep."""
         if not self._seer and len(self._models) > 1:
             reports = await asyncio.gather(*(model.reports() for model in self._models.values()))
             seeing = (self._models[each.model] for found in reports for each in found if each.info.vision)
             self._seer = next(seeing, None)
+            asleep = [model for model, found in zip(self._models.values(), reports, strict=True) if not found]
+            if asleep and not self._seer:
+                return asleep[0]
         return self._seer or self._model(None)
 
     def _model(self, name: str | None) -> Model:

@@ -48,7 +48,7 @@ def serve(config: ServerConfig, progress: Say, ready: Say) -> None:
         config = _settle(replace(config, host=host, port=port), progress)
         progress("starting Ray")
         with _private_folder() as folder, _cluster(config, folder) as (head, line):
-            _attend(head, line, claim, ports.url(host, port), progress, ready)
+            _attend(head, line, claim, ports.url(host, port), len(config.models), progress, ready)
             for number in heeded:
                 signal.signal(number, _interrupt)
             _drain(head, line, config.shutdown_grace, progress)
@@ -124,7 +124,13 @@ def _cluster(config: ServerConfig, folder: Path) -> Iterator[tuple[subprocess.Po
 
 
 def _attend(
-    head: subprocess.Popen[bytes], line: socket.socket, claim: socket.socket, url: str, progress: Say, ready: Say
+    head: subprocess.Popen[bytes],
+    line: socket.socket,
+    claim: socket.socket,
+    url: str,
+    models: int,
+    progress: Say,
+    ready: Say,
 ) -> None:
     """Returns at a signal once the server is serving. An earlier one passes through, as there is nothing to drain."""
     deployed = serving = False
@@ -144,7 +150,7 @@ def _attend(
                 failed_restarts = 0
             elif kind == "down":
                 failed_restarts += 1
-                if not serving or (failed_restarts >= MAX_FAILED_RESTARTS and not _healthy(url)):
+                if not serving or (models == 1 and failed_restarts >= MAX_FAILED_RESTARTS and not _healthy(url)):
                     raise Crash(text) if text.startswith(_UNEXPLAINED) else DegasError(text)
             if text:
                 progress(text)

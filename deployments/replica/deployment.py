@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
 from time import perf_counter, time
 from typing import Any
@@ -38,6 +38,7 @@ class Replica:
         self._label = "" if config.bounds[1] == 1 else f"replica {self._id}: "
         self._child = Child(self._progress, self._deliver, self._note, self._engine_died)
         self._board: Switchboard | None = None
+        self._errands = 0
         self._pixels: Pixels | None = None
         try:
             await self._start(config)
@@ -118,17 +119,24 @@ class Replica:
 
     async def tokenize(self, prompt: Prompt, with_pieces: bool) -> tuple[list[int], list[bytes], int] | Failure:
         """The tokens, their bytes if wanted, and the context's length."""
-        try:
-            tokens = await self._prompts.tokenize(prompt)
-        except RequestError as error:
-            return Failure(400, str(error), error.field)
+        if isinstance(tokens := await self._errand(self._prompts.tokenize, prompt), Failure):
+            return tokens
         return tokens, list(map(self._tokenizer.token_bytes, tokens if with_pieces else ())), self._info.max_model_len
 
     async def detokenize(self, tokens: list[int]) -> str | Failure:
+        return await self._errand(self._prompts.detokenize, tokens)
+
+    async def _errand(self, work: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
+        """Work on text alone. It has a queue of its own, with the same bound."""
+        if self._errands > (most := self._config.max_queued_requests):
+            return Failure(429, f"{most:,} requests for tokens are already queued; try again later", code="queue_full")
+        self._errands += 1
         try:
-            return await self._prompts.detokenize(tokens)
+            return await work(argument)
         except RequestError as error:
             return Failure(400, str(error), error.field)
+        finally:
+            self._errands -= 1
 
     async def report(self) -> Report | None:
         if self._child.death or not self._child.stats or not self._board:

@@ -54,9 +54,10 @@ class Prompts:
         self._tokenizer, self._info, self._pixels = tokenizer, info, pixels
         self._prompter = prompter.Prompter(tokenizer, info)
         self._grammars = GrammarCompiler(tokenizer.path, info.vocab, info.end_tokens)
-        # Apart, so that slow grammars and images never hold up a prompt.
+        # Apart, so that slow grammars, images and bulk tokenizing never hold up a prompt.
         self._readers, self._checkers = ThreadPoolExecutor(2, "prompts"), ThreadPoolExecutor(4, "grammars")
         self._viewers = ThreadPoolExecutor(_IMAGE_THREADS, "images")
+        self._clerk = ThreadPoolExecutor(1, "tokens")  # for /tokenize and /detokenize
         self._outside_arena = asyncio.Semaphore(2 * _IMAGE_THREADS)  # calls whose crops are not stored yet
         self._most_characters = max(2**20, 32 * info.max_model_len)
 
@@ -83,7 +84,7 @@ class Prompts:
                 self._pixels.release(each.visuals)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        pool = self._viewers if _has_images(prompt) else self._readers
+        pool = self._viewers if _has_images(prompt) else self._clerk
         return (await asyncio.get_running_loop().run_in_executor(pool, self._encode, prompt, None)).tokens
 
     async def detokenize(self, tokens: list[int]) -> str:
@@ -92,7 +93,7 @@ class Prompts:
                 raise RequestError(f"tokens must be ids from 0 to {self._info.vocab - 1:,}", "tokens")
             return self._tokenizer.decode(tokens)
 
-        return await asyncio.get_running_loop().run_in_executor(self._readers, decode)
+        return await asyncio.get_running_loop().run_in_executor(self._clerk, decode)
 
     async def _prepare_images(self, call: Call) -> Prepared:
         try:

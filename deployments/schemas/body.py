@@ -1,14 +1,26 @@
 """What all request bodies share: null means absent, unknown fields are ignored, and refused ones are named."""
 
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from engine.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_DEPTH = 200  # the parser's own
+MAX_FIELDS = 1024  # in one of the API's own objects
+
+_Item = TypeVar("_Item")
+Items = Annotated[
+    list[_Item], Field(fail_fast=True)
+]  # an error for each of a million wrong items would stall the gateway
+
+
+def few(data: Any) -> Any:
+    if isinstance(data, dict) and len(data) > MAX_FIELDS:
+        raise ValueError(f"the object has {len(data):,} keys but may have {MAX_FIELDS:,}")
+    return data
 
 
 class Refusal(NamedTuple):
@@ -22,7 +34,9 @@ class Part(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+        return (
+            {name: value for name, value in few(data).items() if value is not None} if isinstance(data, dict) else data
+        )
 
 
 class Body(Part):

@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from deployments.calls import Call, Conversation
-from deployments.schemas.body import Body, Refusal
-from deployments.schemas.generation import Generation, Whole
+from deployments.schemas.body import Body, Items, Refusal
+from deployments.schemas.generation import Generation, TokenLimit, Whole
 from engine.errors import RequestError
 from engine.layout import MAX_LOGPROBS
 
@@ -17,8 +17,8 @@ MAX_TOOLS = 1024
 class Dialogue(Body):
     """The fields that decide a conversation's prompt."""
 
-    messages: list[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    messages: Items[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Any = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
@@ -54,8 +54,8 @@ class ChatBody(Generation, Dialogue):
         "documents": Refusal("put them in a message, or in chat_template_kwargs", ([],)),
     }
 
-    max_tokens: Whole | None = Field(None, ge=1)
-    max_completion_tokens: Whole | None = Field(None, ge=1)
+    max_tokens: TokenLimit | None = Field(None, ge=1)
+    max_completion_tokens: TokenLimit | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Whole = Field(0, ge=0, le=MAX_LOGPROBS)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, StrictInt
 
 from deployments.calls import Call, Prompt
-from deployments.schemas.body import Body, Part, Refusal
+from deployments.schemas.body import Body, Items, Part, Refusal, few
 from deployments.schemas.structure import ResponseFormat, StructuredOutputs
 from engine.errors import RequestError
 from engine.request import Grammar, SamplingParams
@@ -28,8 +28,9 @@ def _listed(value: Any) -> Any:
 
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
+TokenLimit = Annotated[Whole, Field(ge=0, le=2**31 - 1)]  # the router reads it before the engine has checked it
 Number = Annotated[float, BeforeValidator(_not_boolean)]
-Stops = Annotated[list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_listed)]
+Stops = Annotated[Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_listed)]
 
 
 class StreamOptions(Part):
@@ -62,7 +63,7 @@ class Generation(Body):
     n: Whole = Field(1, ge=1, le=MAX_N)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: Whole | None = None
+    max_tokens: TokenLimit | None = None
     min_tokens: Whole = 0
     temperature: Number | None = None
     top_p: Number | None = None
@@ -72,10 +73,10 @@ class Generation(Body):
     presence_penalty: Number = 0.0
     frequency_penalty: Number = 0.0
     repetition_penalty: Number | None = None
-    logit_bias: dict[int, Number] = Field(default_factory=dict)
-    allowed_token_ids: list[StrictInt] | None = None
+    logit_bias: Annotated[dict[int, Number], BeforeValidator(few)] = Field(default_factory=dict)
+    allowed_token_ids: Items[StrictInt] | None = None
     stop: Stops = Field(default_factory=list, max_length=MAX_STOPS)
-    stop_token_ids: list[StrictInt] = Field(default_factory=list)
+    stop_token_ids: Items[StrictInt] = Field(default_factory=list)
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None

@@ -5,8 +5,8 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, StrictFloat
 
 from deployments.calls import Call, Skill
-from deployments.schemas.body import Body, Part, Refusal
-from deployments.schemas.generation import Whole
+from deployments.schemas.body import Body, Items, Part, Refusal
+from deployments.schemas.generation import TokenLimit, Whole
 from engine.request import SamplingParams
 
 _UNSTREAMED = {"stream": Refusal("this route answers in one piece", (False,))}
@@ -17,7 +17,7 @@ class SkillSettings(Part):
 
     temperature: float | None = None
     top_p: float | None = None
-    max_tokens: Whole | None = None
+    max_tokens: TokenLimit | None = None
     max_objects: Whole | None = None
     seed: Whole | None = None
 
@@ -59,7 +59,7 @@ class QueryBody(SkillBody):
 
     question: str
     reasoning: bool = False
-    spatial_refs: list[list[StrictFloat]] = Field(default_factory=list)
+    spatial_refs: Items[Items[StrictFloat]] = Field(default_factory=list)
 
 
 class PointBody(SkillBody):
@@ -67,7 +67,7 @@ class PointBody(SkillBody):
     refused: ClassVar[dict[str, Refusal]] = SkillBody.refused | _UNSTREAMED
 
     object: str
-    spatial_refs: list[list[StrictFloat]] = Field(default_factory=list)
+    spatial_refs: Items[Items[StrictFloat]] = Field(default_factory=list)
 
 
 class DetectBody(SkillBody):
@@ -81,7 +81,7 @@ class SegmentBody(SkillBody):
     skill: ClassVar[str] = "segment"
 
     object: str
-    spatial_refs: list[list[StrictFloat]] = Field(default_factory=list)
+    spatial_refs: Items[Items[StrictFloat]] = Field(default_factory=list)
 
 
 SKILL_BODIES = {body.skill: body for body in (CaptionBody, QueryBody, PointBody, DetectBody, SegmentBody)}

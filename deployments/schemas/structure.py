@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from deployments.schemas.body import Part
+from deployments.schemas.body import Items, Part
 from engine.errors import RequestError
 from engine.request import Grammar
+
+MAX_CHOICE_CHARACTERS = 2**17
 
 _ANY_OBJECT = Grammar("json", '{"type": "object"}')
 
@@ -35,7 +37,7 @@ class StructuredOutputs(Part):
     schema_: Any = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: Items[str] | None = Field(None, min_length=1)
     grammar: str | None = None
 
     def to_grammar(self) -> Grammar:
@@ -45,6 +47,9 @@ class StructuredOutputs(Part):
         if self.regex is not None:
             asked.append(Grammar("regex", self.regex))
         if self.choice is not None:
+            if (size := len(self.choice) + sum(map(len, self.choice))) > MAX_CHOICE_CHARACTERS:
+                message = f"the choices have {size:,} characters but may have {MAX_CHOICE_CHARACTERS:,}"
+                raise RequestError(message, "structured_outputs")
             asked.append(Grammar("regex", "|".join(map(_literal, self.choice))))
         if self.grammar is not None:
             asked.append(Grammar("grammar", self.grammar))

@@ -5,13 +5,15 @@ from typing import Any
 from pydantic import Field, StrictInt
 
 from deployments.calls import Prompt, Text
-from deployments.schemas.body import Body
+from deployments.schemas.body import Body, Items
 from deployments.schemas.chat import MAX_MESSAGES, Dialogue
 from engine.errors import RequestError
 
+MAX_TOKENS = 2**21
+
 
 class TokenizeBody(Dialogue):
-    messages: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_MESSAGES)
+    messages: Items[dict[str, Any]] = Field(default_factory=list, max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -23,4 +25,4 @@ class TokenizeBody(Dialogue):
 
 
 class DetokenizeBody(Body):
-    tokens: list[StrictInt]
+    tokens: Items[StrictInt] = Field(max_length=MAX_TOKENS)

@@ -35,28 +35,30 @@ class StopStrings:
         self.found: str | None = None
         self._stops = stops
         self._held = ""
+        self._starts = [0] * len(stops)  # in what is held, where each may have begun; these only move on
 
     def add(self, text: str, *, armed: bool = True) -> str:
         """The text that is now safe to send. A stop string that ends while not `armed` is ordinary text."""
-        seen, text = len(self._held), self._held + text
+        text = self._held + text
         if armed:
-            places = [(text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops]
+            places = [(text.find(stop, start), stop) for stop, start in zip(self._stops, self._starts, strict=True)]
             if matches := [place for place in places if place[0] >= 0]:
                 start, self.found = min(matches)
-                self._held = ""
+                self.flush()
                 return text[:start]
-        safe = min((unfinished(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[safe:]
+        starts = [unfinished(text, stop, start) for stop, start in zip(self._stops, self._starts, strict=True)]
+        safe = min(starts, default=len(text))
+        self._held, self._starts = text[safe:], [start - safe for start in starts]
         return text[:safe]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
+        held, self._held, self._starts = self._held, "", [0] * len(self._stops)
         return held
 
 
-def unfinished(text: str, word: str) -> int:
+def unfinished(text: str, word: str, earliest: int = 0) -> int:
     """Where the longest end of `text` begins that more text could turn into `word`; the length if none does."""
-    start = text.find(word[0], max(0, len(text) - len(word) + 1))
+    start = text.find(word[0], max(earliest, len(text) - len(word) + 1))
     while start >= 0 and not word.startswith(text[start:]):
         start = text.find(word[0], start + 1)
     return len(text) if start < 0 else start

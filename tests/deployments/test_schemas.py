@@ -5,6 +5,7 @@ import json
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextParams
+from pydantic import ValidationError
 
 from deployments.schemas.body import parse
 from deployments.schemas.chat import ChatBody
@@ -36,3 +37,25 @@ def test_refused_field_passes_only_with_a_value_that_asks_for_nothing(kind, offi
         with pytest.raises(RequestError, match=f"{name} is not supported") as caught:
             call(kind, least | {name: "something"})
         assert caught.value.field == name
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"max_tokens": -(10**400)}, "max_tokens"),
+        ({"logit_bias": dict.fromkeys(range(2000), "x")}, "logit_bias.*may have 1,024"),
+        ({"structured_outputs": dict.fromkeys(range(2000), 1)}, "structured_outputs.*may have 1,024"),
+        ({"structured_outputs": {"choice": ["?" * 1000] * 200}}, "may have 131,072"),
+    ],
+    ids=["max_tokens", "logit_bias", "keys", "choice"],
+)
+def test_what_would_stall_a_gateway_is_refused_before_any_work_on_it(fields, cause):
+    with pytest.raises(RequestError, match=cause):
+        call(CompletionBody, {"prompt": "Hello"} | fields)
+
+
+@pytest.mark.parametrize("field", ["allowed_token_ids", "stop_token_ids", "stop", "messages", "tools"])
+def test_a_list_of_wrong_items_makes_one_error(field):
+    with pytest.raises(ValidationError) as caught:
+        ChatBody.model_validate({"messages": [{"role": "user", "content": "Hello"}], field: [1.5] * 50})
+    assert caught.value.error_count() == 1

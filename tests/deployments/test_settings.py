@@ -112,6 +112,12 @@ def test_api_key_comes_from_the_flag_then_the_file_then_the_environment_and_is_i
     assert not any(each.api_key in repr(each) for each in configs)
 
 
+def test_a_blank_key_in_the_environment_is_refused_rather_than_taken_for_none(read, monkeypatch):
+    monkeypatch.setenv("DEGAS_API_KEY", "")
+    with pytest.raises(DegasError, match="api_key"):
+        read(FILE)
+
+
 def test_model_folder_is_found_beside_the_file_and_keeps_its_name(read, tmp_path):
     (tmp_path / "weights").mkdir()
     (model,) = read("models: [{model: weights}]").models

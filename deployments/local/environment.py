@@ -47,6 +47,8 @@ def _speed() -> dict[str, str]:
         "RAY_SERVE_HAPROXY_MAXCONN": str(min(4096, files // 2 - 64) if files > 0 else 4096),
         "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",  # a datagram parsed in Python for each request
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",  # on a busy machine, Serve would kill a proxy that is starting
+        "RAY_raylet_start_wait_time_s": "120",  # and Ray would give up on its own node
+        "RAY_worker_register_timeout_seconds": "120",
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill a replica for the memory of unrelated programs

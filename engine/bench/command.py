@@ -19,7 +19,8 @@ _PICTURE_KINDS = (".png", ".svg", ".pdf")
 
 
 def _counts(context: click.Context, option: click.Parameter, text: str) -> list[int]:
-    return [click.IntRange(min=1).convert(part, option, context) for part in text.split(",")]
+    count: click.ParamType = click.IntRange(min=1)
+    return [count.convert(part, option, context) for part in text.split(",")]
 
 
 def _output(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:

@@ -51,6 +51,7 @@ spec:
                 # HAProxy reloads when a gateway comes or goes, and cuts the older streams after this long.
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "300"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - {name: RAY_USAGE_STATS_REPORT_URL, value: ""} # or the head still reports that they are off
                 # Not optional: a pod waits for its key rather than serve without one.
                 - name: DEGAS_API_KEY
                   valueFrom:

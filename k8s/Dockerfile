@@ -7,6 +7,8 @@ RUN apt-get update \
     && pip install --no-cache-dir uv \
     && useradd --uid 1000 --user-group --create-home degas \
     && install --directory --owner degas --group degas /cache
+# Without this file, Ray asks cloud metadata addresses when a head starts.
+RUN echo '{}' >/home/degas/ray_bootstrap_config.yaml
 # Ray's version is also in base/rayservice.yaml.
 ARG RAY=ray[serve]==2.61.0
 ARG TORCH=torch==2.13.0

@@ -89,7 +89,7 @@ def test_serve_reads_every_key_of_its_config_and_a_typo_would_show(overlay):
 @each_overlay
 def test_every_pod_has_the_variables_that_degas_asks_for_and_needs_its_key(overlay):
     for group in groups(only("RayService", objects(overlay))).values():
-        variables = {each["name"]: each.get("value") or each["valueFrom"] for each in container(group)["env"]}
+        variables = {each["name"]: each.get("value", each.get("valueFrom")) for each in container(group)["env"]}
         assert CLUSTER_VARIABLES.items() <= variables.items()
         assert not variables[KEY_VARIABLE]["secretKeyRef"].get("optional")
         assert container(group)["image"] == f"degas:{version('degas-serve')}-{overlay}"

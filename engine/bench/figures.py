@@ -9,6 +9,8 @@ from engine.messages import Stats, StepTimes
 from engine.pipeline.phases import WORK
 from engine.pipeline.timeline import CAUSES
 
+_BETWEEN_STEPS = ("commit", "send", "receive", "plan")  # masks and most of a launch overlap the forward at either depth
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -39,8 +41,7 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
     zombie_tax = zombies / (zombies + sum(run.tokens for run in pipelined))
     host = _per_step(pipelined, lambda stats: sum(stats.host_seconds[phase] for phase in WORK))
     # The cost model, from the host's clock and the device's busy time: no gap that was measured enters it.
-    # Masks are built during the forward at either depth.
-    exposed = _per_step(blocking, lambda stats: sum(stats.host_seconds[phase] for phase in WORK if phase != "masks"))
+    exposed = _per_step(blocking, lambda stats: sum(stats.host_seconds[phase] for phase in _BETWEEN_STEPS))
     busy = _per_step(pipelined, lambda stats: stats.device_seconds["busy"])
     accounted = [_grown([run], _device_seconds) / run.seconds for run in (*blocking, *pipelined)]
     latencies = [latency for run in pipelined for latency in run.latencies]

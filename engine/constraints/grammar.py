@@ -52,20 +52,20 @@ _NAMES = {"json": "JSON schema", "regex": "regular expression", "grammar": "gram
 
 class GrammarConstraint:
     def __init__(self, matcher: LLMatcher, vocab: int) -> None:
-        self._matcher, self._vocab = matcher, vocab
+        self.matcher, self._vocab = matcher, vocab
         self._credit = _MASK_CREDIT_SECONDS
 
     def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self._matcher.deep_copy(), self._vocab)
+        return GrammarConstraint(self.matcher.deep_copy(), self._vocab)
 
     def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)  # a failure shows at the next mask
+        self.matcher.consume_token(token)  # a failure shows at the next mask
 
     def fill(self, mask: NDArray[np.int32]) -> str | None:
         began = thread_time()
-        self._matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        if self._matcher.is_error():
-            return f"the grammar cannot go on: {_brief(self._matcher.get_error())}"
+        self.matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
+        if self.matcher.is_error():
+            return f"the grammar cannot go on: {_brief(self.matcher.get_error())}"
         # Every stream waits for this mask, so a grammar may not be slow for long.
         allowed = self._vocab * _MASK_SECONDS_PER_TOKEN
         self._credit = min(self._credit + allowed, _MASK_CREDIT_SECONDS) - (thread_time() - began)

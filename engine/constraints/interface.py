@@ -1,12 +1,14 @@
 """What the loop needs of a constraint."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 
 class Constraint(Protocol):
+    matcher: Any  # llguidance's, if that alone makes the mask; otherwise None
+
     def advance(self, token: int) -> None:
         """Take in a committed token. Each comes once, and the one that ends the reply never does."""
 

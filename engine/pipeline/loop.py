@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from time import perf_counter
 
+from engine.constraints.masks import MaskFiller
 from engine.constraints.workshop import Workshop
 from engine.messages import EngineInfo, Finish, Results, Stats
 from engine.pipeline.packing import Packer
@@ -44,6 +45,7 @@ class Loop:
         self._launches, self._workshop = launches, workshop
         self._compute, self._transfer = programs.device.compute, programs.device.transfer
         self._packer = Packer(programs.limits, info.vocab)
+        self._filler = MaskFiller(parallel=info.device != "cpu")  # there, the forward has the cores
         self.free_slots = list(programs.slots)
         self._in_flight: Step | None = None
         self._steps = self._crops = 0
@@ -165,13 +167,10 @@ class Loop:
     def _finalize(self, step: Step, results: Results) -> None:
         """Every earlier step is committed, so each constraint has seen all of its tokens."""
         self.phases.enter("masks")
-        slot, lines = step.slot, len(step.plan.masked)
-        for mask, (_, row) in zip(slot.host_masks, step.plan.masked, strict=False):
-            assert row.job.constraint
-            if not row.zombie and (error := row.job.constraint.fill(mask)):
-                self.scheduler.finish(row.job, "error", results, error)
-            if row.zombie:
-                mask.fill(-1)
+        slot, masked, lines = step.slot, step.plan.masked, len(step.plan.masked)
+        constraints = [None if row.zombie else row.job.constraint for _, row in masked]
+        for line, error in self._filler.fill(constraints, slot.host_masks).items():
+            self.scheduler.finish(masked[line][1].job, "error", results, error)
         self._transfer.copy(slot.masks[:lines], slot.pinned_masks[:lines])
         self._transfer.record(slot.masks_landed)
         self._compute.wait(slot.masks_landed)

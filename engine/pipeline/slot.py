@@ -40,7 +40,7 @@ class Slot:
         self.pinned_masks = device.pinned(masks, torch.int32)
         self.pinned_samples = Samples(device.pinned((limits.rows,), torch.int32), device.pinned(logprobs, torch.int32))
         self.host_inputs = self.pinned_inputs.numpy()
-        self.host_masks = list(self.pinned_masks.numpy())
+        self.host_masks = self.pinned_masks.numpy()
         self.host_tokens = self.pinned_samples.tokens.numpy()
         self._host_logprobs = self.pinned_samples.logprobs.numpy()
         self.images = ImageBuffers(device, encoder) if encoder else None

@@ -13,7 +13,9 @@ from tokenizers import Tokenizer
 
 from engine.config import EngineConfig
 from engine.constraints import grammar as grammar_module
+from engine.constraints.allowed import AllowedTokens
 from engine.constraints.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
+from engine.constraints.masks import MaskFiller
 from engine.errors import RequestError
 from engine.layout import mask_words
 from engine.models.hub import locate
@@ -208,3 +210,17 @@ def test_long_chains_of_references_do_not_overflow_the_stack(tokenizer_json):
     """
     lines = subprocess.check_output([sys.executable, "-c", code, tokenizer_json], text=True).splitlines()
     assert len(lines) == 4 and lines[:3] == ["None"] * 3
+
+
+def test_masks_filled_side_by_side_equal_those_filled_in_turn_and_a_failure_stays_on_its_line(compiler):
+    def constraints():
+        found = [compiler.compile(Grammar("regex", f"[a-{chr(98 + line)}]+")) for line in range(12)]
+        found[3].advance(END + 20)  # not a letter
+        return [*found, None, AllowedTokens([7], VOCAB)]
+
+    together, in_turn = (np.zeros((16, mask_words(VOCAB)), np.int32) for _ in range(2))
+    filler = MaskFiller(parallel=True)
+    filler._threads = 2
+    errors = filler.fill(constraints(), together)
+    assert filler._executor and errors == MaskFiller(parallel=False).fill(constraints(), in_turn)
+    assert list(errors) == [3] and np.array_equal(together, in_turn) and (together[[3, 12]] == -1).all()

@@ -30,8 +30,7 @@ def application(config: ServerConfig, capacity: Capacity) -> serve.Application:
         serve.ingress()(Door),
         name="gateway",
         num_replicas=config.gateways,
-        # uvloop accepts one connection per turn, so a gateway busy with streams would keep new requests waiting.
-        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": {"RAY_USE_UVLOOP": "0"}}},
+        ray_actor_options={"num_cpus": 0},
         max_surge_percent=100,
         graceful_shutdown_timeout_s=config.shutdown_grace,
         **_COMMON,

@@ -26,7 +26,7 @@ class Figures:
     pipelined_bubble: float
     pipelined_bubble_by_cause: dict[str, float]
     zombie_tax: float  # share of sampled rows that were zombies
-    predicted_gain: float
+    predicted_gain: float | None  # the cost model is of decoding, so there is none where images take the time
     observed_gain: float
     blocking_tokens_per_second: float
     pipelined_tokens_per_second: float
@@ -45,6 +45,7 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
     busy = _per_step(pipelined, lambda stats: stats.device_seconds["busy"])
     accounted = [_grown([run], _device_seconds) / run.seconds for run in (*blocking, *pipelined)]
     latencies = [latency for run in pipelined for latency in run.latencies]
+    images = _grown(pipelined, lambda stats: stats.encoded_crops)
     return Figures(
         streams=streams,
         forward_ms=_median_ms(pipelined, lambda step: step.forward),
@@ -56,7 +57,7 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
         pipelined_bubble=_bubble(pipelined, CAUSES),
         pipelined_bubble_by_cause={cause: _bubble(pipelined, [cause]) for cause in CAUSES},
         zombie_tax=zombie_tax,
-        predicted_gain=(busy + exposed) / max(busy, host) * (1 - zombie_tax) - 1,
+        predicted_gain=None if images else (busy + exposed) / max(busy, host) * (1 - zombie_tax) - 1,
         observed_gain=pipelined_rate / blocking_rate - 1,
         blocking_tokens_per_second=blocking_rate,
         pipelined_tokens_per_second=pipelined_rate,

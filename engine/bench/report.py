@@ -45,7 +45,8 @@ class Report:
         for heading in _COLUMNS:
             table.add_column(heading, justify="right")
         for line in self.table:
-            table.add_row(*(cell.format(**asdict(line)) for cell in _COLUMNS.values()))
+            values = [(getattr(line, field), spec) for field, spec in _COLUMNS.values()]
+            table.add_row(*("-" if value is None else format(value, spec) for value, spec in values))
         console = Console(width=140, highlight=False, markup=False)
         console.print(f"{method.model} on {info.device_name}: {info.dtype}, {info.kernels} kernels, {method.workload}")
         console.print(table)
@@ -84,18 +85,18 @@ class Report:
 
 
 _COLUMNS = {
-    "streams": "{streams}",
-    "forward\nms": "{forward_ms:.2f}",
-    "sampling\nms": "{sampling_ms:.2f}",
-    "blocking\nstep ms": "{blocking_step_ms:.2f}",
-    "pipelined\nstep ms": "{pipelined_step_ms:.2f}",
-    "host ms\nper tick": "{host_ms_per_tick:.3f}",
-    "blocking\nbubble": "{blocking_bubble:.2%}",
-    "pipelined\nbubble": "{pipelined_bubble:.2%}",
-    "zombie\ntax": "{zombie_tax:.1%}",
-    "predicted\ngain": "{predicted_gain:+.1%}",
-    "observed\ngain": "{observed_gain:+.1%}",
-    "tokens/s": "{pipelined_tokens_per_second:,.0f}",
+    "streams": ("streams", ""),
+    "forward\nms": ("forward_ms", ".2f"),
+    "sampling\nms": ("sampling_ms", ".2f"),
+    "blocking\nstep ms": ("blocking_step_ms", ".2f"),
+    "pipelined\nstep ms": ("pipelined_step_ms", ".2f"),
+    "host ms\nper tick": ("host_ms_per_tick", ".3f"),
+    "blocking\nbubble": ("blocking_bubble", ".2%"),
+    "pipelined\nbubble": ("pipelined_bubble", ".2%"),
+    "zombie\ntax": ("zombie_tax", ".1%"),
+    "predicted\ngain": ("predicted_gain", "+.1%"),
+    "observed\ngain": ("observed_gain", "+.1%"),
+    "tokens/s": ("pipelined_tokens_per_second", ",.0f"),
 }
 
 

@@ -37,6 +37,7 @@ class Traffic:
     def run(self, streams: int, depth: int, steps: int) -> Run:
         loop = self._loop
         loop.depth = depth
+        self._seeds = count()  # so that replies which end by themselves are as long at either depth
         # First replies of every length, so that the streams are out of step from the start.
         for stream in range(streams):
             self._send(1 + (self._reply_tokens - 1) * (stream + 1) // streams)
@@ -69,8 +70,9 @@ class Traffic:
         id = next(self._ids)
         self._left[id] = reply_tokens
         prompt = self._random.choices(range(self._loop.info.vocab), k=self._prompt_tokens)
+        params = SamplingParams(temperature=0.7, top_p=0.9, seed=next(self._seeds))
         self._sent[id] = perf_counter()
-        self._loop.add(self._workload.complete(Request(id, prompt, SamplingParams()), self._loop.info))
+        self._loop.add(self._workload.complete(Request(id, prompt, params), self._loop.info))
 
     def _tick(self) -> list[int]:
         """Returns the requests that got a token."""

@@ -33,16 +33,15 @@ _SCHEMAS = [
 ]
 _GRAMMARS = [Grammar("json", json.dumps(schema)) for schema in _SCHEMAS]
 _GRID = (2, 4)  # Moondream's tiles for a chart of 800 by 600
-_SAMPLED = SamplingParams(temperature=0.7, top_p=0.9)
 
 
 def _text(request: Request, info: EngineInfo) -> Request:
-    return replace(request, params=replace(_SAMPLED, seed=request.id, ignore_eos=True))
+    return replace(request, params=replace(request.params, ignore_eos=True))
 
 
 def _json(request: Request, info: EngineInfo) -> Request:
-    grammar = _GRAMMARS[request.id % len(_GRAMMARS)]
-    return replace(request, params=replace(_SAMPLED, seed=request.id, grammar=grammar))
+    grammar = _GRAMMARS[(request.params.seed or 0) % len(_GRAMMARS)]
+    return replace(request, params=replace(request.params, grammar=grammar))
 
 
 def _short(request: Request, info: EngineInfo) -> Request:
@@ -51,7 +50,7 @@ def _short(request: Request, info: EngineInfo) -> Request:
 
 def _detect(request: Request, info: EngineInfo) -> Request:
     # The automaton ignores the sampler, but a seed makes each simulated reply its own.
-    params = SamplingParams(seed=request.id, stop_token_ids=[info.regions.end_token] if info.regions else ())
+    params = SamplingParams(seed=request.params.seed, stop_token_ids=[info.regions.end_token] if info.regions else ())
     return _with_image(replace(request, params=params, regions="detect"), info)
 
 
@@ -74,7 +73,7 @@ def _noise(spec: VisionSpec) -> list[Any]:
 
 @dataclass(frozen=True)
 class Workload:
-    complete: Callable[[Request, EngineInfo], Request]  # a request that has only its id and a random prompt
+    complete: Callable[[Request, EngineInfo], Request]  # a request that has its id, a random prompt and a seed
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     reply_tokens: int = 110
 

@@ -28,4 +28,3 @@ spec:
             ray_actor_options:
               num_cpus: 0
               resources: {gateway: 1}
-              runtime_env: {env_vars: {RAY_USE_UVLOOP: "0"}}

@@ -43,7 +43,8 @@ def test_steady_traffic_holds_steady_replicas():
         Arrival(chance.uniform(0, 480), chance.randint(200, 2200), chance.randint(50, 450)) for _ in range(8000)
     ]
     played = replay(sorted(arrivals), Setup(Goals(2, 32), PROFILES["rtx3090"], 97_000, 10))
-    assert played.attainment > 0.98 and set(played.gpus[90:]) == {3}
+    # The step up from no traffic counts as a rise for two minutes, during which nothing is let go.
+    assert played.attainment > 0.98 and set(played.gpus[140:]) == {3}
 
 
 def test_the_tuned_default_is_as_often_on_target_and_the_same_each_time():

@@ -79,7 +79,7 @@ def test_the_kernels_run_without_avx_fma_or_float16_instructions():
     """Numba fixes its processor at import, so this takes a process."""
     tests = "(test_linear and dtype2) or test_conversions or test_silu or (every_mix and 64-200)"
     options = "-q", "-x", "-p", "no:cacheprovider", "-k", tests
-    python("-m", "pytest", *options, OPERATIONS, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
+    python("-m", "pytest", "-n", "0", *options, OPERATIONS, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
 
 
 def test_compiled_code_is_cached_outside_a_read_only_package_until_any_kernel_file_changes(tmp_path):

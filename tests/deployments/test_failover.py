@@ -69,9 +69,14 @@ def test_stream_that_moves_after_every_message_equals_an_undisturbed_one(run, co
     monkeypatch.setattr(model, "MAX_FAILOVERS", 1000)
     path, body = CASES[case]
     expected = gathered(run(Inline(config, replicas).ask(path, STREAM | body)))
-    server = Inline(config, replicas, lasts=itertools.chain([0], itertools.repeat(1)))
-    assert gathered(run(server.ask(path, STREAM | body))) == expected
-    assert server.model.mishaps.failovers == server.calls - 1 >= (1 if case == "echo alone" else 2)
+    # A busy machine can join a whole reply into one message, which leaves nothing to move midway.
+    for _ in range(50):
+        server = Inline(config, replicas, lasts=itertools.chain([0], itertools.repeat(1)))
+        assert gathered(run(server.ask(path, STREAM | body))) == expected
+        assert server.model.mishaps.failovers == server.calls - 1
+        if server.calls > (1 if case == "echo alone" else 2):
+            return
+    pytest.fail("the stream never moved midway")
 
 
 def test_unseeded_stream_keeps_its_constraint_and_its_count(run, config, replicas):

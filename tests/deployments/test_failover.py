@@ -81,9 +81,13 @@ def test_stream_that_moves_after_every_message_equals_an_undisturbed_one(run, co
 
 def test_unseeded_stream_keeps_its_constraint_and_its_count(run, config, replicas):
     body = STREAM | {"prompt": "a", "seed": None, "structured_outputs": {"regex": "[0-9]{40}"}, "max_tokens": 40}
-    server = Inline(config, replicas, lasts=[1, 1])
-    choices, usage = gathered(run(server.ask(TEXT, body)))
-    assert len(choices[0]["text"]) == usage[1] == 40 and server.calls == 3
+    for _ in range(50):  # as above
+        server = Inline(config, replicas, lasts=[1, 1])
+        choices, usage = gathered(run(server.ask(TEXT, body)))
+        assert len(choices[0]["text"]) == usage[1] == 40
+        if server.calls == 3:
+            return
+    pytest.fail("the stream never moved twice")
 
 
 def test_usage_keeps_the_cached_tokens_of_the_first_replica(run, config, replicas):

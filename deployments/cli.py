@@ -132,6 +132,6 @@ def _config(file: Path | None, given: dict[str, Any]) -> ServerConfig:
     return ServerConfig((ModelConfig(EngineConfig(**_take(EngineConfig, given)), **given),), **server)
 
 
-@main.group(cls=_Lazy, elsewhere={"bubble": "engine.bench.command"})
+@main.group(cls=_Lazy, elsewhere={"bubble": "engine.bench.command", "serve": "deployments.bench.command"})
 def bench() -> None:
-    """Measure the engine."""
+    """Measure the engine, or a running server."""

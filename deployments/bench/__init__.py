@@ -1,0 +1,1 @@
+"""`degas bench serve`: load on any OpenAI-compatible server."""

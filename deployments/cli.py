@@ -132,6 +132,13 @@ def _config(file: Path | None, given: dict[str, Any]) -> ServerConfig:
     return ServerConfig((ModelConfig(EngineConfig(**_take(EngineConfig, given)), **given),), **server)
 
 
-@main.group(cls=_Lazy, elsewhere={"bubble": "engine.bench.command", "serve": "deployments.bench.command"})
+@main.group(
+    cls=_Lazy,
+    elsewhere={
+        "bubble": "engine.bench.command",
+        "serve": "deployments.bench.command",
+        "tick": "engine.bench.tick",
+    },
+)
 def bench() -> None:
     """Measure the engine, or a running server."""

@@ -34,52 +34,57 @@ STATS_PERIOD = 0.25
 _TOKENS_PER_TICK, _TOKENS_PER_REQUEST = 16_384, 512
 
 
-class Inbox:
-    def __init__(self, loop: "Loop", parent: Connection, arena: Arena | None) -> None:
-        self.requests: OrderedDict[int, Request] = OrderedDict()  # received, and not yet in the loop
-        self._loop, self._parent, self._arena = loop, parent, arena
+class Server:
+    """Drives the loop for the parent."""
 
-    def receive(self) -> None:
+    def __init__(self, loop: "Loop", parent: Connection, arena: Arena | None = None) -> None:
+        self._loop, self._parent, self._arena = loop, parent, arena
+        self._inbox: OrderedDict[int, Request] = OrderedDict()  # received, and not yet in the loop
+        self._readable = select.poll()
+        self._readable.register(parent, select.POLLIN)
+        self._stats_due = 0.0
+
+    def turn(self) -> None:
+        """Take in what has come, tick, and send the results. Without work, wait for some until Stats are due."""
+        loop = self._loop
+        if (now := perf_counter()) >= self._stats_due:
+            stats = loop.stats()
+            self._send(replace(stats, waiting=stats.waiting + len(self._inbox)))
+            self._stats_due = now + STATS_PERIOD
+        timeout = 0 if loop.has_work or self._inbox else 1000 * (self._stats_due - now)
+        while self._readable.poll(timeout):
+            self._receive()
+            timeout = 0
+        self._hand_over()
+        if not loop.has_work:
+            loop.phases.enter("idle")
+        elif results := loop.tick():
+            self._send(results)
+
+    def _receive(self) -> None:
+        self._loop.phases.enter("receive")
         work: Work = self._parent.recv()
-        self.requests.update((request.id, request) for request in work.requests)
+        self._inbox.update((request.id, request) for request in work.requests)
         for aborted in work.aborts:
-            self.requests.pop(aborted, None)
+            self._inbox.pop(aborted, None)
             self._loop.abort(aborted)
         if self._arena and work.aborts:
-            self._parent.send(Results(aborted=list(work.aborts)))
+            self._send(Results(aborted=list(work.aborts)))
         if work.history_seconds:
-            self._parent.send(self._loop.timeline.history(work.history_seconds))
+            self._send(self._loop.timeline.history(work.history_seconds))
 
-    def hand_over(self) -> None:
+    def _hand_over(self) -> None:
         budget = _TOKENS_PER_TICK
-        while self.requests and budget > 0:
-            _, request = self.requests.popitem(last=False)
+        while self._inbox and budget > 0:
+            _, request = self._inbox.popitem(last=False)
             budget -= _TOKENS_PER_REQUEST + len(request.prompt) + len(request.params.allowed_token_ids or ())
             try:
                 self._loop.add(replace(request, visuals=self._arena.load(request.visuals)) if self._arena else request)
             except RequestError as error:
-                self._parent.send(Results(finishes=[Finish(request.id, "error", str(error))]))
+                self._send(Results(finishes=[Finish(request.id, "error", str(error))]))
 
-
-def serve(loop: "Loop", parent: Connection, arena: Arena | None) -> None:
-    inbox, readable = Inbox(loop, parent, arena), select.poll()
-    readable.register(parent, select.POLLIN)
-    stats_due = 0.0
-    while True:
-        if (now := perf_counter()) >= stats_due:
-            stats = loop.stats()
-            parent.send(replace(stats, waiting=stats.waiting + len(inbox.requests)))
-            stats_due = now + STATS_PERIOD
-        timeout = 0 if loop.has_work or inbox.requests else 1000 * (stats_due - now)
-        while readable.poll(timeout):
-            loop.phases.enter("receive")
-            inbox.receive()
-            timeout = 0
-        inbox.hand_over()
-        if not loop.has_work:
-            loop.phases.enter("idle")
-        elif results := loop.tick():
-            parent.send(results)
+    def _send(self, message: object) -> None:
+        self._parent.send(message)
 
 
 def _die_with(parent: Connection) -> None:
@@ -102,7 +107,9 @@ def main() -> None:
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall the loop for tens of milliseconds
         parent.send(loop.info)
-        serve(loop, parent, arena)
+        server = Server(loop, parent, arena)
+        while True:
+            server.turn()
     except (EOFError, ConnectionError):
         os._exit(0)
     except Exception as error:

@@ -3,9 +3,10 @@
 import click
 
 from engine.bench.command import bubble
+from engine.bench.tick import tick
 
 
-@click.group(commands=[bubble])
+@click.group(commands=[bubble, tick])
 def main() -> None:
     """Measure the engine."""
 

@@ -1,0 +1,25 @@
+"""The command line of the tick benchmark. Importing it does not import torch."""
+
+from functools import partial
+from typing import TextIO
+
+import click
+
+
+@click.command()
+@click.option(
+    "--rounds", type=click.IntRange(min=1), default=20, show_default=True, metavar="N", help="Each times every case."
+)
+@click.option("--json", "json_file", type=click.File("w", lazy=False), help="Write the figures here.")
+def tick(rounds: int, json_file: TextIO | None) -> None:
+    """Measure the host's time per tick on the CUDA path, without a GPU.
+
+    The engine process's whole turn is timed, with its launches stubbed: at 1, 32 and 256 streams, and with ten times
+    the queue, the cache and the output.
+    """
+    from engine.bench.tick_report import measure
+
+    report = measure(rounds, partial(click.echo, err=True))
+    report.print()
+    if json_file:
+        click.echo(report.as_json(), json_file)

@@ -1,0 +1,128 @@
+"""Runs the tick benchmark, and writes what it found."""
+
+import gc
+import json
+import platform
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass
+from statistics import fmean, median, quantiles
+from time import thread_time
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from engine.bench.tick_run import ROUND_TICKS, Case, Trial
+from engine.bench.tick_stubs import stubbed_launches
+
+LOOP_PASSES = 1000
+STEADY = (Case(1), Case(32), Case(256))
+# name: (the field that grows tenfold, before, after)
+GROWTHS = {
+    "waiting requests": ("waiting", Case(32, waiting=100), Case(32, waiting=1000)),
+    "cached pages": ("pages", Case(32, waiting=100), Case(32, waiting=100, pages=100_000)),
+    "output tokens": ("written", Case(32, written=400), Case(32, written=4000)),
+}
+
+
+@dataclass(frozen=True)
+class Steady:
+    streams: int
+    mean_ms: float
+    median_ms: float
+    p99_ms: float
+    python_loops: float  # the mean, over the fixed loop's
+    cuda_calls: dict[str, float]  # in a tick
+
+
+@dataclass(frozen=True)
+class Growth:
+    of: str
+    before: int
+    after: int
+    before_ms: float
+    after_ms: float
+    growth: float
+
+
+@dataclass(frozen=True)
+class Report:
+    python: str
+    ticks: int  # timed for each figure
+    python_loop_ms: float
+    steady: list[Steady]
+    tenfold: list[Growth]
+
+    def print(self) -> None:
+        steady = _table("streams", "mean ms", "median ms", "p99 ms", "Python loops", "CUDA calls")
+        for line in self.steady:
+            times = (f"{ms:.3f}" for ms in (line.mean_ms, line.median_ms, line.p99_ms))
+            steady.add_row(str(line.streams), *times, f"{line.python_loops:.2f}", f"{sum(line.cuda_calls.values()):g}")
+        tenfold = _table("at 32 streams", "from", "to", "mean ms", "then", "growth")
+        for each in self.tenfold:
+            times = (f"{ms:.3f}" for ms in (each.before_ms, each.after_ms))
+            tenfold.add_row(each.of, f"{each.before:,}", f"{each.after:,}", *times, f"{each.growth:+.1%}")
+        calls = ", ".join(f"{times:g} {name}" for name, times in self.steady[-1].cuda_calls.items())
+        console = Console(width=140, highlight=False, markup=False)
+        console.print(f"Host time per decode tick, launches stubbed: {self.ticks:,} ticks each, Python {self.python}")
+        console.print(steady)
+        console.print(f"The Python loop sums {LOOP_PASSES:,} squares, and took {self.python_loop_ms:.3f} ms.")
+        console.print(f"The CUDA calls cost nothing here, and do on a GPU: {calls}.")
+        console.print(tenfold)
+        console.print("In the first two lines requests come and go, so admission and prefill count too.")
+
+    def as_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
+
+
+def measure(rounds: int, progress: Callable[[str], None]) -> Report:
+    """All cases and the fixed loop take turns, so that a machine whose speed drifts favours none."""
+    cases = dict.fromkeys([*STEADY, *(case for _, *pair in GROWTHS.values() for case in pair)])
+    loops: list[float] = []
+    with stubbed_launches(), ExitStack() as stack:
+        gc.collect()
+        gc.freeze()  # as the engine process does
+        stack.callback(gc.unfreeze)
+        progress("filling the caches")
+        trials = {case: stack.enter_context(closing(Trial(case))) for case in cases}
+        progress("measuring")
+        for _ in range(rounds):
+            for trial in trials.values():
+                trial.round()
+                loops += [_python_loop() for _ in range(ROUND_TICKS // 4)]
+    loop = fmean(loops)
+    return Report(
+        platform.python_version(),
+        rounds * ROUND_TICKS,
+        1000 * loop,
+        [_steady(trials[case], loop) for case in STEADY],
+        [_growth(name, field, trials[before], trials[after]) for name, (field, before, after) in GROWTHS.items()],
+    )
+
+
+def _python_loop() -> float:
+    began, total = thread_time(), 0
+    for number in range(LOOP_PASSES):
+        total += number * number
+    return thread_time() - began
+
+
+def _steady(trial: Trial, loop_seconds: float) -> Steady:
+    seconds = trial.seconds
+    mean, middle, tail = fmean(seconds), median(seconds), quantiles(seconds, n=100)[-1]
+    calls = {name: total / len(seconds) for name, total in trial.calls.items()}
+    return Steady(trial.case.streams, 1000 * mean, 1000 * middle, 1000 * tail, mean / loop_seconds, calls)
+
+
+def _growth(name: str, field: str, before: Trial, after: Trial) -> Growth:
+    first, second = fmean(before.seconds), fmean(after.seconds)
+    sizes = getattr(before.case, field), getattr(after.case, field)
+    return Growth(name, *sizes, 1000 * first, 1000 * second, second / first - 1)
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, justify="right")
+    return table

@@ -104,12 +104,8 @@ def resolve(request: Request, info: EngineInfo) -> Request:
             f"prompt has {length:,} tokens but the model's context is {context:,}, reply included; shorten it",
             "prompt",
         )
-    defaults: dict[str, Any] = _OFF | info.sampling_defaults
-    defaults |= {"max_tokens": context - length, "seed": secrets.randbits(63)}
-    params = replace(params, **{name: value for name, value in defaults.items() if getattr(params, name) is None})
-    for name, (lowest, highest, whole) in _RANGES.items():
-        if name != "logprobs" or params.logprobs is not None:
-            _check_number(name, getattr(params, name), lowest, highest, whole)
+    params = _filled(params, _OFF | info.sampling_defaults | {"max_tokens": context - length})
+    _check_params(params, info.vocab)
     assert params.max_tokens is not None
     if length + params.max_tokens > context:
         raise RequestError(
@@ -124,23 +120,38 @@ def resolve(request: Request, info: EngineInfo) -> Request:
     if len(request.resumed) >= params.max_tokens:
         raise RequestError("the reply that is to be resumed has already reached max_tokens", "max_tokens")
     for tokens in (request.prompt, request.resumed):
-        plain = [token for token in tokens if type(token) is not int or not is_value(token)] if info.regions else tokens
-        _check_tokens("prompt", plain, context, info.vocab)
+        _check_tokens("prompt", tokens, context, info.vocab, values=bool(info.regions))
     if not isinstance(request.cache_salt, str):
         raise RequestError("cache_salt must be a string", "cache_salt")
     _check_vision(request, params, info)
-    _check_tokens("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS, info.vocab)
-    _check_tokens("logit_bias", params.logit_bias.keys(), layout.MAX_BIASES, info.vocab)
+    return request if params is request.params else replace(request, params=params)
+
+
+def _filled(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
+    """The same object if nothing is left open, as is so for all that a replica sends its engine."""
+    changes = {name: value for name, value in defaults.items() if getattr(params, name) is None}
+    if params.seed is None:
+        changes["seed"] = secrets.randbits(63)
+    if params.prompt_logprobs and params.logprobs is None:
+        changes["logprobs"] = 0
+    if isinstance(params.stop, str):
+        changes["stop"] = (params.stop,)
+    return replace(params, **changes) if changes else params
+
+
+def _check_params(params: SamplingParams, vocab: int) -> None:
+    for name, (lowest, highest, whole) in _RANGES.items():
+        if name != "logprobs" or params.logprobs is not None:
+            _check_number(name, getattr(params, name), lowest, highest, whole)
+    _check_tokens("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS, vocab)
+    if not isinstance(params.logit_bias, Mapping):
+        raise RequestError("logit_bias must be a dict from token ids to biases", "logit_bias")
+    _check_tokens("logit_bias", params.logit_bias.keys(), layout.MAX_BIASES, vocab)
     for bias in params.logit_bias.values():
         _check_number("logit_bias", bias, -100, 100, False)
-    _check_constraints(params, info.vocab)
-    if isinstance(params.stop, str):
-        params = replace(params, stop=(params.stop,))
-    if not all(isinstance(stop, str) and stop for stop in params.stop):
-        raise RequestError("stop must hold strings that are not empty", "stop")
-    if params.prompt_logprobs and params.logprobs is None:
-        params = replace(params, logprobs=0)
-    return replace(request, params=params)
+    if not isinstance(params.stop, Collection) or not all(isinstance(stop, str) and stop for stop in params.stop):
+        raise RequestError("stop must be a list of strings that are not empty", "stop")
+    _check_constraints(params, vocab)
 
 
 def _check_vision(request: Request, params: SamplingParams, info: EngineInfo) -> None:
@@ -180,23 +191,27 @@ def _check_constraints(params: SamplingParams, vocab: int) -> None:
     if params.allowed_token_ids is not None:
         if params.grammar:
             raise RequestError("allowed_token_ids cannot be combined with a grammar", "allowed_token_ids")
+        _check_tokens("allowed_token_ids", params.allowed_token_ids, vocab, vocab)
         if not len(params.allowed_token_ids):
             raise RequestError("allowed_token_ids is empty, so no token could follow", "allowed_token_ids")
-        _check_tokens("allowed_token_ids", params.allowed_token_ids, vocab, vocab)
     if params.grammar and params.ignore_eos:
         raise RequestError("ignore_eos cannot be combined with a grammar, which ends the reply", "ignore_eos")
 
 
 def _check_number(name: str, value: object, lowest: float, highest: float, whole: bool) -> None:
-    kinds = int if whole else int | float
+    kinds = int if whole else (int, float)
     if isinstance(value, bool) or not isinstance(value, kinds) or not lowest <= value <= highest:
         kind = "a whole number" if whole else "a number"
         raise RequestError(f"{name} is {value!r} but must be {kind} from {lowest:,} to {highest:,}", name)
 
 
-def _check_tokens(name: str, tokens: Collection[int], most: int, vocab: int) -> None:
+def _check_tokens(name: str, tokens: Collection[int], most: int, vocab: int, values: bool = False) -> None:
+    """With `values`, coordinates and sizes count as tokens too."""
+    if not isinstance(tokens, Collection):
+        raise RequestError(f"{name} must be a list of token ids", name)
     if len(tokens) > most:
         raise RequestError(f"{name} has {len(tokens):,} tokens but may have {most:,}", name)
     if len(tokens) and (set(map(type, tokens)) != {int} or min(tokens) < 0 or max(tokens) >= vocab):
-        wrong = next(token for token in tokens if type(token) is not int or not 0 <= token < vocab)
-        raise RequestError(f"{name} holds {wrong!r} but token ids are ints from 0 to {vocab - 1:,}", name)
+        for token in tokens:
+            if type(token) is not int or not (0 <= token < vocab or (values and is_value(token))):
+                raise RequestError(f"{name} holds {token!r} but token ids are ints from 0 to {vocab - 1:,}", name)

@@ -9,6 +9,7 @@ ARENA is the descriptor of the shared memory in which the visuals of its request
 
 import gc
 import os
+import pickle
 import select
 import signal
 import sys
@@ -51,15 +52,19 @@ class Server:
             stats = loop.stats()
             self._send(replace(stats, waiting=stats.waiting + len(self._inbox)))
             self._stats_due = now + STATS_PERIOD
-        timeout = 0 if loop.has_work or self._inbox else 1000 * (self._stats_due - now)
+        resting = not loop.has_work and not self._inbox
+        timeout = 1000 * (self._stats_due - now) if resting else 0
         while self._readable.poll(timeout):
             self._receive()
             timeout = 0
         self._hand_over()
         if not loop.has_work:
             loop.phases.enter("idle")
-        elif results := loop.tick():
+            return
+        if results := loop.tick():
             self._send(results)
+        if resting:  # the next tick waits for this step, which on a CPU can take seconds
+            self._stats_due = 0
 
     def _receive(self) -> None:
         self._loop.phases.enter("receive")
@@ -84,7 +89,7 @@ class Server:
                 self._send(Results(finishes=[Finish(request.id, "error", str(error))]))
 
     def _send(self, message: object) -> None:
-        self._parent.send(message)
+        self._parent.send_bytes(pickle.dumps(message))  # `send` sets up a pickler of its own, at several times the cost
 
 
 def _die_with(parent: Connection) -> None:

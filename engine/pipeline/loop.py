@@ -128,14 +128,14 @@ class Loop:
         if not plan:
             return None
         slot, marks, entries = self.free_slots.pop(0), self.timeline.next_marks(), plan.entries
-        words = self._packer.pack(plan, slot.host_inputs)
+        words = self._packer.pack(plan, slot.inputs.host)
         forward = self._launches.decode[entries] if plan.tokens == entries else self._launches.mixed[plan.tokens]
         self.phases.enter("launch")
         crops = self._upload_images(plan, slot) if plan.encoded else 0
         marks.queued_at = perf_counter()
         self._compute.record(marks.queued)
         # On the compute stream, so that the shared inputs and the row table change only after the step in flight.
-        self._compute.copy(self.programs.inputs[:words], slot.pinned_inputs[:words])
+        slot.inputs.queue(self._compute, words)
         if crops and slot.images:
             self._compute.wait(slot.images.landed)
         self._compute.record(marks.began)
@@ -156,22 +156,21 @@ class Loop:
         crops = [crop for visual, _ in plan.encoded for crop in visual.crops]
         for target, crop in zip(buffers.host_crops, crops, strict=False):
             target[:] = crop
-        lines = len(crops) * encoder.spec.patches
-        stream.copy(buffers.pixels[:lines], buffers.pinned_pixels[:lines])
+        buffers.pixels.queue(stream, len(crops) * encoder.spec.patches)
         stream.record(buffers.landed)
-        words = encoder.pack([(visual.grid, place) for visual, place in plan.encoded], buffers.host_inputs)
-        self._compute.copy(encoder.inputs[:words], buffers.pinned_inputs[:words])
+        words = encoder.pack([(visual.grid, place) for visual, place in plan.encoded], buffers.inputs.host)
+        buffers.inputs.queue(self._compute, words)
         self._crops += len(crops)
         return len(crops)
 
     def _finalize(self, step: Step, results: Results) -> None:
         """Every earlier step is committed, so each constraint has seen all of its tokens."""
         self.phases.enter("masks")
-        slot, masked, lines = step.slot, step.plan.masked, len(step.plan.masked)
+        slot, masked = step.slot, step.plan.masked
         constraints = [None if row.zombie else row.job.constraint for _, row in masked]
-        for line, error in self._filler.fill(constraints, slot.host_masks).items():
+        for line, error in self._filler.fill(constraints, slot.masks.host).items():
             self.scheduler.finish(masked[line][1].job, "error", results, error)
-        self._transfer.copy(slot.masks[:lines], slot.pinned_masks[:lines])
+        slot.masks.queue(self._transfer, len(masked))
         self._transfer.record(slot.masks_landed)
         self._compute.wait(slot.masks_landed)
         step.marks.resumed_at = perf_counter()

@@ -51,7 +51,7 @@ class Programs:
         self.rows = RowTable(
             words(limits.rows, layout.row_width(limits.context, vocab)), layout.counts_column(limits.context)
         )
-        self.slots = [Slot(device, limits, vocab, model.encoder) for _ in range(2)]
+        self.slots = [Slot(device, self.inputs, limits.rows, vocab, model.encoder) for _ in range(2)]
         self.cache = model.new_cache(1)  # until the memory left for the real one is known
         self._live = words(1), words(1)
         self._per_entry = words(limits.rows, layout.ENTRY), words(limits.rows)
@@ -94,10 +94,11 @@ class Programs:
             {bucket.tokens: partial(self._forward, bucket) for bucket in self._decode},
         ]
         for slot in self.slots:
+            pixels = slot.images and slot.images.pixels
             families += [
                 {bucket.entries: partial(self._sample, slot, bucket) for bucket in self._decode},
                 {bucket.entries: partial(self._locate, slot, bucket) for bucket in self._decode if regions},
-                {encoder.most_crops: partial(encoder.normalise, slot.images.pixels)} if encoder and slot.images else {},
+                {encoder.most_crops: partial(encoder.normalise, pixels.target)} if encoder and pixels else {},
             ]
         return families
 
@@ -109,12 +110,11 @@ class Programs:
 
     def _upload_empty_step(self) -> None:
         """A step of nothing but padding runs every kernel and changes no row and no page."""
-        slot = self.slots[0]
-        slot.host_inputs[: layout.HEADER] = 0
-        self.device.compute.copy(self.inputs[: layout.HEADER], slot.pinned_inputs[: layout.HEADER])
+        slot, stream = self.slots[0], self.device.compute
+        slot.inputs.host[: layout.HEADER] = 0
+        slot.inputs.queue(stream, layout.HEADER)
         if slot.images and (encoder := self.model.encoder):
-            words = encoder.pack([], slot.images.host_inputs)
-            self.device.compute.copy(encoder.inputs[:words], slot.images.pinned_inputs[:words])
+            slot.images.inputs.queue(stream, encoder.pack([], slot.images.inputs.host))
 
     def _batch(self, bucket: Bucket) -> Batch:
         entries, last = (each[: bucket.entries] for each in self._per_entry)
@@ -129,7 +129,7 @@ class Programs:
     def _sample(self, slot: Slot, bucket: Bucket, kernels: Kernels) -> None:
         entries = bucket.entries
         out = Samples(slot.samples.tokens[:entries], slot.samples.logprobs[:entries])
-        kernels.sample(self.model.logits[:entries], slot.masks, self.rows, self._batch(bucket), out)
+        kernels.sample(self.model.logits[:entries], slot.masks.target, self.rows, self._batch(bucket), out)
 
     def _locate(self, slot: Slot, bucket: Bucket, kernels: Kernels) -> None:
         assert self.model.regions

@@ -2,17 +2,33 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from engine import layout
-from engine.devices.interface import Device
+from engine.devices.interface import Device, Stream
 from engine.kernels.interface import Samples
 from engine.messages import Logprobs
 from engine.models.encoder import Encoder
-from engine.pipeline.packing import input_words
 from engine.scheduler.job import Job
-from engine.scheduler.scheduler import Limits
 
 LOWEST_LOGPROB = -9999.0  # stands for minus infinity and NaN, which JSON cannot carry
+_INPUT_GRAIN = 256  # words
+
+
+class Upload:
+    """A buffer on the device, and the pinned twin from which its first lines go up."""
+
+    def __init__(self, device: Device, target: Tensor, grain: int = 1) -> None:
+        self.target, self._pinned, self._grain = target, device.pinned(target.shape, target.dtype), grain
+        self.host = self._pinned.numpy()
+        # Slicing two tensors takes about as long as queueing their copy. `grain` keeps the sizes few.
+        self._views: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def queue(self, stream: Stream, lines: int) -> None:
+        lines += -lines % self._grain
+        if lines not in self._views:
+            self._views[lines] = self.target[:lines], self._pinned[:lines]
+        stream.copy(*self._views[lines])
 
 
 class ImageBuffers:
@@ -20,27 +36,21 @@ class ImageBuffers:
 
     def __init__(self, device: Device, encoder: Encoder) -> None:
         spec = encoder.spec
-        shape = (encoder.most_crops * spec.patches, spec.patch_bytes)
-        self.pixels, self.pinned_pixels = device.buffer(shape, torch.uint8), device.pinned(shape, torch.uint8)
-        self.pinned_inputs = device.pinned(encoder.inputs.shape, torch.int32)
-        self.host_crops = list(self.pinned_pixels.numpy().reshape(-1, spec.patches, spec.patch_bytes))
-        self.host_inputs = self.pinned_inputs.numpy()
+        self.pixels = Upload(device, device.buffer((encoder.most_crops * spec.patches, spec.patch_bytes), torch.uint8))
+        self.inputs = Upload(device, encoder.inputs, _INPUT_GRAIN)
+        self.host_crops = list(self.pixels.host.reshape(-1, spec.patches, spec.patch_bytes))
         self.landed = device.event(timed=False)
 
 
 class Slot:
-    """Inputs and logits on the device are not here: one compute stream orders their use, so the slots share them."""
+    """The slots share `inputs` and the logits on the device, since one compute stream orders their use."""
 
-    def __init__(self, device: Device, limits: Limits, vocab: int, encoder: Encoder | None) -> None:
-        masks = (limits.rows, layout.mask_words(vocab))
-        logprobs = (limits.rows, 1 + layout.MAX_LOGPROBS, 2)
-        self.masks = device.buffer(masks, torch.int32)
-        self.samples = Samples(device.buffer((limits.rows,), torch.int32), device.buffer(logprobs, torch.int32))
-        self.pinned_inputs = device.pinned((input_words(limits),), torch.int32)
-        self.pinned_masks = device.pinned(masks, torch.int32)
-        self.pinned_samples = Samples(device.pinned((limits.rows,), torch.int32), device.pinned(logprobs, torch.int32))
-        self.host_inputs = self.pinned_inputs.numpy()
-        self.host_masks = self.pinned_masks.numpy()
+    def __init__(self, device: Device, inputs: Tensor, rows: int, vocab: int, encoder: Encoder | None) -> None:
+        logprobs = (rows, 1 + layout.MAX_LOGPROBS, 2)
+        self.inputs = Upload(device, inputs, _INPUT_GRAIN)
+        self.masks = Upload(device, device.buffer((rows, layout.mask_words(vocab)), torch.int32))
+        self.samples = Samples(device.buffer((rows,), torch.int32), device.buffer(logprobs, torch.int32))
+        self.pinned_samples = Samples(device.pinned((rows,), torch.int32), device.pinned(logprobs, torch.int32))
         self.host_tokens = self.pinned_samples.tokens.numpy()
         self._host_logprobs = self.pinned_samples.logprobs.numpy()
         self.images = ImageBuffers(device, encoder) if encoder else None

@@ -30,7 +30,7 @@ class PagePool:
         self._free = list(reversed(range(pages)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._by_key: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+        self._keys = [b""] * pages  # empty unless the page is published
 
     @property
     def available(self) -> int:
@@ -44,7 +44,8 @@ class PagePool:
             page = self._free.pop()
         else:
             page, _ = self._cached.popitem(last=False)
-            del self._by_key[self._keys.pop(page)]
+            del self._by_key[self._keys[page]]
+            self._keys[page] = b""
         self._holders[page] = 1
         return page
 
@@ -78,7 +79,7 @@ class PagePool:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
-            if page in self._keys:
+            if self._keys[page]:
                 self._cached[page] = None
             else:
                 self._free.append(page)

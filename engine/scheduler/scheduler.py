@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 from engine import layout
 from engine.layout import PAGE_TOKENS, pages_for
@@ -14,6 +14,8 @@ from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.plan import Chunk, Plan
 
 _MOST_PASSED = 32  # waiting requests that a later one may overtake
+
+ReadLogprobs = Callable[[int, Job], Logprobs]  # of one of the step's entries
 
 
 @dataclass(frozen=True)
@@ -67,15 +69,14 @@ class Scheduler:
         plan = Plan(self._planned, now)
         prefilling, short = [], 0
         for row in list(self.running):
-            launched = row.launched
+            job, launched = row.job, row.launched
             if launched < row.known:
                 prefilling.append(row)
-            elif launched + 1 < row.job.limit and not row.zombie:
+            elif launched + 1 < job.limit and not row.zombie:
                 if launched == len(row.pages) * PAGE_TOKENS and not self._grow(row, plan, short):
                     short += 1
                     continue
                 row.launched, row.last_step = launched + 1, plan.step
-                job = row.job
                 if job.constraint or job.reports_logprobs or job.locates:
                     _note_sampling(plan, row, len(plan.decodes))
                 plan.decodes.append(row)
@@ -90,26 +91,11 @@ class Scheduler:
         self._planned += 1
         return plan
 
-    def commit(
-        self, plan: Plan, tokens: Sequence[int], logprobs: Callable[[int, Job], Logprobs], results: Results
-    ) -> None:
+    def commit(self, plan: Plan, tokens: Sequence[int], logprobs: ReadLogprobs, results: Results) -> None:
         """Apply a step's `tokens`, one for each entry. Steps are committed in the order of their plans."""
         self._committed += 1
-        sampled = list(enumerate(plan.decodes))
-        for entry, (row, start, size, action) in enumerate(plan.chunks, len(plan.decodes)):
-            job = row.job
-            if not row.zombie and not job.started:
-                job.started = True
-                results.starts.append(Start(job.id, plan.at - job.arrived, row.cached_tokens))
-            if action == layout.SAMPLE:
-                sampled.append((entry, row))
-            elif not row.zombie and action >= 0 and start + 1 == job.scored:
-                job.scored += 1
-                results.prompt_logprobs.append((job.id, logprobs(entry, job)))
-            if not row.zombie:
-                self._publish(row, start + size)
-
-        for entry, row in sampled:
+        prefilled = self._commit_chunks(plan, logprobs, results) if plan.chunks else ()
+        for entry, row in chain(enumerate(plan.decodes), prefilled):
             if row.zombie:
                 self.zombie_rows += 1
                 continue
@@ -129,7 +115,27 @@ class Scheduler:
             elif job.constraint:
                 job.constraint.advance(token)
         if self.zombies:
-            self._release_zombies()
+            zombies, self.zombies = self.zombies, []
+            for row in zombies:
+                self._release_when_unused(row)
+
+    def _commit_chunks(self, plan: Plan, logprobs: ReadLogprobs, results: Results) -> list[tuple[int, Row]]:
+        """Returns the entries that sampled a token, each with its row."""
+        sampled = []
+        for entry, (row, start, size, action) in enumerate(plan.chunks, len(plan.decodes)):
+            if action == layout.SAMPLE:
+                sampled.append((entry, row))
+            if row.zombie:
+                continue
+            job = row.job
+            if not job.started:
+                job.started = True
+                results.starts.append(Start(job.id, plan.at - job.arrived, row.cached_tokens))
+            if action >= 0 and start + 1 == job.scored:
+                job.scored += 1
+                results.prompt_logprobs.append((job.id, logprobs(entry, job)))
+            self._publish(row, start + size)
+        return sampled
 
     def _grow(self, row: Row, plan: Plan, short: int) -> bool:
         """Find `row` another page, or have it sit this step out. `short` older rows already wait for one."""
@@ -243,14 +249,13 @@ class Scheduler:
         """The one way out of a row, for a stop, an abort, an error and a preemption alike."""
         del self.running[row]
         row.zombie, row.job.row = True, None
-        self.zombies.append(row)
-        self._release_zombies()
+        self._release_when_unused(row)
 
-    def _release_zombies(self) -> None:
-        for row in self.zombies:
-            if row.last_step < self._committed:
-                self._release(row)
-        self.zombies = [row for row in self.zombies if row.last_step >= self._committed]
+    def _release_when_unused(self, row: Row) -> None:
+        if row.last_step < self._committed:
+            self._release(row)
+        else:
+            self.zombies.append(row)
 
     def _release(self, row: Row) -> None:
         self._refused = None

@@ -71,7 +71,7 @@ def stale_mask(loop):
 
 def pinned_input_overwritten_before_its_upload(loop):
     first, second = loop.programs.slots
-    second.pinned_inputs, second.host_inputs = first.pinned_inputs, first.host_inputs
+    second.inputs = first.inputs
 
 
 def value_baked_into_a_graph(loop):

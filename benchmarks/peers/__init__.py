@@ -1,0 +1,1 @@
+"""Degas beside other engines and servers, on the CPU."""

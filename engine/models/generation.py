@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from engine.errors import DegasError
 from engine.models.folder import read_json, special_tokens
 from engine.models.settings import Settings
 
@@ -77,9 +78,25 @@ def read_end_tokens(folder: Path, vocab: int) -> tuple[int, ...]:
                 raise config.invalid("eos_token_id", f"a token id from 0 to {vocab - 1:,}, or a list of them")
             tokens.append(token)
     if text := special_tokens(folder).get("eos_token"):
-        added = read_json(folder / "tokenizer.json", optional=True).get("added_tokens") or []
-        tokens += [token["id"] for token in added if token["content"] == text and token["id"] < vocab]
+        tokens += [token for token in _ids_of(text, folder) if token < vocab]
     return tuple(dict.fromkeys(tokens))
+
+
+def _ids_of(text: str, folder: Path) -> list[int]:
+    """A token is added in tokenizer.json or in the tokenizer's config, or is part of the vocabulary."""
+    layout = read_json(folder / "tokenizer.json", optional=True)
+    config = read_json(folder / "tokenizer_config.json", optional=True)
+    try:
+        added = {token["id"]: token for token in layout.get("added_tokens") or []}
+        added |= config.get("added_tokens_decoder") or {}
+        if ids := [int(id) for id, token in added.items() if token["content"] == text]:
+            return ids
+        vocabulary = layout.get("model", {}).get("vocab")
+        return [int(vocabulary[text])] if isinstance(vocabulary, dict) and text in vocabulary else []
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise DegasError(
+            f"each added token in the tokenizer.json and tokenizer_config.json of {folder} needs an id and a content"
+        ) from None
 
 
 def _configs(folder: Path) -> list[Settings]:

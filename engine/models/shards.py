@@ -22,6 +22,7 @@ _DERIVED = ".rotary_emb.inv_freq"  # old checkpoints saved it; it follows from t
 
 class _Stored(NamedTuple):
     path: Path
+    name: str  # in that file
     shape: tuple[int, ...]
     dtype: str
 
@@ -36,16 +37,19 @@ class Shards:
             with _opened(path) as file:
                 for name in file.keys():  # noqa: SIM118
                     tensor = file.get_slice(name)
-                    self._stored[name] = _Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
+                    self._stored[name] = _Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
         if spec.regions and (earlier := [name for name in self._stored if name.startswith(_EARLIER_MOONDREAM)]):
             raise DegasError(
                 f"the weights in {folder} hold {_listed(earlier)}, as in revisions of Moondream 2 before {REVISION}, "
                 "which Degas does not implement; download that one"
             )
-        both = spec.tied and _HEAD in self._stored
-        self._check(shapes := tensor_shapes(replace(spec, tied=False) if both else spec))
-        if both:
+        has_head = spec.tied and _HEAD in self._stored
+        shapes = tensor_shapes(replace(spec, tied=False) if has_head else spec)
+        if has_head:  # of two names for one tensor, a writer may keep either
             embedding = next(name for name in shapes if name.endswith(_EMBEDDING))
+            self._stored.setdefault(embedding, self._stored[_HEAD])
+        self._check(shapes)
+        if has_head:
             spec = replace(spec, tied=self._mapped(_HEAD).equal(self._mapped(embedding)))
         self.spec = spec
 
@@ -56,13 +60,13 @@ class Shards:
     def _mapped(self, name: str) -> Tensor:
         # Each tensor gets its own mapping, so the pages of those already loaded are not kept resident.
         with _opened(self._stored[name].path) as file:
-            return file.get_tensor(name)
+            return file.get_tensor(self._stored[name].name)
 
     def _check(self, shapes: dict[str, tuple[int, ...]]) -> None:
         if missing := [name for name in shapes if name not in self._stored]:
             raise DegasError(f"the weights in {self._folder} lack {_listed(missing)}, which config.json calls for")
         for name, shape in shapes.items():
-            path, found, dtype = self._stored[name]
+            path, _, found, dtype = self._stored[name]
             if dtype not in ("BF16", "F16", "F32"):
                 raise DegasError(f"{path}: {name} is {dtype}, but Degas loads only BF16, F16 and F32 weights")
             if found != shape:

@@ -26,7 +26,7 @@ _SECONDS = click.FloatRange(min=0, max=1e6)
 @click.option("--max-replicas", type=click.IntRange(min=1), default=32, help="Most replicas.")
 @click.option("--target-ttft", type=_POSITIVE, default=TARGET_SECONDS, help="Target seconds to the first token.")
 @click.option("--scale-down-delay", type=_SECONDS, default=SCALE_DOWN_SECONDS, help="Seconds a spare replica stays.")
-@click.option("--baseline/--no-baseline", default=True, help="Search Serve's default policy for its best setting.")
+@click.option("--baseline", is_flag=True, help="Compare with Serve's default policy, tuned by a search of minutes.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the runs in this PNG, SVG or PDF.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 def simulate(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any, NamedTuple
 
 from autoscaling.simulation.cluster import Cluster, Run, Setup
@@ -37,7 +38,7 @@ def compare(arrivals: Sequence[Arrival], setup: Setup, baseline: bool, progress:
     degas = replay(arrivals, setup)
     if not baseline:
         return Comparison(arrivals, setup, degas)
-    progress("searching for the best setting of Serve's default policy; --no-baseline skips this")
+    progress("searching for the cheapest setting of Serve's default policy, with one replay for each that is tried")
     search = _Search(arrivals, setup, degas.late, progress)
     search.descend()
     return Comparison(arrivals, setup, degas, replay(arrivals, setup, Settings()), search.best, len(search.verdicts))
@@ -54,6 +55,7 @@ class _Search:
 
     def __init__(self, arrivals: Sequence[Arrival], setup: Setup, late: int, progress: Callable[[str], None]) -> None:
         self._arrivals, self._setup, self._late, self._progress = arrivals, setup, late, progress
+        self._began = monotonic()
         self.best: Run | None = None
         self.verdicts: dict[Settings, bool] = {}
 
@@ -85,6 +87,8 @@ class _Search:
             cheapest = self.best.gpu_hours if self.best else math.inf
             if cluster.play(self._late, cheapest) and cluster.run.gpu_hours < cheapest:
                 self.best = cluster.run
-                self._progress(f"{self.best.gpu_hours:.2f} GPU-hours at setting {len(self.verdicts) + 1}")
             self.verdicts[settings] = cluster.run.late > self._late
+            if not (tried := len(self.verdicts)) % 10:
+                found = f"{self.best.gpu_hours:.2f} GPU-hours at best" if self.best else "none on target"
+                self._progress(f"{tried} settings tried in {monotonic() - self._began:.0f} s, {found}")
         return self.verdicts[settings]

@@ -1,9 +1,9 @@
 """Reads a user's trace: a CSV file with a row for each request, as a log, a script or a spreadsheet writes it."""
 
-import codecs
 import csv
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -40,7 +40,7 @@ def read_table(path: Path) -> list[Arrival]:
         try:
             at, kind = _time(time, separator)
             if kind != (first_kind := first_kind or kind):
-                raise ValueError(f"time is {time!r}, {kind}, but the first row has {first_kind}; use one form")
+                raise ValueError(f"time is {time[:40]!r}, {kind}, but the first row has {first_kind}; use one form")
             rows.append(Arrival(at, _count("prompt_tokens", prompt, 1), max(1, _count("output_tokens", output, 0))))
         except ValueError as error:
             raise DegasError(f"{path}, line {line}: {error}") from None
@@ -78,11 +78,8 @@ def _text(path: Path) -> str:
         raise DegasError(f"cannot read {path}: {error.strerror}") from None
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"PAR1")):
         raise DegasError(f"{path} is a workbook, an archive or a Parquet file; save it as plain CSV")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig").rstrip("\x1a")
-    except UnicodeDecodeError:
-        return data.decode("latin-1")  # the columns that are read are ASCII in any of the older encodings
+    # The columns that are read are ASCII in any of the older encodings.
+    return data.decode(json.detect_encoding(data), errors="replace").rstrip("\x1a")
 
 
 def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
@@ -104,13 +101,13 @@ def _time(text: str, separator: str) -> tuple[float, str]:
     # Where commas do not separate fields, they are decimal.
     if _NUMBER.fullmatch(number := text if separator == "," else text.replace(",", ".")):
         if float(number) > _LATEST_EPOCH_SECONDS:
-            raise ValueError(f"time is {text!r}, too large for seconds; convert milliseconds to seconds")
+            raise ValueError(f"time is {text[:40]!r}, too large for seconds; convert milliseconds to seconds")
         return float(number), "a number of seconds"
     try:
         moment = datetime.fromisoformat(re.sub(r" ?(UTC|Z)$", "+00:00", text.upper()))
     except ValueError:
         raise ValueError(
-            f"time is {text!r} but must be seconds, as 12.5, or a date, as 2025-03-31T14:00:12.5"
+            f"time is {text[:40]!r} but must be seconds, as 12.5, or a date, as 2025-03-31T14:00:12.5"
         ) from None
     if moment.tzinfo:
         return moment.timestamp(), "a date with a time zone"
@@ -121,5 +118,5 @@ def _count(name: str, text: str, least: int) -> int:
     if "e" in text.lower() and _NUMBER.fullmatch(text) and float(text).is_integer():
         text = str(int(float(text)))
     if not (match := _COUNT.fullmatch(text)) or (count := int(re.sub(r"\D", "", match[1]))) < least:
-        raise ValueError(f"{name} is {text!r} but must be a whole number from {least}, written as 1200")
+        raise ValueError(f"{name} is {text[:40]!r} but must be a whole number from {least}, written as 1200")
     return count

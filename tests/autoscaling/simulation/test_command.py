@@ -31,7 +31,7 @@ def trace(folder, rows):
 
 def test_a_model_at_zero_pays_for_each_cold_start_and_not_for_the_night(tmp_path):
     path = trace(tmp_path, ["0,100,10", "1000,100,10", "1031,100,10"])
-    degas = figures(path, "--min-replicas", 0, "--cold-start", 30, "--no-baseline")["policies"]["degas"]
+    degas = figures(path, "--min-replicas", 0, "--cold-start", 30)["policies"]["degas"]
     assert degas["reasons"] == {"wake": 2, "idle": 1}
     assert degas["attainment"] == pytest.approx(1 / 3, abs=1e-4) and 30 < degas["ttft_p95_seconds"] < 31
     assert degas["gpu_hours"] * 3600 == pytest.approx(30 + 30 + 31, abs=3)
@@ -49,22 +49,23 @@ def test_steady_traffic_holds_steady_replicas():
 
 def test_the_tuned_default_is_as_often_on_target_and_the_same_each_time():
     arguments = "bursts", "--minutes", 0.5, "--cold-start", 5, "--kv-cache-tokens", 12000, "--scale", 0.7
-    found = figures(*arguments)
+    found = figures(*arguments, "--baseline")
     degas, best = found["policies"]["degas"], found["policies"]["best"]
     assert best["attainment"] >= degas["attainment"] and found["settings_tried"] > 20
     assert found["saving"] == pytest.approx(1 - degas["gpu_hours"] / best["gpu_hours"], abs=0.02)
-    assert figures(*arguments, "--no-baseline")["policies"] == {"degas": degas}
+    assert figures(*arguments)["policies"] == {"degas": degas}
 
 
 def test_the_table_says_that_it_is_simulated_and_the_picture_is_drawn(tmp_path):
-    result = run("daily", "--minutes", 0.1, "--plot", tmp_path / "daily.png")
+    result = run("daily", "--minutes", 0.1, "--baseline", "--plot", tmp_path / "daily.png")
     assert result.stdout.startswith("Simulated") and "Serve's default, tuned" in result.stdout
+    assert "10 settings tried" in result.stderr
     assert (tmp_path / "daily.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_thousand_replicas_share_their_traffic():
     bounds = "--min-replicas", 1000, "--max-replicas", 1000
-    found = figures("bursts", "--scale", 700, "--minutes", 0.03, *bounds, "--no-baseline")
+    found = figures("bursts", "--scale", 700, "--minutes", 0.03, *bounds)
     assert found["requests"] > 8000 and found["policies"]["degas"]["attainment"] > 0.99
 
 

@@ -1,3 +1,6 @@
+import math
+import random
+
 import pytest
 
 from autoscaling.simulation.table import read_table
@@ -49,3 +52,24 @@ def test_a_doubtful_trace_is_refused_with_its_cause(tmp_path, text):
     (path := tmp_path / "trace.csv").write_text(text)
     with pytest.raises(DegasError, match=REFUSED[text]):
         read_table(path)
+
+
+def test_a_damaged_trace_gives_sound_rows_or_names_its_file(tmp_path):
+    chance, path, read = random.Random(0), tmp_path / "trace.csv", 0
+    samples = [text if isinstance(text, bytes) else text.encode() for text in [*SAME.values(), *REFUSED]]
+    pieces = [bytes([byte]) for byte in b',;|\t"\r\n\0#+-.e0 Z:\xff']
+    pieces += [b"", b"9" * 400, b"x" * 140_000, b"1e99", b"-1e99", b"0001-01-01T00:00+23:59", "\u0663\u0130".encode()]
+    for _ in range(800):
+        data = bytearray(chance.choice(samples))
+        for _ in range(chance.randint(1, 3)):
+            at = chance.randint(0, len(data))
+            data[at : at + chance.choice([0, 1, 5])] = chance.choice(pieces)
+        path.write_bytes(data)
+        try:
+            rows, read = read_table(path), read + 1
+        except DegasError as error:
+            assert str(path) in str(error) and "\n" not in str(error) and len(str(error)) < 400
+            continue
+        assert rows[0].at == 0 and rows == sorted(rows, key=lambda row: row.at)
+        assert all(math.isfinite(at) and prompt >= 1 and output >= 1 for at, prompt, output in rows)
+    assert read > 20

@@ -1,6 +1,6 @@
 # From the repository's root: docker build -f k8s/Dockerfile --target gpu -t degas:0.1.0-gpu .   (or cpu)
 FROM python:3.11-slim-bookworm AS system
-# KubeRay starts Ray with bash, and its own probes use wget and grep.
+# KubeRay starts Ray with bash. Its own probe, which a worker gets if the manifest has none, uses wget and grep.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends wget \
     && rm -rf /var/lib/apt/lists/* \

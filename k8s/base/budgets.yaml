@@ -8,7 +8,7 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      app.kubernetes.io/name: degas
+      app.kubernetes.io/part-of: degas
       ray.io/node-type: head
 ---
 apiVersion: policy/v1
@@ -20,7 +20,7 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      app.kubernetes.io/name: degas
+      app.kubernetes.io/part-of: degas
       ray.io/group: gateway
 ---
 apiVersion: policy/v1
@@ -32,5 +32,5 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels:
-      app.kubernetes.io/name: degas
+      app.kubernetes.io/part-of: degas
       ray.io/group: model

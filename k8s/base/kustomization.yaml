@@ -10,4 +10,4 @@ resources:
   - ../monitoring # remove this line on a cluster without prometheus-operator
 labels:
   - pairs:
-      app.kubernetes.io/name: degas
+      app.kubernetes.io/part-of: degas

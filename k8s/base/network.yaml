@@ -5,7 +5,7 @@ metadata:
 spec:
   podSelector: &degas
     matchLabels:
-      app.kubernetes.io/name: degas
+      app.kubernetes.io/part-of: degas
   policyTypes: [Ingress, Egress]
   ingress:
     - from:

@@ -28,8 +28,8 @@ spec:
         num-gpus: "0"
       template:
         metadata: &pod-metadata
-          labels:
-            app.kubernetes.io/name: degas
+          labels: # not app.kubernetes.io/name: degas-head-svc selects KubeRay's own value of that
+            app.kubernetes.io/part-of: degas
         spec:
           securityContext: &pod-security
             runAsNonRoot: true
@@ -84,6 +84,7 @@ spec:
 
     workerGroupSpecs:
       # One replica to a pod. The overlays patch this group, so it stays the first.
+      # KubeRay gives a running cluster no change to minReplicas or maxReplicas: edit its RayCluster too.
       - groupName: model
         replicas: 1
         minReplicas: 0

@@ -4,10 +4,10 @@ kind: PodMonitor
 metadata:
   name: degas
 spec:
-  jobLabel: app.kubernetes.io/name
+  jobLabel: app.kubernetes.io/part-of
   selector:
     matchLabels:
-      app.kubernetes.io/name: degas
+      app.kubernetes.io/part-of: degas
       ray.io/node-type: head
   podMetricsEndpoints:
     - port: serve

@@ -132,6 +132,7 @@ def test_selectors_pick_the_pods_they_are_meant_for():
     assert picked(only("NetworkPolicy", found)["spec"]["podSelector"]) == list(made)
     budgets = [each for each in found if each["kind"] == "PodDisruptionBudget"]
     assert sorted(picked(each["spec"]["selector"]) for each in budgets) == [[name] for name in sorted(made)]
+    assert "app.kubernetes.io/name" not in made["head"]["metadata"]["labels"]  # KubeRay's head Service selects by it
     monitor = only("PodMonitor", found)["spec"]
     assert picked(monitor["selector"]) == ["head"]
     assert made["head"]["metadata"]["labels"][monitor["jobLabel"]] == "degas"  # the job that the rules name

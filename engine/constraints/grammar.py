@@ -1,4 +1,4 @@
-"""JSON Schemas, regular expressions and grammars, through llguidance."""
+"""Compiles JSON Schemas, regular expressions and grammars, through llguidance."""
 
 import json
 import random
@@ -9,15 +9,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from time import thread_time
 from typing import Any
 
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
 from llguidance.gbnf_to_lark import any_to_lark
-from numpy.typing import NDArray
 
+from engine.constraints.matching import CompiledGrammar, GrammarConstraint, brief
 from engine.errors import RequestError
 from engine.layout import mask_words
 from engine.request import Grammar
@@ -27,8 +26,6 @@ MAX_GBNF_CHARACTERS = 32 * 1024  # it is translated in Python, which holds the G
 MAX_SCHEMA_KEYS = 4000  # compiling takes time in the square of an object's optional properties
 CACHED_GRAMMARS = 64
 
-_MASK_SECONDS_PER_TOKEN = 2e-7  # of the vocabulary; thrice what a grammar takes that is parsed letter by letter
-_MASK_CREDIT_SECONDS = 0.2
 _TRIAL_TOKENS = 24
 _STACK_BYTES, _STACK_LOCK = 512 * 2**20, threading.Lock()
 _GBNF, _KEY = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE), re.compile(r'"\s*:')
@@ -50,35 +47,11 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _NAMES = {"json": "JSON schema", "regex": "regular expression", "grammar": "grammar"}
 
 
-class GrammarConstraint:
-    def __init__(self, matcher: LLMatcher, vocab: int) -> None:
-        self.matcher, self._vocab = matcher, vocab
-        self._credit = _MASK_CREDIT_SECONDS
-
-    def copy(self) -> "GrammarConstraint":
-        return GrammarConstraint(self.matcher.deep_copy(), self._vocab)
-
-    def advance(self, token: int) -> None:
-        self.matcher.consume_token(token)  # a failure shows at the next mask
-
-    def fill(self, mask: NDArray[np.int32]) -> str | None:
-        began = thread_time()
-        self.matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        if self.matcher.is_error():
-            return f"the grammar cannot go on: {_brief(self.matcher.get_error())}"
-        # Every stream waits for this mask, so a grammar may not be slow for long.
-        allowed = self._vocab * _MASK_SECONDS_PER_TOKEN
-        self._credit = min(self._credit + allowed, _MASK_CREDIT_SECONDS) - (thread_time() - began)
-        if self._credit < 0:
-            return f"the grammar is too ambiguous: its masks take over {1000 * allowed:.0f} ms each; simplify it"
-        return None
-
-
 class GrammarCompiler:
     """Compiles for one tokenizer. Any thread may call it; the slow parts release the GIL."""
 
     def __init__(self, tokenizer_json: Path, vocab: int, end_tokens: Sequence[int]) -> None:
-        self._cache: OrderedDict[Grammar, GrammarConstraint] = OrderedDict()
+        self._cache: OrderedDict[Grammar, CompiledGrammar] = OrderedDict()
         self._lock = threading.Lock()
         self._tokenizer, self._refusal = None, "it names no end token"
         try:
@@ -88,30 +61,30 @@ class GrammarCompiler:
                     text, n_vocab=vocab, eos_token=list(end_tokens), slices=_SLICES
                 )
         except (OSError, ValueError) as error:
-            self._refusal = f"its tokenizer cannot be read for that: {_brief(str(error))}"
+            self._refusal = f"its tokenizer cannot be read for that: {brief(str(error))}"
 
     def check(self, grammar: Grammar) -> None:
         """Raise RequestError if the grammar is invalid, unsupported or too large."""
-        if not self.cached(grammar):
-            self.compile(grammar)
+        self.compile(grammar)
 
-    def cached(self, grammar: Grammar) -> GrammarConstraint | None:
-        """Quick. The constraint is shared: use a copy."""
+    def cached(self, grammar: Grammar) -> CompiledGrammar | None:
+        """Quick enough for the loop's thread."""
         with self._lock:
-            if grammar in self._cache:
-                self._cache.move_to_end(grammar)
-            return self._cache.get(grammar)
+            if not (compiled := self._cache.pop(grammar, None)) or compiled.spoiled:
+                return None
+            self._cache[grammar] = compiled
+            return compiled
 
-    def compile(self, grammar: Grammar) -> GrammarConstraint:
+    def compile(self, grammar: Grammar) -> CompiledGrammar:
         if not (compiled := self.cached(grammar)):
             compiled = _on_a_deep_stack(partial(self._build, grammar))
             with self._lock:
                 self._cache[grammar] = compiled
                 if len(self._cache) > CACHED_GRAMMARS:
                     self._cache.popitem(last=False)
-        return compiled.copy()
+        return compiled
 
-    def _build(self, grammar: Grammar) -> GrammarConstraint:
+    def _build(self, grammar: Grammar) -> CompiledGrammar:
         if self._tokenizer is None:
             raise RequestError(f"this model cannot give structured output: {self._refusal}", "grammar")
         name, source = _NAMES[grammar.kind], grammar.source
@@ -123,9 +96,9 @@ class GrammarCompiler:
         try:
             matcher = LLMatcher(self._tokenizer, _translated(grammar), log_level=0, limits=_LIMITS)
         except Exception as error:  # llguidance's GBNF reader raises plain Exception
-            raise RequestError(f"the {name} is invalid: {_brief(str(error))}", "grammar") from None
-        compiled = GrammarConstraint(matcher, self._tokenizer.vocab_size)
-        if failure := _brief(matcher.get_error()) or _trial(compiled.copy(), self._tokenizer):
+            raise RequestError(f"the {name} is invalid: {brief(str(error))}", "grammar") from None
+        compiled = CompiledGrammar(matcher, self._tokenizer.vocab_size)
+        if failure := brief(matcher.get_error()) or _trial(compiled.start(), self._tokenizer):
             raise RequestError(f"the {name} cannot be used: {failure}", "grammar")
         return compiled
 
@@ -144,7 +117,7 @@ def _trial(constraint: GrammarConstraint, tokenizer: llguidance.LLTokenizer) -> 
     return None
 
 
-def _on_a_deep_stack(build: Callable[[], GrammarConstraint]) -> GrammarConstraint:
+def _on_a_deep_stack(build: Callable[[], CompiledGrammar]) -> CompiledGrammar:
     """llguidance recurses along references, and an overflow of its stack would end the process."""
     with ThreadPoolExecutor(1, "degas-grammar") as thread:
         with _STACK_LOCK:
@@ -165,8 +138,4 @@ def _translated(grammar: Grammar) -> str:
     else:
         lark = any_to_lark(grammar.source)
     # Forcing would tokenize fixed text, and turn a literal that spells a special token into that token.
-    return LLMatcher.grammar_from_lark(lark + '\n%llguidance {"no_forcing": true}\n')
-
-
-def _brief(message: str) -> str:
-    return " ".join(message.split())[:400]
+    return lark + '\n%llguidance {"no_forcing": true}\n'

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 class Constraint(Protocol):
     matcher: Any  # llguidance's, if that alone makes the mask; otherwise None
+    grammar: Any  # the compiled grammar whose lexer that matcher shares
 
     def advance(self, token: int) -> None:
         """Take in a committed token. Each comes once, and the one that ends the reply never does."""

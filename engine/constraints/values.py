@@ -12,7 +12,8 @@ class WithoutValues:
     """Shows `inner` the vocabulary's tokens alone."""
 
     def __init__(self, inner: Constraint, spec: RegionSpec) -> None:
-        self._inner, self._spec, self.matcher = inner, spec, inner.matcher
+        self._inner, self._spec = inner, spec
+        self.matcher, self.grammar = inner.matcher, inner.grammar
 
     def advance(self, token: int) -> None:
         self._inner.advance(plain_token(token, self._spec))

@@ -12,7 +12,8 @@ from engine.request import Grammar
 from engine.scheduler.job import Job
 
 if TYPE_CHECKING:
-    from engine.constraints.grammar import GrammarCompiler, GrammarConstraint
+    from engine.constraints.grammar import GrammarCompiler
+    from engine.constraints.matching import CompiledGrammar
 
 _THREADS = 4  # so that one slow grammar does not hold up the others
 
@@ -23,7 +24,7 @@ class Workshop:
         self._info, self._compiler = info, compiler
         self._threads = ThreadPoolExecutor(_THREADS, "degas-grammar")
         self._wanted: dict[Grammar, list[int]] = {}  # each is compiled once, however many jobs wait for it
-        self._done: SimpleQueue[tuple[Grammar, GrammarConstraint | str]] = SimpleQueue()
+        self._done: SimpleQueue[tuple[Grammar, CompiledGrammar | str]] = SimpleQueue()
 
     def equip(self, job: Job) -> bool:
         """Whether the job can run now. If not, `collect` gives it back later."""
@@ -59,8 +60,8 @@ class Workshop:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _attach(self, job: Job, compiled: "GrammarConstraint") -> None:
-        job.constraint = compiled.copy()
+    def _attach(self, job: Job, compiled: "CompiledGrammar") -> None:
+        job.constraint = compiled.start()
         if self._info.regions:
             job.constraint = WithoutValues(job.constraint, self._info.regions)
         for token in job.request.resumed:

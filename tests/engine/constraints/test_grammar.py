@@ -4,15 +4,18 @@ import re
 import subprocess
 import sys
 from contextlib import closing
-from itertools import accumulate, chain, repeat
+from itertools import accumulate, chain, count, repeat
+from unittest.mock import Mock
 
 import jsonschema
+import llguidance
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 from engine.config import EngineConfig
 from engine.constraints import grammar as grammar_module
+from engine.constraints import masks, matching
 from engine.constraints.allowed import AllowedTokens
 from engine.constraints.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
 from engine.constraints.masks import MaskFiller
@@ -90,7 +93,7 @@ def test_every_reply_that_stops_validates_against_its_schema(tokenizer, device):
 
 def walk(compiler, grammar, choose, steps=40):
     """The tokens that come of letting `choose` pick among the allowed ones."""
-    constraint, mask, tokens = compiler.compile(grammar), np.zeros(mask_words(VOCAB), np.int32), []
+    constraint, mask, tokens = compiler.compile(grammar).start(), np.zeros(mask_words(VOCAB), np.int32), []
     while len(tokens) < steps:
         assert constraint.fill(mask) is None
         if (token := choose(np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist())) == END:
@@ -177,7 +180,7 @@ def test_a_grammar_that_would_stall_other_streams_is_refused_before_it_runs(comp
 def test_a_grammar_whose_masks_stay_slow_is_refused_but_one_slow_mask_is_forgiven(compiler, monkeypatch):
     def masks_take(*seconds):
         ticks = accumulate(chain.from_iterable((0, each) for each in chain(seconds, repeat(seconds[-1]))))
-        monkeypatch.setattr(grammar_module, "thread_time", lambda: next(ticks))
+        monkeypatch.setattr(matching, "thread_time", lambda: next(ticks))
 
     masks_take(0.15, 0.003)
     compiler.check(Grammar("regex", "[a-y]+"))
@@ -193,6 +196,7 @@ def test_long_chains_of_references_do_not_overflow_the_stack(tokenizer_json):
         from pathlib import Path
         import numpy as np
         from engine.constraints.grammar import GrammarCompiler
+        from llguidance import LLExecutor
         from engine.errors import RequestError
         from engine.request import Grammar
 
@@ -204,7 +208,10 @@ def test_long_chains_of_references_do_not_overflow_the_stack(tokenizer_json):
         compiler = GrammarCompiler(Path(sys.argv[1]), 49152, [2])
         for grammar in grammars:
             try:
-                print(compiler.compile(grammar).fill(np.zeros(1536, np.int32)))
+                replies, masks = [compiler.compile(grammar).start() for _ in range(3)], np.zeros((2, 1536), np.int32)
+                matchers = [(replies[line].matcher, line) for line in range(2)]
+                LLExecutor(2).unsafe_compute_mask_ptr(matchers, masks.ctypes.data, 4 * 1536, 2)  # on small stacks
+                print(replies[2].fill(masks[0]))
             except RequestError as error:
                 print("refused", error)
     """
@@ -214,7 +221,7 @@ def test_long_chains_of_references_do_not_overflow_the_stack(tokenizer_json):
 
 def test_masks_filled_side_by_side_equal_those_filled_in_turn_and_a_failure_stays_on_its_line(compiler):
     def constraints():
-        found = [compiler.compile(Grammar("regex", f"[a-{chr(98 + line)}]+")) for line in range(12)]
+        found = [compiler.compile(Grammar("regex", f"[a-{chr(98 + line % 5)}]+")).start() for line in range(12)]
         found[3].advance(END + 20)  # not a letter
         return [*found, None, AllowedTokens([7], VOCAB)]
 
@@ -224,3 +231,45 @@ def test_masks_filled_side_by_side_equal_those_filled_in_turn_and_a_failure_stay
     errors = filler.fill(constraints(), together)
     assert filler._executor and errors == MaskFiller(parallel=False).fill(constraints(), in_turn)
     assert list(errors) == [3] and np.array_equal(together, in_turn) and (together[[3, 12]] == -1).all()
+
+
+def ways_of_filling(constraints, steps):
+    """For each step, whether it went to llguidance's threads."""
+    filler, lines, ways = MaskFiller(parallel=True), np.zeros((len(constraints), mask_words(VOCAB)), np.int32), []
+    filler._threads, filler._executor = 2, Mock(wraps=llguidance.LLExecutor(2))
+    for _ in range(steps):
+        filler._executor.reset_mock()
+        assert not filler.fill(constraints, lines)
+        ways.append(filler._executor.unsafe_compute_mask_ptr.called)
+    return ways
+
+
+def test_the_masks_of_one_grammar_are_filled_in_turn_since_they_share_its_lock(compiler):
+    assert ways_of_filling([compiler.compile(Grammar("regex", "a+")).start() for _ in range(12)], 1) == [False]
+
+
+def test_after_a_slow_step_masks_are_timed_one_by_one_and_then_go_side_by_side_again(compiler, monkeypatch):
+    monkeypatch.setattr(masks, "perf_counter", count().__next__)
+    constraints = [compiler.compile(Grammar("regex", letter + "+")).start() for letter in "ab" * 6]
+    assert ways_of_filling(constraints, 10) == [True, *[False] * 8, True]
+
+
+def test_a_lexer_that_earlier_replies_have_outgrown_fails_no_later_request(tokenizer, compiler, monkeypatch):
+    monkeypatch.setattr(
+        grammar_module, "_LIMITS", llguidance.LLParserLimits(max_lexer_states=3000, verbose_errors=False)
+    )
+    grammar, draw = Grammar("regex", "[ab]*a[ab]{20}c"), random.Random(0)
+    mask, letters = np.zeros(mask_words(VOCAB), np.int32), [tokenizer.token_to_id(each) for each in "ab"]
+
+    def error_of_a_reply():
+        constraint = compiler.compile(grammar).start()
+        for _ in range(20):
+            constraint.advance(draw.choice(letters))
+            if error := constraint.fill(mask):
+                return error
+
+    first = compiler.compile(grammar)
+    error = next(filter(None, (error_of_a_reply() for _ in range(1000))))
+    assert re.fullmatch(r"the grammar cannot go on: .*too many states: \d+ >= 3000", error)
+    assert first.start().fill(mask), "copies no longer share their lexer"
+    assert error_of_a_reply() is None

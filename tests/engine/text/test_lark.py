@@ -50,7 +50,7 @@ def allowed(tokenizer, constraint):
 
 
 def accepts(tokenizer, prompt, text):
-    constraint = compiler(tokenizer).compile(prompt.grammar)
+    constraint = compiler(tokenizer).compile(prompt.grammar).start()
     for token in [*tokenizer.encode(text, add_special_tokens=False), end_token(tokenizer)]:
         if token not in allowed(tokenizer, constraint):
             return False
@@ -73,7 +73,7 @@ def test_any_path_through_a_required_grammar_parses_into_valid_calls(load, kind,
     )
     names, counts = set(), set()
     for seed in range(25):
-        choose, constraint = random.Random(seed).choice, compiler(tokenizer).compile(prompt.grammar)
+        choose, constraint = random.Random(seed).choice, compiler(tokenizer).compile(prompt.grammar).start()
         transcript = Transcript(tokenizer, SamplingParams(grammar=prompt.grammar), [end_token(tokenizer)])
         parser, deltas = prompt.format.parser(), []
         while (token := choose(allowed(tokenizer, constraint))) != end_token(tokenizer):

@@ -50,8 +50,8 @@ class Tokenizer:
                 each["normalized"] = False
             self._escaping = self._built(layout)
 
-        self.strips_first_space = strips_first_space(layout["decoder"])
-        self._bytes = token_bytes(self._plain.get_vocab(), added.keys(), layout["decoder"], self.path)
+        self.strips_first_space = strips_first_space(layout.get("decoder"))
+        self._bytes = token_bytes(self._plain.get_vocab(), added.keys(), layout.get("decoder"), self.path)
         self._hidden = frozenset(self.added_tokens[text] for text in special - _PARSED_TAGS)
 
     def __len__(self) -> int:

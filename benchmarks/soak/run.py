@@ -1,0 +1,148 @@
+"""One soak, from the references to the last look at the cluster."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from http.client import HTTPException
+
+from prometheus_client.samples import Sample
+
+from benchmarks.soak import resources
+from benchmarks.soak.callers import Callers
+from benchmarks.soak.cluster import Cluster, Gone, total
+from benchmarks.soak.replies import Refused, Wrong
+from benchmarks.soak.resources import Census
+
+_LOOK_SECONDS = 2
+_REPORT_SECONDS = 30
+_WARM_SECONDS = 10  # a new replica serves for at least this long
+_SETTLE_SECONDS = 15  # for rows and pages to be free once the last caller has gone
+_MOST_FAILED = 0.2  # of the requests, even with a clear error
+# A soak in which one of these never happened has not tested it.
+_NEEDED = ("validated against its schema: json", "validated against its schema: tools", "equal to its reference: all")
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: str
+    device: str
+    minutes: float
+    kill_seconds: float
+    callers: int
+    patience: float
+    seed: int
+
+
+@dataclass
+class Findings:
+    requests: dict[str, int] = field(default_factory=dict)
+    cluster: dict[str, float] = field(default_factory=dict)
+    early: Census = field(default_factory=dict)  # the second quarter of the run; the first is the warm-up
+    late: Census = field(default_factory=dict)  # the last quarter
+    censuses: dict[float, Census] = field(default_factory=dict)  # by the second, while both replicas were ready
+    violations: list[str] = field(default_factory=list)
+
+
+class Soak:
+    def __init__(self, plan: Plan, cluster: Cluster, say: Callable[[str], None]) -> None:
+        self._plan, self._cluster, self._say = plan, cluster, say
+        self._callers = Callers(cluster, plan.seed, plan.patience)
+        self._found = Findings()
+        self._recoveries: list[float] = []
+
+    def run(self) -> Findings:
+        found, callers = self._found, self._callers
+        try:
+            self._say("starting two replicas")
+            self._cluster.wait_until_serving()
+            self._say("taking the reference replies")
+            callers.take_references()
+            with ThreadPoolExecutor(self._plan.callers) as pool:
+                lives = [pool.submit(callers.call, number) for number in range(self._plan.callers)]
+                try:
+                    self._torment()
+                finally:
+                    callers.over.set()
+            for life in lives:
+                life.result()
+            self._settle()
+            self._conclude()
+        except (Gone, Wrong, Refused, HTTPException, OSError) as error:
+            found.violations.append(f"the soak could not go on: {error!r}")
+        finally:
+            found.violations += callers.violations + self._cluster.stop()
+        found.requests = dict(sorted(callers.outcomes.items()))
+        return found
+
+    def _torment(self) -> None:
+        plan, cluster, began = self._plan, self._cluster, time.monotonic()
+        kill_due, report_due, killed, told = plan.kill_seconds / 2, _REPORT_SECONDS, None, 0
+        while (now := time.monotonic() - began) < 60 * plan.minutes:
+            samples = cluster.scrape()
+            if total(samples, "degas_replicas", state="ready") == 2:
+                self._found.censuses[round(now, 1)] = resources.take_census(cluster.processes())
+                if killed is not None:
+                    self._recoveries.append(now - killed)
+                    killed, kill_due = None, max(kill_due, now + _WARM_SECONDS)
+                if now >= kill_due and all(each.value for each in samples if each.name == "degas_requests_running"):
+                    self._say(f"{now:5.0f} s  killed the newer {cluster.kill_one()}")
+                    killed, kill_due = now, kill_due + plan.kill_seconds
+            elif killed is not None and now - killed > plan.patience:
+                raise Wrong(f"a killed replica was not replaced within {plan.patience:g} s")
+            for violation in self._callers.violations[told:]:
+                self._say(f"{now:5.0f} s  VIOLATION {violation}")
+                told += 1
+            if now >= report_due:
+                report_due += _REPORT_SECONDS
+                counts = f"{self._requests('completed'):,} completed, {self._requests('hung up'):,} hung up"
+                self._say(f"{now:5.0f} s  {counts}, {cluster.counted('degas_preemptions_total'):,} preemptions")
+            time.sleep(_LOOK_SECONDS)
+
+    def _settle(self) -> None:
+        def held(samples: list[Sample]) -> dict[str, float]:
+            return {
+                "rows held at the end": total(samples, "degas_requests_running"),
+                "sequences waiting at the end": total(samples, "degas_requests_waiting"),
+                "pages held at the end": total(samples, "degas_kv_pages", state="held"),
+                "replicas missing at the end": 2 - total(samples, "degas_replicas", state="ready"),
+            }
+
+        began = time.monotonic()
+        while any((left := held(self._cluster.scrape())).values()):
+            limit = self._plan.patience if left["replicas missing at the end"] else _SETTLE_SECONDS
+            if time.monotonic() - began > limit:
+                break
+            time.sleep(0.5)
+        self._found.cluster |= left
+        self._found.violations += [f"{name}: {value:g}" for name, value in left.items() if value]
+
+    def _conclude(self) -> None:
+        found, cluster, outcomes = self._found, self._cluster, self._callers.outcomes
+        events = {
+            "kills": cluster.kills.total(),
+            "failovers": cluster.counted("degas_failovers_total"),
+            "preemptions": cluster.counted("degas_preemptions_total"),
+            "requests aborted in a replica": cluster.counted("degas_requests_total", outcome="aborted"),
+            "tokens generated": cluster.counted("degas_generation_tokens_total"),
+        }
+        slowest = {
+            "slowest replacement, s": max(self._recoveries, default=0),
+            "slowest reply, s": self._callers.slowest,
+        }
+        found.cluster |= events | {name: round(seconds, 1) for name, seconds in slowest.items()}
+        seen = dict.fromkeys(_NEEDED, 0) | dict(outcomes) | events
+        found.violations += [f"never happened: {name}" for name, count in seen.items() if not count]
+        if (failed := self._requests("failed")) > _MOST_FAILED * (failed + self._requests("completed")):
+            found.violations.append(f"{failed:,} requests failed, more than {_MOST_FAILED:.0%}")
+
+        quarter = 15 * self._plan.minutes
+        early, late = ([each for at, each in found.censuses.items() if at // quarter == which] for which in (1, 3))
+        if min(len(early), len(late)) < resources.FEWEST_CENSUSES:
+            found.violations.append("both replicas were ready too seldom to judge growth; raise --minutes")
+        else:
+            found.early, found.late = resources.floors(early), resources.floors(late)
+            found.violations += resources.growth(found.early, found.late)
+
+    def _requests(self, outcome: str) -> int:
+        return sum(count for name, count in dict(self._callers.outcomes).items() if name.startswith(outcome))

@@ -65,7 +65,7 @@ def bubble(
 
     Without MODEL, text and json take SmolLM2-135M-Instruct, and the two image workloads moondream2.
     """
-    from engine.bench.report import Method, measure
+    from engine.bench.table import Method, measure
     from engine.models import weights
     from engine.models.checkpoint import Checkpoint, open_checkpoint
     from engine.pipeline.startup import start

@@ -39,6 +39,8 @@ class EngineConfig:
             if get_origin(each.type) is Literal and value not in get_args(each.type):
                 choices = ", ".join(map(str, get_args(each.type)))
                 raise DegasError(f"{each.name} is {value!r} but must be one of {choices}")
+            if each.type is bool and not isinstance(value, bool):
+                raise DegasError(f"{each.name} is {value!r} but must be true or false")
             if each.type == int | None and value is not None and (type(value) is not int or value < 1):
                 raise DegasError(f"{each.name} is {value!r} but must be a whole number above 0")
         rows, tokens = self.max_num_seqs, self.max_num_batched_tokens

@@ -3,11 +3,12 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from functools import partial
+from typing import Any, Self
 
 from engine.config import EngineConfig
-from engine.driver import AnyDraft, Draft, Driver, Reply, SkillDraft
+from engine.drafts import AnyDraft, Draft, Reply, SkillDraft
+from engine.driver import Driver
 from engine.errors import RequestError
 from engine.models.hub import Progress, locate, quiet
 from engine.pipeline.startup import start
@@ -17,9 +18,6 @@ from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
 from engine.text.transcript import Transcript
 from engine.vision import prompter
-
-if TYPE_CHECKING:
-    from engine.constraints.grammar import GrammarCompiler
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -69,11 +67,11 @@ class LLM:
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> "Stream":
         """Continue one prompt, piece by piece."""
-        return Stream(self, self._completion(prompt, params or SamplingParams()))
+        return Stream(self, self._completion(prompt, params))
 
     def stream_chat(self, messages: Conversation, params: SamplingParams | None = None, **options: Any) -> "Stream":
         """Answer one conversation, piece by piece. Thinking and tool calls are in the stream's `reply`."""
-        return Stream(self, self._answer(messages, params or SamplingParams(), **options))
+        return Stream(self, self._answer(messages, params, **options))
 
     def close(self) -> None:
         """Stop the engine and free its memory."""
@@ -86,7 +84,7 @@ class LLM:
         self.close()
 
     def _batch(self, inputs: Sequence[Any], params: Params, draft: Callable[..., Draft]) -> list[Reply]:
-        each = params if isinstance(params, Sequence) else [params or SamplingParams()] * len(inputs)
+        each = params if isinstance(params, Sequence) else [params] * len(inputs)
         if len(each) != len(inputs):
             raise RequestError(f"there are {len(inputs):,} prompts but {len(each):,} params; give one, or one for each")
         return self._run([partial(draft, *pair) for pair in zip(inputs, each, strict=True)])
@@ -96,46 +94,45 @@ class LLM:
         for index, make in enumerate(makers):
             try:
                 drafts.append(make())
+                self._driver.check(drafts[-1])
             except RequestError as error:
                 where = f"item {index} of the batch: " if len(makers) > 1 else ""
                 raise RequestError(f"{where}{error}", error.field) from None
         try:
             self._driver.add(drafts)
             for waited in drafts:
-                while not waited.reply:
+                while waited.reply is None:
                     self._driver.step()
         finally:
             self._driver.abort(drafts)
-        return [each.reply for each in drafts if each.reply]
+        return [each.reply for each in drafts]
 
-    def _completion(self, prompt: Prompt, params: SamplingParams) -> Draft:
+    def _completion(self, prompt: Prompt, params: SamplingParams | None) -> Draft:
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             kind = type(prompt).__name__
             raise RequestError(f"a prompt is text or a list of token ids, not {kind}; a batch is a list of those")
+        params = _or_default(params)
         tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
         return self._draft(prompter.Prompt(tokens, params.grammar, ReplyFormat(), tokens), params)
 
-    def _answer(self, messages: Conversation, params: SamplingParams, **options: Any) -> Draft:
+    def _answer(self, messages: Conversation, params: SamplingParams | None, **options: Any) -> Draft:
+        params = _or_default(params)
         return self._draft(self._prompter.chat(messages, grammar=params.grammar, **options), params)
 
     def _skill(self, call: Any) -> SkillDraft:
         request, reader = prepare_skill(self._prompter, call, id=next(self._driver.ids))
-        if request.params.grammar:
-            self._grammars.check(request.params.grammar)
         return SkillDraft(request, reader())
 
     def _draft(self, prompt: prompter.Prompt, params: SamplingParams) -> Draft:
         request = self._prompter.request(prompt, params, id=next(self._driver.ids))
-        if prompt.grammar:
-            self._grammars.check(prompt.grammar)
         transcript = Transcript(self._tokenizer, request.params, self.info.end_tokens, prompt.continues)
         return Draft(request, transcript, prompt.format.parser())
 
-    @cached_property
-    def _grammars(self) -> "GrammarCompiler":
-        from engine.constraints.grammar import GrammarCompiler  # all else works where llguidance is not installed
 
-        return GrammarCompiler(self._tokenizer.path, self.info.vocab, self.info.end_tokens)
+def _or_default(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
+    return params or SamplingParams()
 
 
 class Stream(Iterator[str]):
@@ -146,6 +143,7 @@ class Stream(Iterator[str]):
         self._driver, self._draft = llm._driver, draft
         self._read = 0
         self._closed = False
+        self._driver.check(draft)
         self._driver.add([draft])
 
     @property

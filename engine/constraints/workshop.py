@@ -26,6 +26,12 @@ class Workshop:
         self._wanted: dict[Grammar, list[int]] = {}  # each is compiled once, however many jobs wait for it
         self._done: SimpleQueue[tuple[Grammar, CompiledGrammar | str]] = SimpleQueue()
 
+    @property
+    def compiler(self) -> "GrammarCompiler":
+        if not self._compiler:
+            raise RequestError("structured output needs a model with a tokenizer, and llguidance", "grammar")
+        return self._compiler
+
     def equip(self, job: Job) -> bool:
         """Whether the job can run now. If not, `collect` gives it back later."""
         params = job.request.params
@@ -33,13 +39,11 @@ class Workshop:
             job.constraint = AllowedTokens(params.allowed_token_ids, self._info.vocab)
         if not (grammar := params.grammar):
             return True
-        if not self._compiler:
-            raise RequestError("structured output needs a model with a tokenizer, and llguidance", "grammar")
-        if compiled := self._compiler.cached(grammar):
+        if compiled := self.compiler.cached(grammar):
             self._attach(job, compiled)
             return True
         if grammar not in self._wanted:
-            self._threads.submit(self._compile, self._compiler, grammar)
+            self._threads.submit(self._compile, grammar)
         self._wanted.setdefault(grammar, []).append(job.id)
         self.jobs[job.id] = job
         return False
@@ -67,8 +71,8 @@ class Workshop:
         for token in job.request.resumed:
             job.constraint.advance(token)
 
-    def _compile(self, compiler: "GrammarCompiler", grammar: Grammar) -> None:
+    def _compile(self, grammar: Grammar) -> None:
         try:
-            self._done.put((grammar, compiler.compile(grammar)))
+            self._done.put((grammar, self.compiler.compile(grammar)))
         except BaseException as failure:  # a Rust panic is no Exception, and the jobs must not hang on it
             self._done.put((grammar, str(failure)))

@@ -38,11 +38,11 @@ class Loop:
         workshop: Workshop,
         depth: int,
     ) -> None:
-        self.info, self.programs, self.scheduler = info, programs, scheduler
+        self.info, self.programs, self.scheduler, self.workshop = info, programs, scheduler, workshop
         self.phases = Phases()
         self.timeline = Timeline(programs.device, self.phases)
         self.depth = depth  # may be changed while there is no work
-        self._launches, self._workshop = launches, workshop
+        self._launches = launches
         self._compute, self._transfer = programs.device.compute, programs.device.transfer
         self._packer = Packer(programs.limits, info.vocab)
         self._filler = MaskFiller(parallel=info.device != "cpu")  # there, the forward has the cores
@@ -52,7 +52,7 @@ class Loop:
 
     @property
     def has_work(self) -> bool:
-        return self.scheduler.has_work or bool(self._workshop.jobs)
+        return self.scheduler.has_work or bool(self.workshop.jobs)
 
     def add(self, request: Request) -> None:
         """Raises RequestError if the request is invalid. A bad grammar is found later, and ends in a Finish."""
@@ -62,19 +62,19 @@ class Loop:
             request.visuals[0].position + vision.tokens if request.visuals and vision and vision.both_ways else 0
         )
         job = Job(request, self.info.end_tokens, now, both_ways)
-        if self._workshop.equip(job):
+        if self.workshop.equip(job):
             self._enqueue(job)
 
     def abort(self, request: int) -> None:
         """Unknown and finished requests are ignored."""
-        self._workshop.jobs.pop(request, None)
+        self.workshop.jobs.pop(request, None)
         self.scheduler.abort(request)
         if not self.scheduler.has_work:
             self.timeline.rest()
 
     def tick(self) -> Results | None:
         results = Results()
-        if self._workshop.jobs:
+        if self.workshop.jobs:
             self._take_compiled(results)
         ahead = self._launch()  # the device has work before the host does any
         if self._in_flight:
@@ -104,12 +104,12 @@ class Loop:
             preemptions=scheduler.preemptions,
             encoded_crops=self._crops,
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(self._workshop.jobs),
+            waiting=len(scheduler.waiting) + len(self.workshop.jobs),
             kv_pages=scheduler.pages.counts(),
         )
 
     def close(self) -> None:
-        self._workshop.close()
+        self.workshop.close()
         self.programs.device.close()
 
     def _enqueue(self, job: Job) -> None:
@@ -117,7 +117,7 @@ class Loop:
         self.scheduler.add(job)
 
     def _take_compiled(self, results: Results) -> None:
-        for job, error in self._workshop.collect(0 if self.scheduler.has_work else _GRAMMAR_WAIT):
+        for job, error in self.workshop.collect(0 if self.scheduler.has_work else _GRAMMAR_WAIT):
             if error is None:
                 self._enqueue(job)
             else:

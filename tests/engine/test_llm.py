@@ -102,6 +102,7 @@ def test_logprobs_of_a_reply_equal_those_of_the_same_tokens_as_a_prompt(llm):
         (7, GREEDY, "a prompt is text or a list of token ids"),
         ("dog " * 300, GREEDY, "prompt has"),
         ("dog", SamplingParams(top_p=2), "top_p is 2"),
+        ("dog", {"top_p": 1}, "params must be a SamplingParams"),
         pytest.param("dog", SamplingParams(grammar=Grammar("regex", "(")), "the regular", marks=needs_grammars),
     ],
     ids=lambda value: str(value)[:16],
@@ -128,6 +129,18 @@ def test_ctrl_c_inside_a_tick_aborts_the_batch_and_leaves_the_engine_sound(llm, 
     signal.signal(signal.SIGINT, previous)
     assert llm.generate("the dog", GREEDY) == expected
     assert (stats(llm).running, len(loop.free_slots)) == (0, 2)
+
+
+@needs_grammars
+def test_a_stream_with_a_bad_grammar_raises_before_it_is_read(llm):
+    with pytest.raises(RequestError, match="regular expression"):
+        llm.stream("dog", SamplingParams(grammar=Grammar("regex", "(")))
+
+
+@pytest.mark.parametrize("setting", [{"device": "gpu"}, {"max_num_seqs": 0}, {"enforce_eager": "no"}], ids=str)
+def test_a_bad_setting_is_refused_by_name(folder, setting):
+    with pytest.raises(DegasError, match=f"{next(iter(setting))} is .* but must be"):
+        LLM(folder, **setting)
 
 
 def test_closed_llm_says_so(folder):

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from engine import LLM, Grammar, RequestError, SamplingParams
-from engine.driver import SkillDraft
+from engine.drafts import SkillDraft
 from tests.engine.vision.pictures import SMOLVLM, image_part, noise, saved
 
 pytestmark = pytest.mark.skipif(not find_spec("llguidance"), reason="needs llguidance")

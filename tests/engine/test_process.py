@@ -1,14 +1,16 @@
 import socket
 import subprocess
 import sys
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 
 import pytest
 
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.messages import EngineInfo, Results, Stats
+from engine.process import Server
 from engine.request import Request, SamplingParams, Work
+from tests.engine.pipeline.harness import strict_loop
 
 
 @pytest.fixture
@@ -48,3 +50,17 @@ def test_its_last_word_is_why_it_could_not_start(engine, tmp_path):
     connection.send(EngineConfig(str(tmp_path), device="simulated"))
     assert "config.json" in str(next_of(connection, DegasError))
     assert process.wait() == 1
+
+
+def test_stats_show_new_work_before_the_wait_for_its_first_step(monkeypatch):
+    monkeypatch.setattr("engine.process.perf_counter", lambda: 1.0)  # so no period ends
+    ours, theirs = Pipe()
+    server = Server(strict_loop(), theirs)
+    ours.send(Work([Request(0, [1, 2, 3], SamplingParams(max_tokens=9, ignore_eos=True))]))
+    for _ in range(3):
+        server.turn()
+    messages = []
+    while ours.poll():
+        messages.append(ours.recv())
+    assert [type(each) for each in messages] == [Stats, Stats, Results, Results]
+    assert [(each.running, each.steps) for each in messages[:2]] == [(0, 0), (1, 0)]

@@ -36,6 +36,12 @@ class TestOnTheCard(KernelCases, VisionCases):
         runs = [(row, 29 * row, 1) for row in range(100)] + [(100, 7000, 1), (101, 1500, 700), (102, 0, 1000)]
         Trials(device, SHAPES[shape], dtype).attention(runs, 256, 2048)
 
+    def test_attention_takes_more_tiles_and_splits_than_it_has_programs(self, device, dtype):
+        runs = [(row, 9000 if row % 50 == 7 else row, 1) for row in range(150)] + [
+            (row, row, 5) for row in range(150, 250)
+        ]
+        Trials(device, SHAPES["llama-8b"], dtype).attention(runs, 256, 768)
+
     def test_image_prefixes_attend_both_ways_beside_decode_rows(self, device, dtype):
         runs = [(0, 0, 740), (2, 400, 335), (4, 720, 10), (1, 0, 800)] + [(row, 730 + row, 1) for row in range(5, 60)]
         Trials(device, SHAPES["moondream2"], dtype).attention(runs, 256, 2048, both_ways=730)

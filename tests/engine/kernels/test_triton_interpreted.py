@@ -46,6 +46,11 @@ def test_the_self_check_allows_for_rounding_in_float16():
     assert check_kernels(interpreter(processors=2), TINY, torch.float16) is None
 
 
+def test_attention_takes_more_tiles_and_splits_than_it_has_programs():
+    runs = [(row, 500 if row in (2, 9) else row, 1) for row in range(10)] + [(row, 3, 2) for row in range(10, 16)]
+    VisionTrials(interpreter(processors=1), replace(TINY, heads=1, kv_heads=1), torch.float32).attention(runs, 20, 24)
+
+
 @pytest.mark.parametrize("operation", ["layer_norm", "gelu", "attend_crops", "locate"])
 def test_vision_operations_equal_the_reference_in_float16(operation):
     getattr(VisionTrials(interpreter(processors=2), SEEING, torch.float16), operation)()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from engine.errors import RequestError
 from engine.request import Grammar
 from engine.skills.reader import Reader, Words
+from engine.text.length import Allowance
 from engine.vision import moondream
 from engine.vision.prompter import Prompt, Prompter
 from engine.vision.viewer import View
@@ -84,11 +85,7 @@ class Brief:
     def text(self, name: str, value: object) -> str:
         if not isinstance(value, str) or not value.strip():
             raise RequestError(f"{name} must be text that is not empty", name)
-        context = self.prompter.info.max_model_len
-        if len(value) > max(2**20, 32 * context):  # tokenizing takes a hundred times the text's size in memory
-            raise RequestError(
-                f"{name} has {len(value):,} characters but the model's context is {context:,} tokens; shorten it", name
-            )
+        Allowance(self.prompter.info.max_model_len, name).spend(len(value))
         return value
 
     def refs(self, value: object) -> SpatialRefs:

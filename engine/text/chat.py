@@ -8,6 +8,7 @@ from typing import Any
 from engine.errors import RequestError
 from engine.request import Grammar
 from engine.text.conversation import ImagePart, read_messages
+from engine.text.length import Allowance
 from engine.text.reply import THINK_CLOSE, THINK_OPEN, ReplyFormat, Thinking
 from engine.text.template import ChatTemplate, Json
 from engine.text.tokenizer import Tokenizer
@@ -37,12 +38,14 @@ def prepare_chat(
     add_generation_prompt: bool = True,
     continue_final_message: bool = False,
     show_images: Callable[[str, Sequence[ImagePart]], str] | None = None,
+    context: int = 0,
 ) -> ChatPrompt:
     """Takes OpenAI's shapes as plain dicts and lists, and checks them. Raises RequestError. Thread-safe.
 
     `grammar` is the format wanted of the content. `continue_final_message` overrides `add_generation_prompt`.
     Whatever the caller wrote stays text: only the template's own special tokens become control tokens.
     With `show_images`, the template gets each content as a list of parts, and that function rewrites its text.
+    A model's `context` raises the bound on the prompt's characters.
     """
     template, variables = tokenizer.template, dict(chat_template_kwargs or {})
     for name in _RESERVED:
@@ -58,7 +61,7 @@ def prepare_chat(
     conversation = read_messages(messages, take_image, "") if show_images else read_messages(messages)
     offered = read_tools(tools)
     functions, choice = chosen_tools(offered, tool_choice)
-    _check_plain([conversation, offered, variables])
+    _check_plain([conversation, offered, variables], Allowance(context))
     conversation, shown, style = fit_to_template(template, conversation, offered if functions else [])
     begun = conversation[-1]["content"] if continue_final_message else None
     if show_images:
@@ -66,9 +69,11 @@ def prepare_chat(
 
     conversation, shown, variables = _escaped([conversation, shown, variables], tokenizer.escape)
     if continue_final_message:
-        text = _render_unfinished(template, conversation, shown, variables)
+        text = _render_unfinished(template, conversation, shown, variables, context)
     else:
-        text = template.render(conversation, shown, variables | {"add_generation_prompt": add_generation_prompt})
+        text = template.render(
+            conversation, shown, variables | {"add_generation_prompt": add_generation_prompt}, context
+        )
     if show_images:
         text = show_images(text, images)
     tokens = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
@@ -94,12 +99,14 @@ def _parts(content: str, slot: str) -> list[Json]:
     return parts[1:] or [{"type": "text", "text": ""}]
 
 
-def _render_unfinished(template: ChatTemplate, messages: list[Json], tools: list[Json], variables: Json) -> str:
+def _render_unfinished(
+    template: ChatTemplate, messages: list[Json], tools: list[Json], variables: Json, context: int
+) -> str:
     """The prompt up to the end of the last message's text, without whatever closes its turn."""
     *earlier, last = messages
     end = str(secrets.randbits(96))
     ending = f"{end} " if isinstance(last["content"], str) else [{"type": "text", "text": f"{end} "}]
-    text = template.render([*earlier, last | {"content": last["content"] + ending}], tools, variables)
+    text = template.render([*earlier, last | {"content": last["content"] + ending}], tools, variables, context)
     before, found, after = text.rpartition(end)
     if not found:
         raise RequestError("the chat template drops the last message's text", "continue_final_message")
@@ -115,14 +122,19 @@ def _thinking(source: str, prompt: str, begun: str | None) -> Thinking:
     return "begun" if end.endswith(THINK_OPEN) else "never" if end.endswith(THINK_CLOSE) else "optional"
 
 
-def _check_plain(value: Any, depth: int = 0) -> None:
+def _check_plain(value: Any, allowance: Allowance, depth: int = 0) -> None:
     """A template gets only JSON's types: the sandbox cannot know which methods of other objects are safe."""
     if depth > _DEEPEST:
         raise RequestError(f"the messages or tools are nested more than {_DEEPEST} levels deep; flatten them")
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, str):
+        allowance.spend(len(value))
+    elif isinstance(value, dict | list | tuple):
+        allowance.spend(len(value) * depth)  # some templates indent their JSON
         for each in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_plain(each, depth + 1)
-    elif value is not None and not isinstance(value, str | int | float):
+            _check_plain(each, allowance, depth + 1)
+    elif isinstance(value, int):
+        allowance.spend(value.bit_length() // 3)
+    elif value is not None and not isinstance(value, float):
         raise RequestError(f"the messages or tools hold a {type(value).__name__}, but may hold only JSON's types")
 
 

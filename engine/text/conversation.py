@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from engine.errors import RequestError
 from engine.text.template import Json
 
-_ROLES = {
+MAX_CALLS = 128  # of tools, in one message
+ROLES = {
     "system": "system",
     "developer": "system",
     "user": "user",
@@ -15,12 +16,8 @@ _ROLES = {
     "tool": "tool",
     "function": "tool",
 }
-_TEXT_PARTS = {
-    "text": "text",
-    "input_text": "text",
-    "output_text": "text",
-    "refusal": "refusal",
-}  # the key that holds the text
+# By a part's type, the key that holds its text.
+_TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 IMAGE_PARTS = ("image_url", "input_image", "image")
 DETAILS = ("auto", "low", "high", "original")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -59,11 +56,11 @@ def _message(message: Any, where: str, take_image: TakeImage | None, between_par
     if not isinstance(message, Mapping):
         raise _invalid(where, "must be an object with a role and content")
     role = message.get("role")
-    if not isinstance(role, str) or role not in _ROLES:
-        raise _invalid(f"{where}.role", f"is {role!r} but must be one of {', '.join(_ROLES)}")
+    if not isinstance(role, str) or role not in ROLES:
+        raise _invalid(f"{where}.role", f"is {role!r} but must be one of {', '.join(ROLES)}")
     content = message.get("content")
     texts = _texts(message.get("refusal") if content is None else content, f"{where}.content", take_image)
-    result: Json = {"role": _ROLES[role], "content": between_parts.join(texts)}
+    result: Json = {"role": ROLES[role], "content": between_parts.join(texts)}
     for key in ("name", "tool_call_id"):
         if message.get(key):
             result[key] = _string(message[key], f"{where}.{key}")
@@ -73,8 +70,8 @@ def _message(message: Any, where: str, take_image: TakeImage | None, between_par
         result["reasoning_content"] = result["thinking"] = _string(reasoning, f"{where}.reasoning_content")
     older = message.get("function_call")
     if calls := message.get("tool_calls") or (older and [{"function": older}]):
-        if not isinstance(calls, list | tuple):
-            raise _invalid(f"{where}.tool_calls", "must be a list")
+        if not isinstance(calls, list | tuple) or len(calls) > MAX_CALLS:
+            raise _invalid(f"{where}.tool_calls", f"must be a list of at most {MAX_CALLS}")
         result["tool_calls"] = [_call(call, f"{where}.tool_calls[{index}]") for index, call in enumerate(calls)]
     return result
 

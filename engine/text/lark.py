@@ -7,7 +7,7 @@ from typing import Any
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from engine.constraints.grammar import JSON_OPTIONS
+from engine.constraints.grammar import JSON_OPTIONS, MAX_GBNF_CHARACTERS, MAX_GRAMMAR_CHARACTERS
 from engine.errors import RequestError
 from engine.request import Grammar
 from engine.text.reply import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, ReplyFormat
@@ -73,6 +73,9 @@ def _call_schema(function: Json, key: str, index: int) -> Json:
 
 
 def _embedded(grammar: Grammar) -> str:
+    gbnf = grammar.kind == "grammar" and "::=" in grammar.source
+    if (size := len(grammar.source)) > (most := MAX_GBNF_CHARACTERS if gbnf else MAX_GRAMMAR_CHARACTERS):
+        raise RequestError(f"the constraint has {size:,} characters but may have {most:,}", "grammar")
     if grammar.kind == "json":
         try:
             schema = json.loads(grammar.source)

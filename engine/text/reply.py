@@ -6,10 +6,12 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from engine.text.conversation import MAX_CALLS
 from engine.text.detokenizer import unfinished
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+MAX_FORCED_CALLS = 32  # a model that may write nothing but calls can go on until its context is full
 
 # tagged: <tool_call>{"name": ..., "arguments": ...}</tool_call>, as Qwen and Hermes write it.
 # bare: a reply that is just {"name": ..., "parameters": ...}, as Llama 3 writes it.
@@ -53,6 +55,10 @@ class ReplyFormat:
     functions: frozenset[str] = frozenset()  # with none, no call is looked for
     constrained: bool = False  # a grammar makes sure that the reply is well-formed calls
     parallel: bool = True
+
+    @property
+    def most_calls(self) -> int:
+        return 1 if not self.parallel else MAX_FORCED_CALLS if self.constrained else MAX_CALLS
 
     def parser(self) -> "ReplyParser":
         return ReplyParser(self)
@@ -138,7 +144,7 @@ class ReplyParser:
     def _calls(self, opening: str, separators: str) -> _Reading[bool]:
         """Read calls in a row. False if one was malformed, which went out as content after its `opening`."""
         while (yield from self._call(opening)):
-            if not self._format.parallel:
+            if self.calls == self._format.most_calls:
                 self.done = True
                 return True
             opening = yield from self._skip(_SPACE + separators)
@@ -179,9 +185,9 @@ class ReplyParser:
         if streaming:
             return True
         text = "".join(pieces)
-        if whole and (name := self._name(text)):
+        if whole and (name := self._name(text)) and (arguments := _as_written(text, "".join(nested))):
             self._begin(name)
-            self._send("arguments", _as_written(_arguments(_parsed(text)), "".join(nested)))
+            self._send("arguments", arguments)
             return True
         self._send("content", opening + text)
         return False
@@ -270,5 +276,12 @@ def _arguments(call: dict[str, Any] | None) -> dict[str, Any] | None:
     return {} if arguments is None else arguments if isinstance(arguments, dict) else None
 
 
-def _as_written(arguments: dict[str, Any] | None, written: str) -> str:
-    return written if _parsed(written) == arguments else json.dumps(arguments)
+def _as_written(call: str, written: str) -> str | None:
+    """The call's arguments, in the model's own spelling if `written` is just them. None if JSON cannot hold them."""
+    try:
+        arguments = _arguments(_parsed(call))
+        if arguments is None:
+            return None
+        return written if _parsed(written) == arguments else json.dumps(arguments, allow_nan=False)
+    except (ValueError, RecursionError):
+        return None

@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from engine.errors import RequestError
 from engine.models.folder import read_json, read_text
+from engine.text.length import Allowance
 
 Json = dict[str, Any]
 
@@ -39,13 +40,24 @@ class ChatTemplate:
         return source
 
     def render(
-        self, messages: Sequence[Json], tools: Sequence[Json] = (), variables: Mapping[str, Any] | None = None
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json] = (),
+        variables: Mapping[str, Any] | None = None,
+        context: int = 0,
     ) -> str:
         """Raises RequestError with the template's own words if it refuses the conversation."""
         source = self.source(bool(tools))
         defaults = {"documents": None, "add_generation_prompt": False, **self._special_tokens}
+        given = defaults | dict(variables or {}) | {"messages": messages, "tools": tools or None}
+        pieces, allowance = [], Allowance(context)
         try:
-            return _compiled(source).render(defaults | dict(variables or {}), messages=messages, tools=tools or None)
+            for piece in _compiled(source).generate(given):  # it may write a long variable once for each message
+                allowance.spend(len(piece))
+                pieces.append(piece)
+            return "".join(pieces)
+        except RequestError:
+            raise
         except jinja2.TemplateSyntaxError as error:
             raise RequestError(f"the model's chat template is broken at line {error.lineno}: {error}") from None
         except Exception as error:  # a template is a program, and can fail in any way

@@ -10,7 +10,7 @@ from engine.errors import RequestError
 from engine.text.reply import CALL_CLOSE, CALL_OPEN, CallStyle
 from engine.text.template import ChatTemplate, Json
 
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+NAME = re.compile(r"[\w.:/-]{1,128}")
 _INSTRUCTIONS = (
     "You can call the functions below. Each is described by one line of JSON.\n\n{tools}\n\n"
     "To call a function, write its name and its arguments in exactly this form:\n"
@@ -29,7 +29,7 @@ def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Json]:
             raise RequestError(f'tools[{index}] must be {{"type": "function", "function": {{...}}}}', "tools")
         function = {key: value for key, value in function.items() if value is not None}
         name, parameters = function.get("name"), function.get("parameters", {})
-        if not isinstance(name, str) or not _NAME.fullmatch(name):
+        if not isinstance(name, str) or not NAME.fullmatch(name):
             raise RequestError(f"tools[{index}].function.name must be 1 to 128 letters, digits or _-.:/", "tools")
         if name in result:
             raise RequestError(f"two tools are named {name}; give each its own name", "tools")

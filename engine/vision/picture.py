@@ -2,10 +2,13 @@
 
 import hashlib
 import io
+import math
+import re
 import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 
 from PIL import (
     BmpImagePlugin,
@@ -24,6 +27,10 @@ from engine.vision.sources import image_bytes
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 65_535
+MAX_SCANS = 100  # each takes a pass over all of a JPEG's pixels; a progressive one has about ten
+
+_MOST_READS = 2**14  # for a header. Pillow reads it in Python, and joins some of its pieces in quadratic time
+_SCAN = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")
 
 # By a file's first bytes. Pillow knows dozens more, of which some run other programs.
 _READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
@@ -97,13 +104,28 @@ class Picture:
             raise RequestError(f"{self._name} is damaged or cut short ({cause}); send it again", self._field) from None
 
 
+class _File(io.BytesIO):
+    reads_left: float = _MOST_READS
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self.reads_left -= 1
+        if self.reads_left < 0:
+            raise RequestError("has a header of too many pieces; save it again without its metadata")
+        return super().read(size)
+
+
 def _opened(data: bytes) -> Image.Image:
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return WebPImagePlugin.WebPImageFile(io.BytesIO(data))
     reader = next((reader for start, reader in _READERS.items() if data.startswith(start)), None)
     if not reader:
         raise RequestError("is not a JPEG, PNG, WebP, GIF, BMP or TIFF file; convert it to one of those")
-    image = reader(io.BytesIO(data))
+    image = reader(file := _File(data))
+    file.reads_left = math.inf
+    if image.format == "JPEG" and any(islice(_SCAN.finditer(data), MAX_SCANS, None)):
+        raise RequestError(f"has more than the {MAX_SCANS} scans allowed; save it again")
+    if isinstance(image, TiffImagePlugin.TiffImageFile):  # a tile is decoded whole, however small the picture
+        _check_size(*(image.tag_v2.get(tag, 1) for tag in (TiffImagePlugin.TILEWIDTH, TiffImagePlugin.TILELENGTH)))
     if image.format == "PNG" and (exif := _png_exif(data)):
         image.info["exif"] = exif
     return image

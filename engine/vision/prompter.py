@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from engine.messages import EngineInfo
@@ -37,8 +38,11 @@ class Prompter:
     def chat(self, messages: Sequence[Mapping[str, Any]], *, grammar: Grammar | None = None, **options: Any) -> Prompt:
         """Takes the arguments of `prepare_chat`. An image part's url is a data URL, a file's bytes or a PIL image."""
         tokenizer, spec, viewer = self.tokenizer, self.info.vision, self._viewer
+        prepare = partial(
+            prepare_chat, tokenizer, messages, grammar=grammar, context=self.info.max_model_len, **options
+        )
         if not spec or not viewer:
-            return Prompt(**vars(prepare_chat(tokenizer, messages, grammar=grammar, **options)))
+            return Prompt(**vars(prepare()))
         if self.info.regions:
             tokens, image = moondream.chat_as_query(tokenizer, messages, **options)
             prompt = self.after_image(_view(image) if image else None, tokens)
@@ -51,7 +55,7 @@ class Prompter:
             views.extend(map(_view, images))
             return with_tiles(tokenizer, text, [viewer.grid(view) for view in views], spec.tokens)
 
-        chat = prepare_chat(tokenizer, messages, grammar=grammar, show_images=show, **options)
+        chat = prepare(show_images=show)
         positions = tile_positions(tokenizer, chat.tokens, spec.tokens) if views else []
         return Prompt(**vars(chat), views=views, positions=positions)
 

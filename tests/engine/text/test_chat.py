@@ -221,3 +221,10 @@ def test_thinking_follows_the_end_of_the_prompt(load, kind, begun, kwargs, think
 def test_bad_input_is_named(load, options, complaint):
     with pytest.raises(RequestError, match=complaint):
         prepare_chat(load("qwen"), **{"messages": HELLO} | options)
+
+
+def test_variable_that_a_template_writes_for_each_message_cannot_swell_the_prompt(tmp_path):
+    tokenizer = Tokenizer(folders.qwen(tmp_path, template="{% for m in messages %}{{ eos_token }}{% endfor %}"))
+    assert prompt(tokenizer, HELLO * 2, chat_template_kwargs={"eos_token": "ab"}) == "abab"
+    with pytest.raises(RequestError, match="1,048,576 characters"):
+        prepare_chat(tokenizer, HELLO * 100, chat_template_kwargs={"eos_token": "a" * 20_000})

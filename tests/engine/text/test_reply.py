@@ -65,6 +65,7 @@ def test_reply_is_sorted_the_same_whole_and_by_character(format, text, content, 
         '{"name": "f", "arguments": {"x": }}',
         '{"name": "f", "arguments": {"x": NaN}}',
         '{"name": "f", "arguments": [1]}',
+        '{"name": "f", "arguments": "{\\"x\\": 1e999}"}',
         '{"name": "f", "arguments": {"x": "cut \\',
         '{"name": "f", "arguments": ' + "[" * 2000 + "]" * 2000 + "}",
     ],
@@ -85,6 +86,13 @@ def test_constrained_call_streams_its_name_and_then_its_arguments():
         Delta("arguments", "{", 1),
     ]
     assert parser.finish() == []
+
+
+@pytest.mark.parametrize(("constrained", "most"), [(True, 32), (False, 128)])
+@pytest.mark.parametrize(("style", "text"), [("tagged", f"{tagged(G)}\n"), ("bare", f"{G}; ")])
+def test_reply_that_calls_for_ever_is_ended(style, text, constrained, most):
+    parser = ReplyFormat("never", style, NAMES, constrained).parser()
+    assert assemble(parser.feed(text * 200)) == Message("", "", [CALL_G] * most) and parser.done
 
 
 def test_content_and_thinking_are_sent_as_they_come():

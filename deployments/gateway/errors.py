@@ -15,8 +15,10 @@ _CODES = {
     404: "not_found",
     405: "method_not_allowed",
     413: "request_too_large",
+    415: "unsupported_encoding",
     503: "unavailable",
 }
+_MOST_CHARACTERS = 1000
 _RETRY = {"Retry-After": "1"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
@@ -28,7 +30,8 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": str(self), "type": kind, "param": self.field, "code": self.code}}
+        field = self.field and _brief(self.field)
+        return {"error": {"message": _brief(str(self)), "type": kind, "param": field, "code": self.code}}
 
     def response(self) -> Response:
         response = json_response(self.body(), self.status)
@@ -36,6 +39,13 @@ class ApiError(Exception):
         if self.code == "replicas_lost":
             response.headers["X-Should-Retry"] = "false"  # or OpenAI's clients would send it twice more
         return response
+
+
+def _brief(text: str) -> str:
+    """An error may quote the request, which can be long and can hold half of a surrogate pair."""
+    if len(text) > _MOST_CHARACTERS:
+        text = f"{text[: _MOST_CHARACTERS // 2]} ... {text[-_MOST_CHARACTERS // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
 
 
 def json_response(body: Any, status: int = 200) -> Response:
@@ -57,7 +67,7 @@ async def respond(request: Request, error: Exception) -> Response:
     headers = {}
     if isinstance(error, HTTPException):
         headers = dict(error.headers or {})
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}")
     response = explain(error).response()
     response.headers.update(headers)
     return response

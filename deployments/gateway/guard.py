@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from deployments.gateway.errors import ApiError
 from deployments.schemas.body import MAX_BODY_BYTES
 
-_OPEN = ("/health", "/metrics")
+OPEN_ROUTES = ("/health", "/metrics")
 _ADVICE = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `X-Moondream-Auth: KEY`"
 
 
@@ -17,7 +17,7 @@ class Guard:
         self._app, self._digest = app, hashlib.sha256(key.encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan" or _route(scope) in _OPEN or self._admits(scope):
+        if scope["type"] == "lifespan" or _route(scope) in OPEN_ROUTES or self._admits(scope):
             await self._app(scope, receive, send)
         elif scope["type"] == "http":
             await _discard_body(receive)

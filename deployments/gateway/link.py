@@ -32,7 +32,9 @@ class Link:
     def __init__(self, handle: DeploymentHandle) -> None:
         self._handle = handle
         self._names = handle.app_name, handle.deployment_name
-        self._generate = handle.options(method_name="generate", stream=True)
+        # Serve's default, cloudpickle, runs Python code for each class in each message.
+        plain: dict[str, Any] = {"request_serialization": "pickle", "response_serialization": "pickle"}
+        self._generate = handle.options(method_name="generate", stream=True, **plain)
 
     async def send(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         """The response, once a replica has taken the call. With no replica, this waits and makes Serve start one."""

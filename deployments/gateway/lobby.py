@@ -14,6 +14,7 @@ class Lobby:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self.seated: set[Visit] = set()
+        self._fetching = 0
 
     @property
     def full(self) -> bool:
@@ -29,6 +30,19 @@ class Lobby:
             yield visit
         finally:
             self.seated.discard(visit)
+
+    @contextlib.contextmanager
+    def fetching(self) -> Iterator[None]:
+        """The wait for a request's images. It is counted apart, so that a slow host keeps out no other request."""
+        if self.full:
+            raise _no_room(self.config)
+        if self._fetching >= self.config.max_queued_requests:
+            raise _no_room(self.config, "their images")
+        self._fetching += 1
+        try:
+            yield
+        finally:
+            self._fetching -= 1
 
 
 class Visit:
@@ -63,6 +77,6 @@ class Visit:
             limit.reschedule(self._loop.time())
 
 
-def _no_room(config: ModelConfig) -> ApiError:
-    waiting = f"{config.max_queued_requests:,} requests already wait for a replica of {config.name}"
+def _no_room(config: ModelConfig, awaited: str = "") -> ApiError:
+    waiting = f"{config.max_queued_requests:,} requests already wait for {awaited or f'a replica of {config.name}'}"
     return ApiError(503, f"{waiting} (--max-queued-requests); send this one again later", code="queue_full")

@@ -2,12 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import aiohttp
 from yarl import URL
 
+from deployments.calls import Conversation, Prompt, Skill
+from deployments.gateway.errors import ApiError
 from engine.errors import DegasError, RequestError
 from engine.text.conversation import IMAGE_PARTS
 from engine.vision.sources import MAX_IMAGE_BYTES, check_count
@@ -15,6 +18,7 @@ from engine.vision.sources import MAX_IMAGE_BYTES, check_count
 FETCH_SECONDS = 10.0  # for one image, redirects included
 MAX_REDIRECTS = 3
 MAX_FETCHED_BYTES = 64 * 2**20  # for one request
+MAX_FETCHING_BYTES = 2**30  # for all whose images are on their way
 
 _MAX_URL = 8192
 _WEB = re.compile(r"\s*https?:", re.IGNORECASE)
@@ -31,24 +35,24 @@ class Media:
     def __init__(self, allowed: Iterable[str], seconds: float = FETCH_SECONDS) -> None:
         self._allowed = frozenset(map(_host_and_port, allowed))
         self._seconds = seconds
+        self._fetching_bytes = 0
 
-    async def fill_messages(self, messages: Iterable[Any]) -> None:
-        """Replace each http(s) URL of an image part with its bytes, in place. Raises RequestError."""
-        places = list(_image_places(messages))
-        check_count(len(places), "messages")
-        await self._fill(places, "messages")
-
-    async def fill_skill(self, call: dict[str, Any]) -> None:
-        """The same for the `image_url` of a call of a skill."""
-        await self._fill([(call, "image_url")], "image_url")
-
-    async def _fill(self, places: list[tuple[dict[str, Any], str]], field: str) -> None:
+    async def fill(self, prompt: Prompt, room: Callable[[], AbstractContextManager[None]]) -> None:
+        """Replace each image's http(s) URL with its bytes, in place. `room` is held meanwhile, and may refuse."""
+        if isinstance(prompt, Conversation):
+            places, field = list(_image_places(prompt.messages)), "messages"
+        elif isinstance(prompt, Skill):
+            places, field = [(prompt.arguments, "image_url")], "image_url"
+        else:
+            return
+        check_count(len(places), field)
         places = [(part, key) for part, key in places if isinstance(part.get(key), str) and _WEB.match(part[key])]
         if not places:
             return
         try:
             urls = [self._checked(part[key]) for part, key in places]  # all, before any is asked for
-            bodies = await self._fetch_all(urls)
+            with room():
+                bodies = await self._fetch_all(urls)
         except RequestError as error:
             raise RequestError(str(error), field) from None
         for (part, key), body in zip(places, bodies, strict=True):
@@ -56,25 +60,38 @@ class Media:
 
     async def _fetch_all(self, urls: list[URL]) -> list[bytes]:
         """A session for each request, so that callers share no cookie and no connection."""
-        budget = _Budget()
+        spent = 0
+
+        def spend(count: int) -> None:
+            nonlocal spent
+            spent += count
+            self._fetching_bytes += count
+            if spent > MAX_FETCHED_BYTES:
+                raise RequestError(f"the images have more than {MAX_FETCHED_BYTES // 2**20} MiB together; send fewer")
+            if self._fetching_bytes > MAX_FETCHING_BYTES:
+                raise ApiError(
+                    503, "too many images are being fetched; send this request again later", code="queue_full"
+                )
+
         async with aiohttp.ClientSession(
             headers=_HEADERS, trust_env=False, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
         ) as session:
-            tasks = {url: asyncio.create_task(self._fetch(session, url, budget)) for url in dict.fromkeys(urls)}
+            tasks = {url: asyncio.create_task(self._fetch(session, url, spend)) for url in dict.fromkeys(urls)}
             try:
                 return await asyncio.gather(*(tasks[url] for url in urls))
             finally:
                 for task in tasks.values():
                     task.cancel()
+                self._fetching_bytes -= spent
                 await asyncio.gather(*tasks.values(), return_exceptions=True)
 
-    async def _fetch(self, session: aiohttp.ClientSession, url: URL, budget: "_Budget") -> bytes:
+    async def _fetch(self, session: aiohttp.ClientSession, url: URL, spend: Callable[[int], None]) -> bytes:
         try:
             async with asyncio.timeout(self._seconds):
                 for _ in range(1 + MAX_REDIRECTS):
                     async with session.get(url, allow_redirects=False) as response:
                         if response.status not in _REDIRECTS or "Location" not in response.headers:
-                            return await _body(response, budget)
+                            return await _body(response, spend)
                         url = self._checked(response.headers["Location"], after=url)
         except TimeoutError:
             raise RequestError(f"{url.host} did not send the image within {self._seconds:g} seconds") from None
@@ -100,17 +117,7 @@ class Media:
         return url
 
 
-class _Budget:
-    def __init__(self) -> None:
-        self._left = MAX_FETCHED_BYTES
-
-    def spend(self, count: int) -> None:
-        self._left -= count
-        if self._left < 0:
-            raise RequestError(f"the images have more than {MAX_FETCHED_BYTES // 2**20} MiB together; send fewer")
-
-
-async def _body(response: aiohttp.ClientResponse, budget: _Budget) -> bytes:
+async def _body(response: aiohttp.ClientResponse, spend: Callable[[int], None]) -> bytes:
     host = response.url.host
     if response.status != 200:
         raise RequestError(f"{host} answered the image's URL with HTTP {response.status}")
@@ -122,7 +129,7 @@ async def _body(response: aiohttp.ClientResponse, budget: _Budget) -> bytes:
         body += piece
         if len(body) > MAX_IMAGE_BYTES:
             raise RequestError(too_large)
-        budget.spend(len(piece))
+        spend(len(piece))
     return bytes(body)
 
 

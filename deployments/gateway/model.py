@@ -28,7 +28,7 @@ class Model:
     def __init__(self, config: ModelConfig, link: Link, gateway: str) -> None:
         self.name, self.config, self.link = config.name, config, link
         self.mishaps = Mishaps(self.name, gateway)
-        self._lobby = Lobby(config)
+        self.lobby = Lobby(config)
 
     async def generate(self, call: Call, hint: Hint) -> AsyncGenerator[Accepted | Output, None]:
         """Accepted, then Outputs up to the one with the usage. Raises ApiError. Closing it aborts the call."""
@@ -67,7 +67,7 @@ class Model:
         with self._errors_counted():
             for failovers in range(MAX_FAILOVERS + 1):
                 self.mishaps.failovers += bool(failovers)
-                with contextlib.suppress(*_DEATHS), self._lobby.visit(admitted=bool(failovers)) as visit:
+                with contextlib.suppress(*_DEATHS), self.lobby.visit(admitted=bool(failovers)) as visit:
                     async with visit.waiting():
                         response = await self._send(method, *arguments)
                     if isinstance(answer := await response, Failure):
@@ -82,7 +82,7 @@ class Model:
     async def _open(self, call: Call, hint: Hint) -> tuple[Accepted, Any]:
         """A replica whose engine is gone turns calls away until Serve removes it. That counts against no call."""
         pause = 0.0
-        with self._lobby.visit(admitted=call.progress is not None) as visit:
+        with self.lobby.visit(admitted=call.progress is not None) as visit:
             while True:
                 async with visit.waiting():
                     if pause:

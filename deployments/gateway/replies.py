@@ -19,7 +19,7 @@ class Reply:
     def __init__(self, request_id: str, model: str, accepted: Accepted, options: StreamOptions) -> None:
         self._options = options
         self._prompt_tokens, self._completion_tokens = accepted.prompt_tokens, 0
-        self._begun: set[int] = set()
+        self._begun = 0  # choices
         self._head: Json = {
             "id": f"{self.prefix}-{request_id}",
             "object": self.chunk_kind,
@@ -87,10 +87,10 @@ class ChatReply(Reply):
 
     def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
         index = delta.choice
-        if index not in self._begun:
-            self._begun.add(index)
+        while self._begun <= index:  # OpenAI's client files choices in the order in which they begin
             opening = {"role": "assistant", "content": ""}
-            yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
+            yield {"index": self._begun, "delta": opening, "logprobs": None, "finish_reason": None}
+            self._begun += 1
         change: Json = {"content": delta.text} if delta.text else {}
         if delta.reasoning:
             change |= _reasoning(delta)

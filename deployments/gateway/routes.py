@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -11,14 +11,15 @@ from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.calls import Accepted, Conversation, Output, Prompt, Skill
+from deployments.calls import Accepted, Output
 from deployments.config import ServerConfig
 from deployments.gateway.errors import ApiError, json_response, respond
 from deployments.gateway.guard import Guard
 from deployments.gateway.link import Link, own_deployment
 from deployments.gateway.media import Media
 from deployments.gateway.model import Model
-from deployments.gateway.oversight import Oversight
+from deployments.gateway.openapi import Route, describe
+from deployments.gateway.oversight import MAX_TRACE_SECONDS, Oversight
 from deployments.gateway.replies import ChatReply, CompletionReply, Reply, token_text
 from deployments.gateway.stream import EventStream
 from deployments.metrics import Mishaps
@@ -31,6 +32,12 @@ from deployments.schemas.skills import SKILL_BODIES, SkillBody
 from deployments.schemas.tokens import DetokenizeBody, TokenizeBody
 from engine.errors import RequestError
 
+_TRACE_QUERY: dict[str, dict[str, Any]] = {
+    "model": {"type": "string"},
+    "replica": {"type": "string"},
+    "seconds": {"type": "number", "exclusiveMinimum": 0, "maximum": MAX_TRACE_SECONDS, "default": 1},
+}
+
 
 class Gateway:
     def __init__(self, config: ServerConfig, handles: dict[str, DeploymentHandle]) -> None:
@@ -42,29 +49,46 @@ class Gateway:
         self._created = int(time.time())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        # Bodies are parsed by `parse`, not by FastAPI, so there is no schema to publish.
-        app = FastAPI(openapi_url=None)
+        # Plain routes: `parse` reads a body and `describe` makes the schema, so no dependencies are solved.
+        app = FastAPI(openapi_url=None, redirect_slashes=False)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, respond)
         if self._key:
             app.add_middleware(Guard, key=self._key)
-        app.add_route("/v1/chat/completions", self._chat, ["POST"])
-        app.add_route("/v1/completions", self._complete, ["POST"])
-        for skill, body in SKILL_BODIES.items():
-            app.add_route(f"/v1/{skill}", partial(self._skill, body), ["POST"])
-        app.add_route("/v1/models", self._list_models, ["GET"])
-        app.add_route("/v1/models/{name:path}", self._describe_model, ["GET"])
-        app.add_route("/tokenize", self._tokenize, ["POST"])
-        app.add_route("/detokenize", self._detokenize, ["POST"])
-        app.add_route("/health", self._oversight.health, ["GET"])
-        app.add_route("/metrics", self._oversight.metrics, ["GET"])
-        app.add_route("/status", self._oversight.status, ["GET"])
-        app.add_route("/trace", self._oversight.trace, ["GET"])
+        for route in self._routes():
+            app.add_route(route.path, route.handler, [route.method])
         return app
+
+    def _routes(self) -> list[Route]:
+        oversight = self._oversight
+        return [
+            Route("/v1/chat/completions", self._chat, "Answers a conversation.", ChatBody),
+            Route("/v1/completions", self._complete, "Continues texts or lists of token ids.", CompletionBody),
+            *(
+                Route(f"/v1/{skill}", partial(self._skill, body), str(body.__doc__), body)
+                for skill, body in SKILL_BODIES.items()
+            ),
+            Route("/v1/models", self._list_models, "Lists the served models."),
+            Route("/v1/models/{name:path}", self._describe_model, "Describes one model."),
+            Route("/tokenize", self._tokenize, "Gives the tokens of a text or a conversation.", TokenizeBody),
+            Route("/detokenize", self._detokenize, "Gives the text of tokens.", DetokenizeBody),
+            Route("/health", oversight.health, "Tells whether every model can be served."),
+            Route("/metrics", oversight.metrics, "Gives the metrics of all replicas.", gives="text/plain"),
+            Route("/status", oversight.status, "Gives the state of each replica."),
+            Route("/trace", oversight.trace, "Gives each replica's latest steps, for Perfetto.", query=_TRACE_QUERY),
+            Route("/openapi.json", self._openapi, "Gives this document."),
+        ]
 
     async def mishaps(self) -> list[Mishaps]:
         """For the gateway that answers a scrape."""
         return [model.mishaps for model in self._models.values()]
+
+    async def _openapi(self, request: Request) -> Response:
+        return json_response(self._description)
+
+    @cached_property
+    def _description(self) -> dict[str, Any]:
+        return describe(self._routes(), keyed=bool(self._key))
 
     async def _chat(self, request: Request) -> Response:
         return await self._generate(request, await _read(request, ChatBody), ChatReply)
@@ -92,7 +116,7 @@ class Gateway:
     async def _open(self, model: Model, body: Generation | SkillBody) -> tuple[Accepted, AsyncGenerator[Any, None]]:
         call = body.to_call()
         hint = hint_for(call)  # while each image is still named by its URL
-        await self._fetch_images(call.prompts[0])
+        await self._media.fill(call.prompts[0], model.lobby.fetching)
         messages = model.generate(call, hint)
         try:
             accepted = await anext(messages)
@@ -102,16 +126,10 @@ class Gateway:
         assert isinstance(accepted, Accepted)
         return accepted, messages
 
-    async def _fetch_images(self, prompt: Prompt) -> None:
-        if isinstance(prompt, Conversation):
-            await self._media.fill_messages(prompt.messages)
-        elif isinstance(prompt, Skill):
-            await self._media.fill_skill(prompt.arguments)
-
     async def _tokenize(self, request: Request) -> Response:
         body = await _read(request, TokenizeBody)
         model, prompt = self._model(body.model), body.to_prompt()
-        await self._fetch_images(prompt)
+        await self._media.fill(prompt, model.lobby.fetching)
         tokens, pieces, context = await model.ask("tokenize", prompt, body.return_token_strs)
         texts = [token_text(piece) for piece in pieces] if body.return_token_strs else None
         return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": texts})
@@ -165,4 +183,6 @@ async def _read(request: Request, kind: type[AnyBody]) -> AnyBody:
             parts.append(part)
     if size > MAX_BODY_BYTES:
         raise ApiError(413, f"the request's body has {size:,} bytes but may have {MAX_BODY_BYTES:,}")
+    if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+        raise ApiError(415, f"the request's body is encoded with {encoding}; send it as it is")
     return parse(kind, b"".join(parts))

@@ -1,25 +1,28 @@
 """The body of /v1/chat/completions."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from deployments.calls import Call, Conversation
 from deployments.schemas.body import Body, Items, Refusal
 from deployments.schemas.generation import Generation, TokenLimit, Whole
+from deployments.schemas.shapes import MESSAGE, TOOL, TOOL_CHOICE
 from engine.errors import RequestError
 from engine.layout import MAX_LOGPROBS
 
 MAX_MESSAGES = 8192
 MAX_TOOLS = 1024
 
+Messages = Items[Annotated[dict[str, Any], MESSAGE]]
+
 
 class Dialogue(Body):
     """The fields that decide a conversation's prompt."""
 
-    messages: Items[dict[str, Any]] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Items[dict[str, Any]] = Field(default_factory=list, max_length=MAX_TOOLS)
-    tool_choice: Any = None
+    messages: Messages = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[Annotated[dict[str, Any], TOOL]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Annotated[Any, TOOL_CHOICE] = None
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False

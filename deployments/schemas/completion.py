@@ -1,12 +1,13 @@
 """The body of /v1/completions."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
 from deployments.calls import Call, Text
 from deployments.schemas.body import Refusal
 from deployments.schemas.generation import Generation, Whole
+from deployments.schemas.shapes import PROMPT
 from engine.errors import RequestError
 from engine.layout import MAX_LOGPROBS
 
@@ -16,7 +17,7 @@ class CompletionBody(Generation):
         "suffix": Refusal("write the model's fill-in-the-middle tokens into the prompt", ("",)),
     }
 
-    prompt: list[Any]  # of texts, or of lists of token ids
+    prompt: Annotated[list[Any], PROMPT]  # of texts, or of lists of token ids
     echo: bool = False
     logprobs: Whole | None = Field(None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, StrictInt
+from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
 from deployments.calls import Call, Prompt
 from deployments.schemas.body import Body, Items, Part, Refusal, few
 from deployments.schemas.structure import ResponseFormat, StructuredOutputs
 from engine.errors import RequestError
+from engine.layout import MAX_BIASES
 from engine.request import Grammar, SamplingParams
 
 MAX_N = 128
@@ -30,10 +31,14 @@ def _listed(value: Any) -> Any:
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 TokenLimit = Annotated[Whole, Field(ge=0, le=2**31 - 1)]  # the router reads it before the engine has checked it
 Number = Annotated[float, BeforeValidator(_not_boolean)]
-Stops = Annotated[Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], BeforeValidator(_listed)]
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_Stops = Annotated[Items[_Stop], Field(max_length=MAX_STOPS)]
+_BY_TOKEN: dict[str, Any] = {"propertyNames": {"pattern": "^[0-9]+$"}, "maxProperties": MAX_BIASES}
 
 
 class StreamOptions(Part):
+    model_config = ConfigDict(frozen=True)  # or pydantic copies the default for each request
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -73,9 +78,13 @@ class Generation(Body):
     presence_penalty: Number = 0.0
     frequency_penalty: Number = 0.0
     repetition_penalty: Number | None = None
-    logit_bias: Annotated[dict[int, Number], BeforeValidator(few)] = Field(default_factory=dict)
+    logit_bias: Annotated[dict[int, Number], BeforeValidator(few)] = Field(
+        default_factory=dict, json_schema_extra=_BY_TOKEN
+    )
     allowed_token_ids: Items[StrictInt] | None = None
-    stop: Stops = Field(default_factory=list, max_length=MAX_STOPS)
+    stop: Annotated[_Stops, BeforeValidator(_listed, json_schema_input_type=_Stop | _Stops)] = Field(
+        default_factory=list
+    )
     stop_token_ids: Items[StrictInt] = Field(default_factory=list)
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None

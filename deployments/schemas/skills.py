@@ -1,33 +1,39 @@
 """The bodies of Moondream's routes: /v1/caption, query, point, detect and segment."""
 
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictFloat
 
 from deployments.calls import Call, Skill
 from deployments.schemas.body import Body, Items, Part, Refusal
-from deployments.schemas.generation import TokenLimit, Whole
+from deployments.schemas.generation import Number, TokenLimit, Whole
+from deployments.schemas.shapes import SPATIAL_REF, URL
 from engine.request import SamplingParams
+
+# As in engine.skills.brief, which would bring tokenizers and Pillow into a gateway.
+MAX_OBJECTS, MAX_SPATIAL_REFS = 500, 64
 
 _UNSTREAMED = {"stream": Refusal("this route answers in one piece", (False,))}
 
+_Url = Annotated[str, URL]
+_SpatialRefs = Annotated[Items[Annotated[Items[StrictFloat], SPATIAL_REF]], Field(max_length=MAX_SPATIAL_REFS)]
+
 
 class SkillSettings(Part):
-    """Their ranges are checked by the engine."""
-
-    temperature: float | None = None
-    top_p: float | None = None
-    max_tokens: TokenLimit | None = None
-    max_objects: Whole | None = None
+    temperature: Number | None = None
+    top_p: Number | None = None
+    max_tokens: TokenLimit | None = Field(None, ge=1)
+    max_objects: Whole | None = Field(None, ge=1, le=MAX_OBJECTS)
     seed: Whole | None = None
 
 
 class SkillBody(Body):
+    """A subclass in SKILL_BODIES is a route, and its docstring is that route's summary."""
+
     skill: ClassVar[str]
     refused: ClassVar[dict[str, Refusal]] = {"variant": Refusal("serve the fine-tuned model's own folder", ("",))}
 
-    image_url: str | None = None  # each skill but query needs one, and says so
-    detail: str = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
     settings: SkillSettings = Field(default_factory=SkillSettings)
     stream: bool = False
     cache_salt: str = Field("", max_length=1024)
@@ -49,39 +55,54 @@ class SkillBody(Body):
 
 
 class CaptionBody(SkillBody):
+    """Describes an image."""
+
     skill: ClassVar[str] = "caption"
 
+    image_url: _Url
     length: Literal["short", "normal", "long"] = "normal"
 
 
 class QueryBody(SkillBody):
+    """Answers a question, with or without an image."""
+
     skill: ClassVar[str] = "query"
 
+    image_url: _Url | None = None
     question: str
     reasoning: bool = False
-    spatial_refs: Items[Items[StrictFloat]] = Field(default_factory=list)
+    spatial_refs: _SpatialRefs = Field(default_factory=list)
 
 
 class PointBody(SkillBody):
+    """Gives the centre of each object of a kind."""
+
     skill: ClassVar[str] = "point"
     refused: ClassVar[dict[str, Refusal]] = SkillBody.refused | _UNSTREAMED
 
+    image_url: _Url
     object: str
-    spatial_refs: Items[Items[StrictFloat]] = Field(default_factory=list)
+    spatial_refs: _SpatialRefs = Field(default_factory=list)
 
 
 class DetectBody(SkillBody):
+    """Gives a box around each object of a kind."""
+
     skill: ClassVar[str] = "detect"
     refused: ClassVar[dict[str, Refusal]] = PointBody.refused | {"spatial_refs": Refusal("use point or segment", ([],))}
 
+    image_url: _Url
     object: str
 
 
 class SegmentBody(SkillBody):
+    """Gives the outline of one object."""
+
     skill: ClassVar[str] = "segment"
 
+    image_url: _Url
     object: str
-    spatial_refs: Items[Items[StrictFloat]] = Field(default_factory=list)
+    spatial_refs: _SpatialRefs = Field(default_factory=list)
 
 
 SKILL_BODIES = {body.skill: body for body in (CaptionBody, QueryBody, PointBody, DetectBody, SegmentBody)}

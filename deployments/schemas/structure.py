@@ -1,6 +1,7 @@
 """The two ways to ask for structured output, and the grammar that each means."""
 
 import json
+import re
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -9,9 +10,11 @@ from deployments.schemas.body import Items, Part
 from engine.errors import RequestError
 from engine.request import Grammar
 
+MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_CHOICE_CHARACTERS = 2**17
 
 _ANY_OBJECT = Grammar("json", '{"type": "object"}')
+_BLANK_LINES = re.compile(r"\n\s{64,}\n")  # llguidance takes time in the square of their number, and holds the GIL
 
 
 class JsonSchema(Part):
@@ -38,7 +41,7 @@ class StructuredOutputs(Part):
     json_object: bool = False
     regex: str | None = None
     choice: Items[str] | None = Field(None, min_length=1)
-    grammar: str | None = None
+    grammar: str | None = Field(None, max_length=MAX_GRAMMAR_CHARACTERS)
 
     def to_grammar(self) -> Grammar:
         asked = [_ANY_OBJECT] if self.json_object else []
@@ -52,7 +55,7 @@ class StructuredOutputs(Part):
                 raise RequestError(message, "structured_outputs")
             asked.append(Grammar("regex", "|".join(map(_literal, self.choice))))
         if self.grammar is not None:
-            asked.append(Grammar("grammar", self.grammar))
+            asked.append(Grammar("grammar", _BLANK_LINES.sub("\n", self.grammar)))
         if len(asked) != 1:
             raise RequestError(
                 f"structured_outputs has {len(asked)} of json, regex, choice and grammar but needs exactly one",

@@ -1,19 +1,15 @@
 """The bodies of /tokenize and /detokenize, as vLLM has them."""
 
-from typing import Any
-
 from pydantic import Field, StrictInt
 
 from deployments.calls import Prompt, Text
 from deployments.schemas.body import Body, Items
-from deployments.schemas.chat import MAX_MESSAGES, Dialogue
+from deployments.schemas.chat import MAX_MESSAGES, Dialogue, Messages
 from engine.errors import RequestError
-
-MAX_TOKENS = 2**21
 
 
 class TokenizeBody(Dialogue):
-    messages: Items[dict[str, Any]] = Field(default_factory=list, max_length=MAX_MESSAGES)
+    messages: Messages = Field(default_factory=list, max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -25,4 +21,4 @@ class TokenizeBody(Dialogue):
 
 
 class DetokenizeBody(Body):
-    tokens: Items[StrictInt] = Field(max_length=MAX_TOKENS)
+    tokens: Items[StrictInt]

@@ -136,7 +136,7 @@ def test_cells_are_held_until_the_engine_is_done_with_every_choice(run, server, 
         (CHAT, chat("http://127.0.0.1:1/a.png"), "messages", "allowed-media-domains"),
         (CHAT, chat("file:///nowhere.png"), "messages", "not a data URL"),
         (CHAT, chat(structured_outputs={"regex": "("}), "structured_outputs", "regex"),
-        ("/v1/caption", {}, "image_url", "no image"),
+        ("/v1/caption", {}, "image_url", "required"),
         ("/v1/point", SKILL | {"object": "a", "settings": {"top_p": 7}}, "settings.top_p", "from 0 to 1"),
     ],
 )

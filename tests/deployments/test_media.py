@@ -3,14 +3,18 @@
 import asyncio
 import contextlib
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
 
 import pytest
 
+from deployments.calls import Conversation, Skill
 from deployments.gateway import media
+from deployments.gateway.errors import ApiError
 from deployments.gateway.media import Media
 from engine.errors import DegasError, RequestError
+from tests.deployments.inline import Inline, model_config, until
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -61,7 +65,7 @@ def other():
 
 def fetch(hosts, *urls, **options):
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    asyncio.run(Media(hosts, **options).fill_messages([{"role": "user", "content": parts}]))
+    asyncio.run(Media(hosts, **options).fill(Conversation([{"content": parts}]), contextlib.nullcontext))
     return [part["image_url"]["url"] for part in parts]
 
 
@@ -81,8 +85,8 @@ def test_every_shape_of_image_part_and_a_skill_are_filled(allowed):
     url, fetcher = f"{allowed.url}/say/a", Media(["127.0.0.1"])
     parts = [{"type": "image_url", "image_url": url}, {"type": "image", "image": url}, {"text": url}, url, None]
     call = {"skill": "caption", "image_url": url}
-    asyncio.run(fetcher.fill_messages([{"content": parts}, {"content": url}, None]))
-    asyncio.run(fetcher.fill_skill(call))
+    asyncio.run(fetcher.fill(Conversation([{"content": parts}, {"content": url}, None]), contextlib.nullcontext))
+    asyncio.run(fetcher.fill(Skill(call), contextlib.nullcontext))
     assert [parts[0]["image_url"], parts[1]["image"], call["image_url"], parts[2]["text"]] == [b"a", b"a", b"a", url]
 
 
@@ -136,6 +140,43 @@ def test_fetch_that_fails_or_passes_a_limit_is_refused(allowed, monkeypatch, pat
     monkeypatch.setattr(media, "MAX_FETCHED_BYTES", 1500)
     with pytest.raises(RequestError, match=complaint):
         fetch([allowed.host], *(allowed.url + path for path in paths))
+
+
+def test_request_without_room_is_refused_before_its_image_is_fetched(allowed):
+    server = Inline(replace(model_config("none"), max_queued_requests=2), [], allowed_media_domains=(allowed.host,))
+
+    def ask(path):
+        return asyncio.create_task(server.ask("/v1/caption", {"image_url": allowed.url + path}))
+
+    async def scene():
+        slow = [ask("/drips/"), ask("/drips/")]
+        await until(lambda: len(allowed.seen) == 2)
+        behind_fetches = await ask("/say/a")
+        for each in slow:
+            each.cancel()
+        await asyncio.wait(slow)
+        waiting = [ask("/say/b"), ask("/say/b")]
+        await until(lambda: server.model.lobby.full)
+        behind_waiters = await ask("/say/a")
+        assert not any(each.done() for each in waiting)
+        return behind_fetches, behind_waiters
+
+    for reply, awaited in zip(asyncio.run(scene()), ["their images", "a replica"], strict=True):
+        assert reply.status == 503 and awaited in reply.json["error"]["message"]
+    assert "/say/a" not in allowed.seen
+
+
+def test_bytes_on_their_way_are_bounded_over_all_requests_and_given_back(allowed, monkeypatch):
+    monkeypatch.setattr(media, "MAX_FETCHING_BYTES", 1000)
+    fetcher = Media([allowed.host])
+
+    def fill(size):
+        asyncio.run(fetcher.fill(Skill({"image_url": f"{allowed.url}/bytes/{size}"}), contextlib.nullcontext))
+
+    with pytest.raises(ApiError, match="too many images"):
+        fill(1001)
+    fill(1000)
+    fill(1000)
 
 
 def test_server_that_never_stops_sending_runs_out_of_time(allowed):

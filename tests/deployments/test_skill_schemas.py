@@ -2,9 +2,11 @@ import json
 
 import pytest
 
+from deployments.schemas import skills
 from deployments.schemas.body import parse
 from deployments.schemas.skills import SKILL_BODIES
 from engine.errors import RequestError
+from engine.skills import brief
 from engine.skills.catalogue import SKILLS, prepare_skill
 from tests.engine.models.moondreams import save_moondream
 from tests.engine.vision.pictures import data_url, noise, prompter_for, saved
@@ -26,6 +28,7 @@ def body(skill, **changes):
 def test_each_skill_has_a_body_that_the_engine_accepts(tmp_path):
     prompter = prompter_for(save_moondream(tmp_path))
     assert SKILL_BODIES.keys() == SKILLS.keys()
+    assert (skills.MAX_OBJECTS, skills.MAX_SPATIAL_REFS) == (brief.MAX_OBJECTS, brief.MAX_SPATIAL_REFS)
     assert {prepare_skill(prompter, body(skill).to_skill()).request.params.max_tokens for skill in SKILLS} == {6}
 
 

@@ -3,7 +3,14 @@
 import asyncio
 import json
 
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletionChunk
+
+from deployments.calls import Accepted, Delta, Output
+from deployments.gateway.replies import ChatReply
 from deployments.gateway.stream import MAX_BACKLOG_BYTES, EventStream
+from deployments.schemas.generation import StreamOptions
+from engine.errors import RequestError
 
 PIECE = "x" * 2**20
 
@@ -51,3 +58,17 @@ def test_client_that_falls_too_far_behind_is_cut_off_with_an_error():
 def test_unexpected_failure_ends_the_stream_with_an_error_that_hides_its_details():
     events, _ = read_after_the_source_has_ended(1, KeyError("secret"))
     assert events[-1]["error"]["type"] == "server_error" and "secret" not in json.dumps(events[-1])
+
+
+def test_openais_client_joins_choices_that_begin_out_of_order():
+    reply, state = ChatReply("1", "m", Accepted("", False, 1), StreamOptions()), ChatCompletionStreamState()
+    for index in (2, 0, 1):
+        for chunk in reply.chunks(Output([Delta(index, [7], f"reply {index}", "", [], None, "stop")], None)):
+            state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
+    assert [each.message.content for each in state.get_final_completion().choices] == ["reply 0", "reply 1", "reply 2"]
+
+
+def test_error_that_quotes_a_request_is_short_and_can_be_sent():
+    error = RequestError(f"role is \ud800{'a' * 10**6} but must be user", "b" * 10**6)
+    events, _ = read_after_the_source_has_ended(0, error)
+    assert len(json.dumps(events)) < 3000 and events[0]["error"]["message"].endswith("but must be user")

@@ -1,0 +1,84 @@
+"""A route, and the OpenAPI document of a list of them."""
+
+import re
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from importlib.metadata import version
+from typing import Any, NamedTuple
+
+from fastapi import Request, Response
+from pydantic.json_schema import models_json_schema
+
+from deployments.gateway.guard import OPEN_ROUTES
+from deployments.schemas.body import Body
+
+Json = dict[str, Any]
+
+_SCHEMAS = "#/components/schemas/"
+_TEXT_OR_NULL = {"type": ["string", "null"]}
+_ERROR_FIELDS = {
+    "message": {"type": "string"},
+    "type": {"enum": ["invalid_request_error", "server_error"]},
+    "param": _TEXT_OR_NULL,
+    "code": _TEXT_OR_NULL,
+}
+_ERROR = {
+    "type": "object",
+    "properties": {"error": {"type": "object", "properties": _ERROR_FIELDS, "required": list(_ERROR_FIELDS)}},
+    "required": ["error"],
+}
+_KEYS = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "moondream": {"type": "apiKey", "in": "header", "name": "X-Moondream-Auth"},
+}
+
+
+class Route(NamedTuple):
+    path: str
+    handler: Callable[[Request], Awaitable[Response]]
+    summary: str
+    body: type[Body] | None = None
+    query: Mapping[str, Json] = {}
+    gives: str = "application/json"
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.body else "GET"
+
+
+def describe(routes: Sequence[Route], keyed: bool) -> Json:
+    bodies: Any = [(route.body, "validation") for route in routes if route.body]
+    _, schemas = models_json_schema(bodies, ref_template=_SCHEMAS + "{model}")
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Degas", "version": version("degas-serve")},
+        "paths": {
+            route.path.replace(":path}", "}"): {route.method.lower(): _operation(route, keyed)} for route in routes
+        },
+        "components": {"schemas": schemas["$defs"] | {"Error": _ERROR}, "securitySchemes": _KEYS},
+    }
+
+
+def _operation(route: Route, keyed: bool) -> Json:
+    gives = {route.gives: {"schema": {"type": "object" if route.gives == "application/json" else "string"}}}
+    in_path = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"\{(\w+)", route.path)
+    ]
+    operation: Json = {
+        "summary": route.summary,
+        "parameters": in_path + [{"name": name, "in": "query", "schema": kind} for name, kind in route.query.items()],
+        "responses": {
+            "200": {"description": "The answer.", "content": gives},
+            "default": {"description": "An error.", "content": _json("Error")},
+        },
+        "security": [{name: []} for name in _KEYS if keyed and route.path not in OPEN_ROUTES],
+    }
+    if route.body:
+        operation["requestBody"] = {"required": True, "content": _json(route.body.__name__)}
+        if "stream" in route.body.model_fields and "stream" not in route.body.refused:
+            gives["text/event-stream"] = {"schema": {"type": "string"}}
+    return operation
+
+
+def _json(schema: str) -> Json:
+    return {"application/json": {"schema": {"$ref": _SCHEMAS + schema}}}

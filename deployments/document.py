@@ -1,5 +1,6 @@
 """YAML, read strictly: a key may not come twice, and numbers are decimal, as in YAML 1.2."""
 
+import json
 import re
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,8 @@ import yaml
 
 from engine.errors import DegasError
 
-MAX_BYTES = 2**20
-_INT, _FLOAT, _MERGE = (f"tag:yaml.org,2002:{name}" for name in ("int", "float", "merge"))
+MAX_BYTES = 2**16
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _HINTS = {"\t": "indent with spaces, not tabs", "```": "remove the Markdown fence"}
 
 
@@ -18,10 +19,12 @@ class _Loader(yaml.SafeLoader):
         """Checked here, before merges (`<<`) bring keys that may rightly be given again."""
         node, lines = super().compose_mapping_node(anchor), dict[str, int]()
         for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.tag != _MERGE:
+            if isinstance(key, yaml.ScalarNode):
                 line = key.start_mark.line + 1
                 if key.value in lines:
-                    raise DegasError(f"the key {key.value} is given twice, on lines {lines[key.value]} and {line}")
+                    raise DegasError(
+                        f"the key {key.value[:80]!r} is given twice, on lines {lines[key.value]} and {line}"
+                    )
                 lines[key.value] = line
         return node
 
@@ -48,7 +51,7 @@ def read(path: Path) -> Any:
     if len(data) > MAX_BYTES:
         raise DegasError(f"has over {MAX_BYTES:,} bytes, too many for a file of settings")
     try:
-        return load(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return load(data.decode(json.detect_encoding(data)))  # YAML has the same rule as JSON
     except UnicodeError as error:
         line = data[: getattr(error, "start", 0)].count(b"\n") + 1
         raise DegasError(f"line {line} is not UTF-8; save the file as UTF-8") from None
@@ -70,7 +73,7 @@ def load(text: str) -> Any:
         raise DegasError(f"line {number + 1} is not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         raise DegasError(f"line {text[: error.position].count(chr(10)) + 1} has a control character") from None
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+    except (ValueError, ArithmeticError, TypeError, LookupError, AttributeError, RecursionError):
         raise DegasError("a value does not fit its tag, or is too long or nested too deeply") from None
     if len(documents) > 1:
         raise DegasError(f"has {len(documents)} documents, divided by ---, but must have one")

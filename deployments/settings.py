@@ -79,6 +79,8 @@ def _checked(settings: Mapping, types: dict[str, Any], others: dict[str, Any], t
 
 def _value(key: str, value: Any, kind: Any) -> Any:
     """Exact types: to isinstance, true is a whole number."""
+    if any(isinstance(each, str) and not each.isprintable() for each in (value if type(value) is list else [value])):
+        raise DegasError(f"{key} holds a line break, a tab or an invisible character; type it again")
     if kind is list:
         if type(value) in (list, tuple):
             return list(value)

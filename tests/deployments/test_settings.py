@@ -37,6 +37,11 @@ MEANT = ServerConfig(
 PAGE = (Path(__file__).parents[2] / "docs/deploying.md").read_text()
 
 
+def bomb(form):
+    """Sixty lines, each of which names the one before it twice."""
+    return "port:\n- &a0 {a: 1}\n" + "".join(f"- &a{n + 1} {form.format(f'*a{n}')}\n" for n in range(60))
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(data, **overrides):
@@ -52,6 +57,10 @@ def read(tmp_path):
         FILE,
         FILE.replace("\n", "\r\n").encode("utf-8-sig"),
         FILE.encode("utf-16"),
+        FILE.encode("utf-16-be"),
+        FILE.encode("utf-32"),
+        FILE.replace("\n", "\r"),
+        FILE.replace("\n", "  \n\n   \n").rstrip(),
         f"---\n{FILE}---\n",
         FILE.replace("4096", "04096").replace("8080", "8_080"),
         FILE.replace("ttft: 2", "ttft: 2e0").replace("false", "no"),
@@ -79,7 +88,7 @@ def test_file_means_the_same_however_it_was_saved(read, data):
         ("ttft: 2", "ttft: -1", "target_ttft is -1.0 but must be a number of seconds above 0"),
         ("[images.example.com]", "images.example.com", "allowed_media_domains is the text"),
         ("port: 8080", "api_key:", "api_key is empty"),
-        ("target_ttft: 2", "min_replicas: 1", "the key min_replicas is given twice, on lines 11 and 12"),
+        ("target_ttft: 2", "min_replicas: 1", "the key 'min_replicas' is given twice, on lines 11 and 12"),
         ("target_ttft: 2", "replicas: 2", "replicas fixes the number of replicas but min_replicas asks"),
         ("min_replicas: 0", "min_replicas: 3\n    max_replicas: 2", "min_replicas (3) is above max_replicas (2)"),
         ("größer", "owner/small", "two models are named 'owner/small'"),
@@ -87,6 +96,16 @@ def test_file_means_the_same_however_it_was_saved(read, data):
         ("    max_model_len", "\tmax_model_len", "line 6 is not valid YAML: indent with spaces"),
         ("port: ", "port:\xa0", "line 1 has a no-break space"),
         ("8080", "!!python/name:os.getcwd", "line 1 is not valid YAML"),
+        ("target_ttft: 2", "<<: {replicas: 1}", "the key '<<' is given twice, on lines 8 and 12"),
+        ("port:", "PORT:", "unknown key 'PORT'; did you mean port?"),
+        ("größer", '"\\ud800"', "served_model_name holds a line break, a tab or an invisible character"),
+        ("[images.example.com]", "[images.example.com\u200b]", "allowed_media_domains holds"),
+        ("8080", "!!float 1" + ":1" * 200, "does not fit its tag"),
+        pytest.param(
+            FILE, bomb("{{<<: [{{<<: {0}, b: 1}}, {{<<: {0}, c: 1}}]}}"), "port is a list", id="merges of merges"
+        ),
+        pytest.param(FILE, bomb("[{0}, {0}]"), "port is a list", id="lists of lists"),
+        pytest.param(FILE, "#" * 10**6, "has over 65,536 bytes", id="size"),
         (FILE, "", "the settings must be keys and values"),
         (FILE, "models: []", "models is empty"),
         (FILE, f"{FILE}---\n{FILE}", "has 2 documents"),

@@ -71,6 +71,7 @@ def _own_files(folder: Path) -> dict[str, str]:
     return {
         notices.SOCKET_VARIABLE: str(folder / "notices"),
         "RAY_TMPDIR": str(folder),
+        "RAY_LOG_MONITOR_MAX_OPEN_FILES": "4",  # until it has this many, it keeps every dead replica's logs open
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin"),
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "export"),

@@ -136,6 +136,7 @@ def _config(file: Path | None, given: dict[str, Any]) -> ServerConfig:
     cls=_Lazy,
     elsewhere={
         "bubble": "engine.bench.command",
+        "report": "engine.bench.report.command",
         "serve": "deployments.bench.command",
         "tick": "engine.bench.tick",
     },

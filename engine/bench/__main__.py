@@ -3,10 +3,11 @@
 import click
 
 from engine.bench.command import bubble
+from engine.bench.report.command import report
 from engine.bench.tick import tick
 
 
-@click.group(commands=[bubble, tick])
+@click.group(commands=[bubble, report, tick])
 def main() -> None:
     """Measure the engine."""
 

@@ -11,6 +11,8 @@ from engine.messages import Stats, StepTimes
 from engine.pipeline.loop import Loop
 from engine.request import Request, SamplingParams
 
+_ROUNDS = 2
+
 
 @dataclass(frozen=True)
 class Run:
@@ -33,6 +35,11 @@ class Traffic:
         self._left: dict[int, int] = {}  # tokens still wanted, by request
         self._sent: dict[int, float] = {}
         self._latencies: list[float] = []
+
+    def in_turn(self, streams: int, steps: int) -> tuple[list[Run], list[Run]]:
+        """Blocking runs and pipelined ones. They take turns, so that a machine whose speed drifts favours neither."""
+        runs = [self.run(streams, depth, -(-steps // _ROUNDS)) for _ in range(_ROUNDS) for depth in (1, 2)]
+        return runs[0::2], runs[1::2]
 
     def run(self, streams: int, depth: int, steps: int) -> Run:
         loop = self._loop

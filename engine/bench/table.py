@@ -17,7 +17,6 @@ from engine.messages import EngineInfo
 from engine.pipeline.loop import Loop
 from engine.pipeline.trace import spans, trace_events
 
-_ROUNDS = 2  # the depths take turns, so that a machine whose speed drifts favours neither
 _PICTURED_STEPS = 6
 
 
@@ -107,7 +106,7 @@ def measure(loop: Loop, method: Method, streams: Sequence[int], progress: Callab
     table = []
     for count in sorted(streams):
         progress(f"measuring {count} streams")
-        runs = [traffic.run(count, depth, -(-method.steps // _ROUNDS)) for _ in range(_ROUNDS) for depth in (1, 2)]
-        table.append(figures(count, blocking=runs[0::2], pipelined=runs[1::2]))
+        blocking, pipelined = traffic.in_turn(count, method.steps)
+        table.append(figures(count, blocking, pipelined))
     eager = bool(loop.stats().eager_steps)
-    return Report(method, loop.info, eager, table, {"blocking": runs[-2], "pipelined": runs[-1]})
+    return Report(method, loop.info, eager, table, {"blocking": blocking[-1], "pipelined": pipelined[-1]})

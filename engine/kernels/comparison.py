@@ -17,7 +17,7 @@ class Mismatch(Exception):
 
 def run_both(device: Device, call: Callable[..., None], *arguments: Any) -> tuple[Any, Any]:
     """The arguments as `call(kernels, *arguments)` leaves them on the device, and as the reference leaves them."""
-    placed = _mapped(arguments, lambda tensor: device.place(tensor.clone()))
+    placed = mapped(arguments, lambda tensor: device.place(tensor.clone()))
     device.run(lambda kernels: call(kernels, *placed))
 
     def download(tensor: Tensor) -> Tensor:
@@ -25,9 +25,9 @@ def run_both(device: Device, call: Callable[..., None], *arguments: Any) -> tupl
         device.compute.copy(host, tensor)
         return host
 
-    got = _mapped(placed, download)
+    got = mapped(placed, download)
     device.synchronize()
-    wanted = _mapped(arguments, torch.clone)
+    wanted = mapped(arguments, torch.clone)
     call(ReferenceKernels(), *wanted)
     return got, wanted
 
@@ -48,11 +48,12 @@ def expect(what: str, got: Tensor, wanted: Tensor, tolerance: float = 0.0) -> No
         )
 
 
-def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def mapped(value: Any, change: Callable[[Tensor], object]) -> Any:
+    """The value with each tensor in it changed, through tuples and dataclasses."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, tuple):
-        return tuple(_mapped(each, change) for each in value)
+        return tuple(mapped(each, change) for each in value)
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{each.name: _mapped(getattr(value, each.name), change) for each in fields(value)})
+        return replace(value, **{each.name: mapped(getattr(value, each.name), change) for each in fields(value)})
     return value

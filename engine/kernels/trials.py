@@ -55,7 +55,7 @@ class Trials:
         width, clears = rows.cells.shape[1], [row for row, _, _ in runs[:1]]
         columns = [layout.LAST_TOKEN, layout.LENGTH, *range(layout.PAGES, min(rows.counts_column + 600, width))]
         writes = [(row * width + column, 1 + column % 59) for row in {run[0] for run in runs} for column in columns]
-        inputs = _packed(runs, clears, writes)
+        inputs = packed(runs, clears, writes)
 
         def call(kernels: Kernels, *arguments: Any) -> None:
             kernels.prepare(*arguments)
@@ -109,7 +109,7 @@ class Trials:
         rows, earlier, pages = self._paged(runs)
         rows.cells[0::2, layout.BOTH_WAYS], rows.cells[1::2, layout.BOTH_WAYS] = both_ways, 0
         batch = replace(blank_batch(entries, tokens), decode_only=live == len(runs) and entries == tokens)
-        ReferenceKernels().prepare(_packed(runs), rows, batch)
+        ReferenceKernels().prepare(packed(runs), rows, batch)
         history = replace(
             batch, live_tokens=ints([len(earlier)]), positions=ints(earlier) % PAGE_TOKENS, places=ints(earlier)
         )
@@ -148,7 +148,7 @@ class Trials:
         rows, batch = self._rows(entries, PAGE_TOKENS), blank_batch(entries, entries)
         allowed = torch.zeros(entries, layout.mask_words(vocab) * 32, dtype=torch.int64)
         runs = [(index if draw.row is None else draw.row, 5 + index, 1) for index, draw in enumerate(draws)]
-        ReferenceKernels().prepare(_packed(runs), rows, batch)
+        ReferenceKernels().prepare(packed(runs), rows, batch)
         for index, draw in enumerate(draws):
             self._fill_row(rows.cells[index], rows.counts_column, draw)
             batch.entries[index, layout.ACTION] = draw.action
@@ -209,9 +209,10 @@ def _junk(*shape: int) -> Tensor:
     return torch.full(shape, JUNK, dtype=torch.int32)
 
 
-def _packed(
+def packed(
     runs: Sequence[tuple[int, int, int]], clears: Sequence[int] = (), writes: Sequence[tuple[int, int]] = ()
 ) -> Tensor:
+    """A step's inputs. Runs are (row, start, count)."""
     offsets = [0, *accumulate(count for _, _, count in runs)]
     words = [len(runs), offsets[-1], len(clears), len(writes)]
     for index, run in enumerate(runs):

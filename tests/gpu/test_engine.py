@@ -31,6 +31,7 @@ class TestOnTheCard(EngineCases):
         return guarded
 
 
+@pytest.mark.whole_card
 def test_the_cache_that_is_offered_can_be_had_and_more_than_the_card_is_refused():
     device = CudaDevice(reference=False)
     offered = device.cache_bytes()

@@ -1,0 +1,53 @@
+"""Each kernel beside the best that torch offers for the same work, and beside the limit that memory sets."""
+
+from collections import defaultdict
+from contextlib import ExitStack, closing
+
+from engine.bench.report.cases import Cases
+from engine.bench.report.document import Say
+from engine.bench.report.scales import Scale
+from engine.bench.report.stopwatch import Stopwatch
+from engine.config import EngineConfig
+from engine.devices.choice import open_device
+from engine.devices.interface import Device
+
+
+def compare(device: Device, scale: Scale, say: Say) -> None:
+    if device.kind == "simulated":
+        say("This has no meaning on the simulated device, which has no kernels.")
+        return
+    with ExitStack() as stack:
+        ours = theirs = Stopwatch(device, scale)
+        if device.kind == "cpu":  # its graphs hold only its own kernels
+            plain = stack.enter_context(closing(open_device(EngineConfig("none", "cpu", kernels="reference"))))
+            theirs = Stopwatch(plain, scale)
+        bandwidth = ours.bandwidth()
+        say(
+            f"In {str(scale.kernel_dtype).removeprefix('torch.')}, each timed in a graph over several copies of its "
+            f"inputs, after the cache was emptied. The limit is the bytes that it must move, at {bandwidth / 1e9:,.0f} "
+            "GB/s. torch's side is its fastest way that can run here, without torch.compile; its attention reads "
+            "keys that are not paged."
+        )
+        refused: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for case in Cases(device, scale, ours.noise).all():
+            seconds, rivals = ours.seconds(case.ours), {}
+            for name, call in case.rivals.items():
+                try:
+                    rivals[name] = theirs.seconds(call)
+                except RuntimeError as error:  # each of SDPA's backends has shapes and cards that it refuses
+                    refused[name, str(error).partition("\n")[0]].append(case.shape)
+            best = min(rivals, key=rivals.__getitem__, default=None)
+            say(
+                {
+                    "kernel": case.kernel,
+                    "shape": case.shape,
+                    "µs": 1e6 * seconds,
+                    "torch µs": 1e6 * rivals[best] if best else None,
+                    "torch's way": best,
+                    "limit µs": 1e6 * case.moved / bandwidth,
+                    "% of bandwidth": 100 * case.moved / bandwidth / seconds,
+                    "TFLOP/s": case.flops / seconds / 1e12 if case.flops else None,
+                }
+            )
+    for (name, cause), shapes in refused.items():
+        say({"could not run": name, "because": cause[:200], "shapes": "; ".join(shapes)})

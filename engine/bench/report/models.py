@@ -1,0 +1,118 @@
+"""Whole models with random weights: the article's table, the share of memory bandwidth, and a request's latency."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from statistics import median
+from time import perf_counter
+
+from engine.bench.figures import figures
+from engine.bench.report.document import Say
+from engine.bench.report.scales import Scale
+from engine.bench.report.stopwatch import Stopwatch
+from engine.bench.run import Traffic
+from engine.bench.workloads import WORKLOADS
+from engine.config import EngineConfig
+from engine.devices.interface import Device
+from engine.models.checkpoint import Checkpoint
+from engine.models.spec import Spec
+from engine.models.weights import random_weights
+from engine.pipeline.loop import Loop
+from engine.pipeline.startup import start
+
+_PROMPT_TOKENS = 32
+_BYTES = 2  # of a weight, a key or a value
+
+
+def moondream(device: Device, scale: Scale, say: Say) -> None:
+    bandwidth = _bandwidth(device, scale)
+    with started(device, scale.moondream, say) as loop:
+        _latency(loop, scale, say)
+        _table(loop, scale.moondream, scale.image_prompt, scale, bandwidth, say)
+
+
+def llama(device: Device, scale: Scale, say: Say) -> None:
+    bandwidth = _bandwidth(device, scale)
+    with started(device, scale.llama, say) as loop:
+        _table(loop, scale.llama, _PROMPT_TOKENS, scale, bandwidth, say)
+
+
+@contextmanager
+def started(device: Device, spec: Spec, say: Say) -> Iterator[Loop]:
+    """An engine with the default settings."""
+    began = perf_counter()
+
+    def progress(text: str) -> None:
+        print(f"{perf_counter() - began:.1f} s: {text}")
+
+    loop = start(EngineConfig("random"), progress, checkpoint=Checkpoint(spec, random_weights), device=device)
+    info = loop.info
+    say(
+        f"Random {info.dtype} weights, {spec.layers} layers of width {spec.width}, {info.kernels} kernels, "
+        f"a KV cache of {info.kv_cache_tokens:,} tokens. The start took {perf_counter() - began:.0f} s."
+    )
+    gc.collect()
+    gc.freeze()  # as the engine process does
+    try:
+        yield loop
+    finally:
+        gc.unfreeze()
+
+
+def decode_bytes(spec: Spec, streams: int, context: float) -> float:
+    """What a decode step cannot help reading: each matrix once, and each stream's keys and values."""
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    layer = spec.width * (2 * queries + 2 * keys + (2 if spec.forward == "phi" else 3) * spec.mlp_width)
+    return _BYTES * (spec.layers * (layer + streams * context * 2 * keys) + spec.vocab * spec.width)
+
+
+def _bandwidth(device: Device, scale: Scale) -> float | None:
+    return None if device.kind == "simulated" else Stopwatch(device, scale).bandwidth()
+
+
+def _table(loop: Loop, spec: Spec, prompt_tokens: int, scale: Scale, bandwidth: float | None, say: Say) -> None:
+    say(f"Blocking against pipelined decoding; prompts of {prompt_tokens} tokens, replies of {scale.reply_tokens}:")
+    traffic = Traffic(loop, WORKLOADS["text"], prompt_tokens, scale.reply_tokens)
+    for streams in scale.streams:
+        line = figures(streams, *traffic.in_turn(streams, scale.steps))
+        rate = decode_bytes(spec, streams, prompt_tokens + scale.reply_tokens / 2) / line.pipelined_step_ms * 1000
+        say(
+            {
+                "streams": streams,
+                "forward ms": line.forward_ms,
+                "sampling ms": line.sampling_ms,
+                "blocking step ms": line.blocking_step_ms,
+                "pipelined step ms": line.pipelined_step_ms,
+                "host ms per tick": line.host_ms_per_tick,
+                "blocking bubble %": 100 * line.blocking_bubble,
+                "pipelined bubble %": 100 * line.pipelined_bubble,
+                "of which upload": 100 * line.pipelined_bubble_by_cause["upload"],
+                "predicted gain %": line.predicted_gain and 100 * line.predicted_gain,
+                "observed gain %": 100 * line.observed_gain,
+                "tokens/s": line.pipelined_tokens_per_second,
+                "% of bandwidth": bandwidth and 100 * rate / bandwidth,
+            }
+        )
+    if bandwidth:
+        say(
+            "The last column is the weights and KV that a decode step must read, over the whole pipelined step, "
+            f"against a measured {bandwidth / 1e9:,.0f} GB/s. On a GPU the goal is 80%, with a bubble under 0.5%."
+        )
+    else:
+        say("Simulated: a step takes the article's time for Moondream 2, whatever the shapes, and reads no memory.")
+
+
+def _latency(loop: Loop, scale: Scale, say: Say) -> None:
+    workload = WORKLOADS["short"]
+    say(
+        f"Each request has a new image of 9 crops, {_PROMPT_TOKENS} more tokens, and a reply of {workload.reply_tokens}:"
+    )
+    traffic = Traffic(loop, workload, _PROMPT_TOKENS, workload.reply_tokens)
+    for streams in (1, scale.streams[-1]):
+        run = traffic.run(streams, depth=2, steps=scale.steps // 2)
+        rate = run.tokens / workload.reply_tokens / run.seconds
+        say({"streams": streams, "median ms": 1000 * median(run.latencies), "requests/s": rate})
+    say(
+        "Photon's published figures on an H100 are 36.7 ms at one stream, and 57.0 requests a second at 64. They are "
+        "for ChartQA's own images and replies; these requests come already cropped, and there is no server."
+    )

@@ -1,0 +1,46 @@
+"""The sizes that the report measures: real ones, and small ones of the same build for the CPU."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from engine.bench.shapes import SHAPES
+from engine.models.spec import RegionSpec, Spec, VisionSpec
+
+
+@dataclass(frozen=True)
+class Scale:
+    llama: Spec
+    moondream: Spec
+    streams: tuple[int, ...] = (1, 8, 32)
+    reply_tokens: int = 110
+    steps: int = 330  # timed for each line at each depth
+    prefill_tokens: int = 2048
+    sweep_bytes: int = 2**30  # many times the largest cache
+    kernel_dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def vision(self) -> VisionSpec:
+        assert self.moondream.vision
+        return self.moondream.vision
+
+    @property
+    def image_prompt(self) -> int:
+        """The tokens of an image and a question."""
+        return self.vision.tokens + 31
+
+
+FULL = Scale(SHAPES["llama-8b"], SHAPES["moondream2"])
+
+_DECODER = Spec(vocab=4096, context=512, layers=2, width=256, mlp_width=512, heads=4, kv_heads=2, head_dim=64)
+_VISION = VisionSpec(84, 14, 2, 128, 256, 2, projector_width=256, margin=1, most_crops=9, both_ways=True)
+SMALL = Scale(
+    _DECODER,
+    replace(_DECODER, kv_heads=4, forward="phi", vision=_VISION, regions=RegionSpec(mlp_width=256)),
+    streams=(1, 8),
+    reply_tokens=24,
+    steps=72,
+    prefill_tokens=128,
+    sweep_bytes=2**27,
+    kernel_dtype=torch.float32,  # the CPU's activations are, and torch takes one dtype for all
+)

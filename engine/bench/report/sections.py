@@ -1,0 +1,19 @@
+"""The parts of the report, in the order in which they run."""
+
+from typing import NamedTuple
+
+
+class Section(NamedTuple):
+    title: str
+    function: str  # takes the device, the scale, and a function to say each finding to
+    weight: int  # its share of the time; what it does not use goes to those after it
+
+
+SECTIONS = {
+    "machine": Section("Machine", "machine:describe", 6),
+    "moondream": Section("Moondream 2", "models:moondream", 15),
+    "llama": Section("Llama 8B", "models:llama", 13),
+    "profiler": Section("The bubble, by torch.profiler", "profiler:compare", 5),
+    "kernels": Section("Kernels", "kernels:compare", 9),
+    "tests": Section("Tests", "tests:run", 11),
+}

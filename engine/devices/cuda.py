@@ -6,7 +6,7 @@ caller's back: the loop may move between threads, and a program's own use of tor
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -72,18 +72,22 @@ class CudaDevice:
 
     def __init__(self, reference: bool) -> None:
         if not torch.cuda.is_available():
-            cause = "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            cause = "no GPU is visible; check nvidia-smi, CUDA_VISIBLE_DEVICES and that the driver is new enough"
             if not torch.backends.cuda.is_built():
                 cause = f"torch {torch.__version__} was built without CUDA; install a CUDA build"
             raise DegasError(f"the device is cuda but {cause}, or use --device cpu")
-        self._device = torch.device("cuda", torch.cuda.current_device())
-        card = torch.cuda.get_device_properties(self._device)
+        try:
+            self._device = torch.device("cuda", torch.cuda.current_device())
+            card = torch.cuda.get_device_properties(self._device)
+            self.compute, self.transfer, self.pixels = (CudaStream(self._device) for _ in range(3))
+        except RuntimeError as error:  # the first stream makes the context, which fails on a card that is full or taken
+            cause = str(error).partition("\n")[0]
+            raise DegasError(f"the GPU cannot be used ({cause}); see in nvidia-smi what else uses it") from error
         self.name: str = card.name
         self.kernels: Kernels = ReferenceKernels()
         if not reference:
             self.kernels = self._triton_kernels((card.major, card.minor), card.multi_processor_count)
         self.can_capture = not reference
-        self.compute, self.transfer, self.pixels = (CudaStream(self._device) for _ in range(3))
         # Dropping one graph can free a cuBLAS workspace that the others use, so they all stay until `close`.
         self._graphs: list[Graph] = []
 
@@ -108,6 +112,9 @@ class CudaDevice:
             program(self.kernels)
 
     def capture(self, programs: Sequence[Program]) -> list[Graph]:
+        # torch's streams come from a small pool, so an earlier device's graphs, in going, could free the workspace
+        # that is about to be made.
+        gc.collect()
         # Compiling, loading code and making cuBLAS's workspace cannot be captured. They happen on first use, for
         # each stream and thread.
         for program in programs:
@@ -139,8 +146,10 @@ class CudaDevice:
         return max(0, free - SPARE_BYTES - int(SPARE_SHARE * total))
 
     def close(self) -> None:
-        # torch would hand out a freed buffer again while another stream still uses it.
-        self.synchronize()
+        # torch would hand out a freed buffer again while another stream still uses it. After a fault on the card
+        # every wait fails, which must not hide the error that named the fault.
+        with suppress(RuntimeError):
+            self.synchronize()
         self._graphs.clear()
 
     def _triton_kernels(self, capability: tuple[int, int], processors: int) -> Kernels:
@@ -176,7 +185,6 @@ class CudaDevice:
 def _no_collection() -> Iterator[None]:
     """A finalizer that calls CUDA would break a capture."""
     was_enabled = gc.isenabled()
-    gc.collect()
     gc.disable()
     try:
         yield

@@ -5,6 +5,7 @@ Calls are checked against the installed torch's signatures, and against the rule
 
 import gc
 import inspect
+import sys
 import threading
 import time
 from contextlib import contextmanager, nullcontext
@@ -13,6 +14,7 @@ from unittest.mock import create_autospec
 
 import torch
 
+from engine.devices import cuda
 from engine.kernels import interface
 from engine.kernels.reference import ReferenceKernels
 
@@ -142,3 +144,9 @@ class FakeTorch:
                 yield
             finally:
                 thread.capturing = None
+
+
+def install(monkeypatch):
+    monkeypatch.setattr(cuda, "torch", fake := FakeTorch())
+    monkeypatch.setitem(sys.modules, "engine.kernels.triton", SimpleNamespace(TritonKernels=Kernels))
+    return fake

@@ -4,11 +4,11 @@ import gc
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
-from engine.devices import cuda
 from engine.devices.cuda import CudaDevice
 from engine.errors import DegasError
 from tests.engine.devices import fake_cuda
@@ -18,9 +18,7 @@ from tests.gpu.cases import EngineCases, on_cuda
 
 @pytest.fixture(autouse=True)
 def fake(monkeypatch):
-    monkeypatch.setattr(cuda, "torch", fake := fake_cuda.FakeTorch())
-    monkeypatch.setitem(sys.modules, "engine.kernels.triton", SimpleNamespace(TritonKernels=fake_cuda.Kernels))
-    return fake
+    return fake_cuda.install(monkeypatch)
 
 
 class TestOnTheStandIn(EngineCases):
@@ -75,6 +73,19 @@ def test_a_missing_gpu_is_explained(fake, monkeypatch, built, cause):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
     with pytest.raises(DegasError, match=f"{cause}.*--device cpu"):
         CudaDevice(reference=False)
+
+
+def test_a_card_that_has_no_room_for_a_context_is_explained_in_one_line(fake):
+    fake.cuda.Stream = Mock(side_effect=torch.AcceleratorError("CUDA error: out of memory\nCompile with..."))
+    with pytest.raises(DegasError, match=r"^the GPU cannot be used \(CUDA error: out of memory\); .*nvidia-smi"):
+        CudaDevice(reference=False)
+
+
+def test_a_fault_that_ruins_the_context_is_laid_to_its_kernel_and_not_to_closing(monkeypatch):
+    illegal = torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+    monkeypatch.setattr(fake_cuda.Stream, "synchronize", Mock(side_effect=illegal))
+    with pytest.raises(DegasError, match=r"kernel for prepare cannot run .*illegal memory access"):
+        on_cuda()
 
 
 def test_an_old_card_is_offered_the_reference_kernels_without_graphs(fake):

@@ -1,5 +1,6 @@
 """Each kernel beside the best that torch offers for the same work, and beside the limit that memory sets."""
 
+import gc
 from collections import defaultdict
 from contextlib import ExitStack, closing
 
@@ -17,6 +18,8 @@ def compare(device: Device, scale: Scale, say: Say) -> None:
         say("This has no meaning on the simulated device, which has no kernels.")
         return
     with ExitStack() as stack:
+        gc.freeze()  # each of some 200 captures collects first
+        stack.callback(gc.unfreeze)
         ours = theirs = Stopwatch(device, scale)
         if device.kind == "cpu":  # its graphs hold only its own kernels
             plain = stack.enter_context(closing(open_device(EngineConfig("none", "cpu", kernels="reference"))))

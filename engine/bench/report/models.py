@@ -104,9 +104,7 @@ def _table(loop: Loop, spec: Spec, prompt_tokens: int, scale: Scale, bandwidth: 
 
 def _latency(loop: Loop, scale: Scale, say: Say) -> None:
     workload = WORKLOADS["short"]
-    say(
-        f"Each request has a new image of 9 crops, {_PROMPT_TOKENS} more tokens, and a reply of {workload.reply_tokens}:"
-    )
+    say(f"A request has a new image of 9 crops, {_PROMPT_TOKENS} more tokens and a reply of {workload.reply_tokens}:")
     traffic = Traffic(loop, workload, _PROMPT_TOKENS, workload.reply_tokens)
     for streams in (1, scale.streams[-1]):
         run = traffic.run(streams, depth=2, steps=scale.steps // 2)

@@ -1,0 +1,176 @@
+"""The report's sections on the stand-in for torch.cuda, where their figures mean nothing but their calls are real."""
+
+import json
+import math
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from engine.bench.report import kernels, machine, models, profiler, stopwatch, tests
+from engine.bench.report.intervals import Kernel, bursts, launches, read_kernels, uncovered
+from engine.bench.report.scales import FULL, SMALL
+from engine.bench.report.stopwatch import Call, Stopwatch
+from engine.devices.cuda import CudaDevice
+from engine.devices.profiles import PROFILES
+from engine.devices.simulated import SimulatedDevice
+from engine.errors import DegasError
+from engine.models.forwards import tensor_shapes
+from tests.engine.devices import fake_cuda
+
+NARROW = {"vocab": 300, "context": 128, "layers": 1, "width": 32, "mlp_width": 48, "head_dim": 8}
+TINY = replace(
+    SMALL,
+    llama=replace(SMALL.llama, **NARROW),
+    moondream=replace(SMALL.moondream, **NARROW, vision=replace(SMALL.vision, side=12, patch=3, layers=1, width=16)),
+    streams=(2,),
+    reply_tokens=5,
+    steps=12,
+    prefill_tokens=16,
+    sweep_bytes=2**16,
+)
+
+
+@pytest.fixture(autouse=True)
+def few_buckets_and_repeats(monkeypatch):
+    monkeypatch.setattr(stopwatch, "_MOST_COPIES", 2)
+    monkeypatch.setattr(stopwatch, "_REPLAYS", 1)
+    limits = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "kv_cache_tokens": 512}
+    monkeypatch.setattr(models, "EngineConfig", partial(models.EngineConfig, **limits))
+
+
+@pytest.fixture
+def card(monkeypatch):
+    fake_cuda.install(monkeypatch)
+    return CudaDevice(reference=False)
+
+
+def lines(findings, heading):
+    return [each for each in json.loads(json.dumps(findings)) if isinstance(each, dict) and heading in each]
+
+
+def test_the_machine_is_named_and_its_bandwidth_measured(card):
+    machine.describe(card, TINY, (found := []).append)
+    facts = {line["what"]: line["value"] for line in lines(found, "what")}
+    assert (facts["device"], facts["torch"]) == ("Fake 3090", torch.__version__)
+    assert facts["memory bandwidth, GB/s"] > 0
+
+
+def test_moondream_has_a_latency_and_a_share_of_the_bandwidth(card):
+    models.moondream(card, TINY, (found := []).append)
+    assert [line["streams"] for line in lines(found, "median ms")] == [1, 2]
+    (line,) = lines(found, "% of bandwidth")
+    assert line["% of bandwidth"] > 0 and line["pipelined step ms"] > line["sampling ms"]
+
+
+def test_the_simulated_device_has_a_table_but_no_bandwidth_kernels_or_tests():
+    device = SimulatedDevice(PROFILES["b200"])
+    models.llama(device, TINY, (found := []).append)
+    (line,) = lines(found, "streams")
+    assert line["% of bandwidth"] is None and line["forward ms"] > 2.45 and "Simulated" in found[-1]
+    for section in (kernels.compare, profiler.compare, tests.run):
+        section(device, TINY, (found := []).append)
+        assert len(found) == 1 and "no meaning on the simulated device" in found[0]
+
+
+@pytest.mark.parametrize("spec", [FULL.llama, FULL.moondream], ids=["llama", "moondream"])
+def test_a_decode_step_reads_the_text_models_matrices_and_the_cache(spec):
+    unread = ("vision", "region", "wte", "embed_tokens")
+    shapes = tensor_shapes(spec).items()
+    weights = sum(math.prod(shape) for name, shape in shapes if len(shape) == 2 and not any(map(name.count, unread)))
+    token = {"decoder": 128 * 1024, "phi": 192 * 1024}[spec.forward]
+    assert models.decode_bytes(spec, 3, 100) == 2 * weights + 300 * token
+
+
+def test_every_kernel_is_timed_beside_torch(card):
+    kernels.compare(card, TINY, (found := []).append)
+    timed = lines(found, "kernel")
+    assert {line["kernel"] for line in timed} == fake_cuda.OPERATIONS
+    assert {line["kernel"] for line in timed if not line["torch's way"]} == {"prepare", "fourier", "locate"}
+    assert {line["could not run"] for line in lines(found, "because")} == {"SDPA cuDNN", "SDPA efficient"}
+
+
+def test_a_call_is_timed_on_copies_of_its_inputs_that_share_no_memory(card):
+    seen, x = set(), torch.zeros(4)
+    Stopwatch(card, TINY).seconds(Call(lambda kernels, *given: seen.update(each.data_ptr() for each in given), (x, x)))
+    assert len(seen - {x.data_ptr()}) == 4
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """The real profiler runs, and each replay is added to its trace as a kernel that lasts `share` of its time."""
+    events, replay, export = [], fake_cuda.Graph.replay, torch.profiler.profile.export_chrome_trace
+
+    def install(share):
+        def recorded(graph):
+            began = time.perf_counter()
+            replay(graph)
+            times = {"ts": 1e6 * began, "dur": 1e6 * (time.perf_counter() - began) * share}
+            events.append({"cat": "kernel", "name": "replay", "args": {"correlation": len(events)}} | times)
+
+        def with_kernels(session, path):
+            export(session, path)
+            Path(path).write_text(
+                json.dumps({"traceEvents": json.loads(Path(path).read_text())["traceEvents"] + events})
+            )
+
+        monkeypatch.setattr(fake_cuda.Graph, "replay", recorded)
+        monkeypatch.setattr(torch.profiler.profile, "export_chrome_trace", with_kernels)
+
+    return install
+
+
+def test_idle_time_that_only_the_profiler_saw_fails_the_check(card, traced):
+    traced(share=0.1)
+    with pytest.raises(DegasError, match="apart, and should be within 1%"):
+        profiler.compare(card, TINY, (found := []).append)
+    assert [line["loop"] for line in lines(found, "loop")] == ["blocking", "pipelined"]
+    assert all(line["profiler: no graph running %"] > 50 for line in lines(found, "loop"))
+    assert [line["launches a step"] for line in lines(found, "kernel")] == [2]
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(1, 9)), min_size=1))
+def test_the_uncovered_share_equals_a_count_of_empty_cells(spans):
+    cells = {cell for start, length in spans for cell in range(start, start + length)}
+    expected = 1 - len(cells) / (max(cells) + 1 - min(cells))
+    assert uncovered([(start, start + length) for start, length in spans]) == pytest.approx(expected)
+
+
+def test_a_traces_kernels_are_cut_into_bursts_and_joined_into_launches():
+    def event(start, seconds, launch, category="kernel"):
+        return {
+            "cat": category,
+            "name": "k",
+            "ts": (7e6 + start) * 1e6,
+            "dur": seconds * 1e6,
+            "args": {"correlation": launch},
+        }
+
+    events = [event(2, 1, 1), event(0, 1, 1), event(4, 9, 2), event(5, 1, 2), event(14, 1, 3), event(20, 1, 4)]
+    first, second = bursts(read_kernels({"traceEvents": [*events, event(16, 3, 5, "gpu_memcpy"), {"ph": "M"}]}), 5)
+    assert (launches(first), second) == ([(0, 3), (4, 13), (14, 15)], [Kernel(20, 21, 4, "k")])
+
+
+def test_an_installed_package_says_that_it_has_no_tests(card, monkeypatch, tmp_path):
+    assert (tests._FOLDER / "test_engine.py").is_file()
+    monkeypatch.setattr(tests, "_FOLDER", tmp_path / "gpu")
+    tests.run(card, TINY, (found := []).append)
+    assert len(found) == 1 and "checkout" in found[0]
+
+
+def test_each_test_runs_once_and_a_failure_is_named(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -m none\nmarkers = whole_card")
+    (tmp_path / "test_on_a_card.py").write_text(
+        "import pytest\ndef test_good(): ...\ndef test_bad(): assert 1 == 2\ndef test_other(): pytest.skip()\n"
+        "@pytest.mark.whole_card\ndef test_alone(): ..."
+    )
+    with pytest.raises(DegasError, match="not all"):
+        tests.run_folder(tmp_path, 1, (found := []).append)
+    assert found[0]["failed test"].endswith("test_bad") and found[0]["error"] == "assert 1 == 2"
+    assert found[1:] == [{"passed": 2, "failed": 1, "skipped": 1}]

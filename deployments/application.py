@@ -1,13 +1,13 @@
 """The Serve application: gateways in front of one deployment of replicas for each model."""
 
 import hashlib
-import re
 from importlib.metadata import version
 from typing import Any
 
 from ray import serve
 
 from autoscaling.adapter import autoscaling_config
+from deployments import internals
 from deployments.config import ModelConfig, ServerConfig
 from deployments.door import Door
 from deployments.placement import Capacity, surge_percent
@@ -38,11 +38,6 @@ def application(config: ServerConfig, capacity: Capacity) -> serve.Application:
     return _versioned(gateway, config, config.api_key).bind(config, handles)
 
 
-def deployment_name(model: str) -> str:
-    """From the model's name alone, so that a redeploy finds it whatever else was added, removed or moved."""
-    return f"model-{re.sub(r'[^A-Za-z0-9]+', '-', model)[-40:].strip('-')}-{_digest(model)[:6]}"
-
-
 def _replicas(model: ModelConfig, config: ServerConfig, capacity: Capacity) -> serve.Application:
     fewest, most = model.bounds
     number: dict[str, Any] = {"num_replicas": most}
@@ -51,7 +46,7 @@ def _replicas(model: ModelConfig, config: ServerConfig, capacity: Capacity) -> s
         number = {"autoscaling_config": autoscaling_config(fewest, most, *delays, model=model.name)}
     deployment = serve.deployment(
         Replica,
-        name=deployment_name(model.name),
+        name=model.deployment,
         ray_actor_options={"num_cpus": int(capacity.takes_cpu(model)), "num_gpus": int(capacity.takes_gpu(model))},
         request_router_config=router_config(most),
         max_constructor_retry_count=3,
@@ -66,12 +61,5 @@ def _replicas(model: ModelConfig, config: ServerConfig, capacity: Capacity) -> s
 
 
 def _versioned(deployment: serve.Deployment, *settings: object) -> serve.Deployment:
-    """Serve restarts a deployment whose version has changed, and by default draws a new one for each deploy.
-
-    The argument is private: check it when Ray changes.
-    """
-    return deployment.options(version=_digest(version("degas-serve"), *settings), _internal=True)
-
-
-def _digest(*values: object) -> str:
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:16]
+    digest = hashlib.sha256(repr((version("degas-serve"), *settings)).encode())
+    return internals.with_version(deployment, digest.hexdigest()[:16])

@@ -1,9 +1,7 @@
 """The application for a Ray cluster that Degas did not start, fitted to what that cluster has."""
 
-import importlib.util
 import logging
 import os
-import runpy
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -12,14 +10,12 @@ from typing import Any
 import click
 import ray
 from ray import serve
-from ray.autoscaler.v2.sdk import get_cluster_resource_state
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
 
-from deployments import document, settings
+from deployments import document, internals, settings
 from deployments.application import application
 from deployments.config import KEY_VARIABLE, ServerConfig
 from deployments.gateway.media import Media
-from deployments.local.machine import count_gpus
+from deployments.local.machine import count_gpus, torch_has_cuda
 from deployments.placement import Capacity, place
 from deployments.variables import missing_variables
 from engine.errors import DegasError
@@ -42,12 +38,11 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
 
 
 def survey() -> Capacity:
-    """The cluster that this process has joined. Ray's autoscaler and KubeRay give their nodes an instance id."""
-    resources = ray.cluster_resources()
-    grows = any(node.instance_id for node in get_cluster_resource_state(internal_kv_get_gcs_client()).node_states)
+    """The cluster that this process has joined."""
+    resources, grows = internals.cluster_resources(), internals.cluster_grows()
     capacity = Capacity(int(resources.get("GPU", 0)), int(resources.get("CPU", 0)), grows)
     # Nodes with GPUs may come only once they are asked for. They run the same image as this one.
-    return replace(capacity, gpus_to_come=grows and _torch_has_cuda())
+    return replace(capacity, gpus_to_come=grows and torch_has_cuda())
 
 
 def _config(arguments: Mapping[str, Any]) -> ServerConfig:
@@ -82,8 +77,3 @@ def _survey_ahead() -> Capacity:
         return survey()
     finally:
         ray.shutdown()
-
-
-def _torch_has_cuda() -> bool:
-    spec = importlib.util.find_spec("torch")
-    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"])

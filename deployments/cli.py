@@ -11,6 +11,7 @@ import click
 from click.core import ParameterSource
 
 from deployments.config import ModelConfig, ServerConfig
+from deployments.stopwatch import Stopwatch
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.flags import Command, engine_flags
@@ -63,10 +64,6 @@ def _take(config: type, options: dict[str, Any]) -> dict[str, Any]:
     return {each.name: options.pop(each.name) for each in fields(config) if each.name in options}
 
 
-def _progress(text: str) -> None:
-    click.secho(text, err=True, dim=True)
-
-
 @click.group(
     cls=_Lazy,
     elsewhere={
@@ -95,6 +92,7 @@ def serve(file: Path | None, address: str | None, **options: Any) -> None:
 
     MODEL is a name on the Hugging Face hub, or a folder.
     """
+    progress = Stopwatch()
     source = click.get_current_context().get_parameter_source
     config = _config(file, {name: value for name, value in options.items() if source(name) != ParameterSource.DEFAULT})
     if config.allowed_media_domains:
@@ -103,16 +101,17 @@ def serve(file: Path | None, address: str | None, **options: Any) -> None:
         Media(config.allowed_media_domains)  # refuses a bad host now, rather than in a gateway
 
     def ready(url: str) -> None:
+        progress.stop("accepting requests")
         click.echo(f"Serving {', '.join(model.name for model in config.models)} at {url}/v1")
 
     if address is not None:
         from deployments import joining
 
-        ready(joining.deploy(config, address, _progress))
+        ready(joining.deploy(config, address, progress))
     else:
         from deployments.local import supervisor
 
-        supervisor.serve(config, _progress, ready)
+        supervisor.serve(config, progress, ready)
 
 
 def _config(file: Path | None, given: dict[str, Any]) -> ServerConfig:

@@ -1,7 +1,9 @@
 """The server's settings. Each field with a `help` is also a flag, a YAML key and a line of docs/configuration.md."""
 
+import hashlib
 import math
 import os
+import re
 from dataclasses import dataclass, field
 
 from autoscaling.policy import SCALE_DOWN_SECONDS, TARGET_SECONDS
@@ -42,6 +44,12 @@ class ModelConfig:
     @property
     def name(self) -> str:
         return self.served_model_name or self.engine.model
+
+    @property
+    def deployment(self) -> str:
+        """Its name in Serve. From the model's name alone, so that a redeploy finds it whatever else has changed."""
+        legible = re.sub(r"[^A-Za-z0-9]+", "-", self.name)[-40:].strip("-")
+        return f"model-{legible}-{hashlib.sha256(ascii(self.name).encode()).hexdigest()[:6]}"
 
     @property
     def scales(self) -> bool:

@@ -4,23 +4,25 @@ import json
 import os
 import sys
 from dataclasses import fields
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from deployments.stopwatch import Stopwatch
+from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.flags import engine_flags
 from engine.request import SamplingParams
+
+if TYPE_CHECKING:
+    from engine.llm import LLM
 
 # What PROMPT is to each skill.
 _SKILLS = {"caption": "length", "query": "question", "point": "object", "detect": "object", "segment": "object"}
 _SKILL_SETTINGS = ("max_tokens", "temperature", "top_p", "seed")
 _DRAWN = ("point", "detect", "segment")
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-
-_progress = partial(click.secho, err=True, dim=True)
 
 
 @click.command()
@@ -79,15 +81,14 @@ def generate(
         prompt = sys.stdin.read()
     pictures = [_read(path) for path in images]
 
-    from engine.llm import LLM
-
-    with LLM(model, progress=_progress, **options) as llm:
+    with _load(model, progress := Stopwatch(), options) as llm:
+        progress.stop("ready")
         if llm.info.device == "simulated":
-            _progress("the device is simulated, so the text is random")
+            progress("the device is simulated, so the text is random")
         if skill:
             call: dict[str, Any] = {"skill": skill, _SKILLS[skill]: prompt and prompt.strip(), "detail": detail}
             call |= {"image_url": next(iter(pictures), None), "settings": {n: sampling[n] for n in _SKILL_SETTINGS}}
-            _show(llm.skills(call)[0], call["image_url"], draw)
+            _show(llm.skills(call)[0], call["image_url"], draw, progress)
             return
         params, text = SamplingParams(**sampling), prompt or ""
         parts = [{"type": "image_url", "image_url": {"url": each, "detail": detail}} for each in pictures]
@@ -98,7 +99,26 @@ def generate(
                 click.echo(piece, nl=False)
         click.echo()
         if stream.reply and stream.reply.finish_reason == "length":
-            _progress("the reply reached its token limit")
+            progress("the reply reached its token limit")
+
+
+def _load(model: str, progress: Stopwatch, settings: dict[str, Any]) -> "LLM":
+    """What can be refused without torch is refused before the seconds that its import takes."""
+    from deployments.local.machine import count_gpus
+    from deployments.placement import NO_GPU
+    from engine.models.hub import locate
+    from engine.pipeline.memory import ENGINE_BYTES, check_memory
+
+    device = EngineConfig(model, **settings).device
+    if device == "cuda" and not count_gpus():
+        raise DegasError(NO_GPU)
+    check_memory({"the engine": ENGINE_BYTES}, "free some")
+    folder = locate(model, weights=device != "simulated", progress=progress)
+    progress("starting the engine")
+
+    from engine.llm import LLM
+
+    return LLM(folder, progress=progress, **settings)
 
 
 def _check_skill(skill: str, images: int, flags: dict[str, Any]) -> None:
@@ -135,7 +155,7 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _show(result: dict[str, Any], image: object, drawing: Path | None) -> None:
+def _show(result: dict[str, Any], image: object, drawing: Path | None, progress: Stopwatch) -> None:
     if "error" in result:
         raise DegasError(result["error"])
     text = result.get("caption", result.get("answer"))
@@ -147,4 +167,4 @@ def _show(result: dict[str, Any], image: object, drawing: Path | None) -> None:
             draw(image, result).save(drawing)
         except OSError as error:
             raise DegasError(f"cannot draw {drawing}: {error}") from None
-        _progress(f"drew {drawing}")
+        progress(f"drew {drawing}")

@@ -54,19 +54,19 @@ def _deploy(config: ServerConfig, progress: Callable[[str], None]) -> str:
         progress(advice)
 
     from ray import serve
-    from ray.serve.context import _get_global_client
 
+    from deployments import internals
     from deployments.application import application
     from deployments.builder import survey
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     capacity = survey()
     config = place(config, capacity)
-    if client := _get_global_client(raise_if_no_controller_running=False):
-        config = replace(config, host=client.http_config.host or config.host, port=client.http_config.port)
+    if taken := internals.serve_address():
+        config = replace(config, host=taken[0] or config.host, port=taken[1])
         progress(f"Serve is running already, and keeps its address, {config.host}:{config.port}")
     else:
-        _check_listening(config, haproxy=variables.get("RAY_SERVE_ENABLE_HA_PROXY") == "1")
+        _check_listening(config, variables.get("RAY_SERVE_ENABLE_HA_PROXY") == "1", internals.machine_count())
         serve.start(
             http_options={"host": config.host, "port": config.port}, logging_config={"enable_access_log": False}
         )
@@ -81,12 +81,11 @@ def _deploy(config: ServerConfig, progress: Callable[[str], None]) -> str:
     return ports.url(head if config.host in ("0.0.0.0", "::") else config.host, config.port)
 
 
-def _check_listening(config: ServerConfig, haproxy: bool) -> None:
+def _check_listening(config: ServerConfig, haproxy: bool, machines: int) -> None:
     if not config.port:
         raise DegasError("port is 0, but every node of a cluster listens on the same port; choose one")
-    machines = {node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
     with contextlib.suppress(ValueError):
-        if haproxy and len(machines) > 1 and not ipaddress.ip_address(config.host).is_unspecified:
+        if haproxy and machines > 1 and not ipaddress.ip_address(config.host).is_unspecified:
             raise DegasError(f"host is {config.host}, but HAProxy must reach gateways on other machines; use 0.0.0.0")
 
 

@@ -6,6 +6,8 @@ from typing import Literal
 from deployments.config import ModelConfig, ServerConfig
 from engine.errors import DegasError
 
+NO_GPU = "device cuda needs a GPU and a CUDA build of torch, and none was found; try device cpu"
+
 
 @dataclass(frozen=True)
 class Capacity:
@@ -64,7 +66,7 @@ def surge_percent(model: ModelConfig, config: ServerConfig, capacity: Capacity) 
 def _check(on_gpus: list[ModelConfig], on_cpus: list[ModelConfig], capacity: Capacity) -> None:
     if on_gpus and not capacity.gpus:
         if capacity.cpus is None:
-            raise DegasError("device cuda needs a GPU and a CUDA build of torch, and none was found; try device cpu")
+            raise DegasError(NO_GPU)
         raise DegasError("device cuda needs a GPU, and the Ray cluster has none; add a node with one, or try cpu")
     if (wanted := sum(each.bounds[1] for each in on_gpus)) > capacity.gpus:
         asks = ", ".join(f"{_key(each, 'max_replicas')} is {each.bounds[1]} for {each.name}" for each in on_gpus)

@@ -20,11 +20,12 @@ from autoscaling.routing import Fleet
 from deployments.calls import Call, Conversation, Prompt, Skill, Text
 
 _SINGLE_RANKS = 2
+_ALONE_SECONDS = 5  # between the reports of an only replica: there is no choice to make, and each costs CPU
 
 
 def router_config(max_replicas: int) -> RequestRouterConfig:
     """For a deployment whose `record_routing_stats` gives `Load.routing_stats()`."""
-    period = report_seconds(max_replicas)
+    period = report_seconds(max_replicas) if max_replicas > 1 else _ALONE_SECONDS
     settings: dict[str, Any] = {
         "request_router_class": f"{__name__}:Router",
         "request_router_kwargs": {"stale_seconds": 2 + 4 * period},

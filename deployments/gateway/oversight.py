@@ -1,6 +1,7 @@
 """The routes for operators: /health, /metrics, /status and /trace. None of them wakes a model."""
 
 import asyncio
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from deployments import metrics
+from deployments import internals, metrics
 from deployments.gateway.errors import ApiError, json_response
-from deployments.gateway.link import Link, Member, Roster
+from deployments.gateway.link import ANSWER_SECONDS, Link, Member, Roster
 from deployments.gateway.model import Model
 from deployments.metrics import Mishaps, Report, Scale
 from engine.messages import History
@@ -27,7 +28,7 @@ class Oversight:
 
     async def health(self, request: Request) -> Response:
         for model in self._models:
-            if model.config.bounds[0] and not await model.reports():
+            if model.config.bounds[0] and not await _accepts_requests(model):
                 raise ApiError(503, f"{model.name} has no replica that accepts requests yet")
         return json_response({"status": "ok"})
 
@@ -60,10 +61,37 @@ class Oversight:
         return list({(each.model, each.gateway): each for each in found}.values())
 
 
-async def _survey(model: Model) -> tuple[Roster, list[Report]]:
+async def _accepts_requests(model: Model) -> bool:
+    """A replica that is late to answer is busy. If it hangs, Serve soon stops counting it as ready."""
+    conditions = await model.link.ask_all("condition")
+    if "alive" in conditions:
+        return True
     roster = await model.link.roster()
-    reports = [] if roster and not roster.members else await model.reports()
-    return roster or Roster(max(len(reports), model.config.bounds[0]), {}), reports
+    return roster is not None and len(_in_state(roster, "ready")) > len(conditions)
+
+
+async def _survey(model: Model) -> tuple[Roster, list[Report]]:
+    """With one report from each replica whose engine is alive, also while it drains."""
+    if not (roster := await model.link.roster()):
+        reports = await model.reports()
+        return Roster(max(len(reports), model.config.bounds[0]), {}), reports
+    if not roster.members:
+        return roster, []
+    draining = (_last_report(model, replica) for replica in _in_state(roster, "draining"))
+    found = await asyncio.gather(model.reports(), *draining)
+    return roster, list({report.replica: report for reports in found for report in reports}.values())
+
+
+async def _last_report(model: Model, replica: str) -> list[Report]:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(ANSWER_SECONDS):
+            if report := await internals.ask_replica(model.config.deployment, replica, "report"):
+                return [report]
+    return []
+
+
+def _in_state(roster: Roster, state: str) -> set[str]:
+    return {replica for replica, member in roster.members.items() if member.state == state}
 
 
 async def _scale(model: Model) -> tuple[Scale, list[Report]]:
@@ -71,7 +99,8 @@ async def _scale(model: Model) -> tuple[Scale, list[Report]]:
     roster, reports = await _survey(model)
     decisions = await model.link.decisions() if config.scales else None
     counts = decisions.counts if decisions else {}
-    return Scale(model.name, roster.wanted, len(reports), config.bounds, config.target_ttft, counts), reports
+    ready = len({report.replica for report in reports} - _in_state(roster, "draining"))
+    return Scale(model.name, roster.wanted, ready, config.bounds, config.target_ttft, counts), reports
 
 
 async def _status(model: Model) -> dict[str, Any]:

@@ -8,14 +8,19 @@ import os
 import random
 import resource
 import secrets
-import site
 from pathlib import Path
 
 from deployments import notices
+from deployments.local import stub
 from deployments.local.ports import free_ports
 from deployments.variables import CLUSTER_VARIABLES
 
 HOST_VARIABLE = "DEGAS_PUBLIC_HOST"
+
+_FORKS = {
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # a forked agent is not the raylet's child
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # under `uv run`, Ray would want each worker started through uv
+}
 
 
 def for_cluster(folder: Path, host: str) -> dict[str, str]:
@@ -24,19 +29,7 @@ def for_cluster(folder: Path, host: str) -> dict[str, str]:
     # The cluster runs in `folder`, where a relative entry would mean something else.
     if paths := [os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]:
         inherited["PYTHONPATH"] = os.pathsep.join(paths)
-    return _speed() | inherited | _privacy() | _own_files(folder) | _own_ports() | {HOST_VARIABLE: host}
-
-
-def hide_from_cloud(folder: Path) -> dict[str, str]:
-    """Keep the Ray that this process starts from asking cloud metadata addresses. Returns what workers must undo.
-
-    Ray asks even with usage statistics off, unless its home folder holds a cluster file.
-    """
-    home = {"HOME": str(Path.home())}
-    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    os.environ["PYTHONUSERBASE"] = site.getuserbase()  # packages installed with --user are found through HOME
-    os.environ["HOME"] = str(folder)
-    return home
+    return _speed() | inherited | _FORKS | _privacy() | _own_files(folder) | _own_ports() | {HOST_VARIABLE: host}
 
 
 def _speed() -> dict[str, str]:
@@ -52,6 +45,11 @@ def _speed() -> dict[str, str]:
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "RAY_memory_monitor_refresh_ms": "0",  # it would kill a replica for the memory of unrelated programs
+        # Nothing reads Ray's own metrics and events here.
+        "RAY_enable_metrics_collection": "0",
+        "RAY_event_stats": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
     }
 
 
@@ -70,8 +68,8 @@ def _privacy() -> dict[str, str]:
 def _own_files(folder: Path) -> dict[str, str]:
     return {
         notices.SOCKET_VARIABLE: str(folder / "notices"),
+        stub.SOCKET_VARIABLE: str(folder / "forks"),
         "RAY_TMPDIR": str(folder),
-        "RAY_LOG_MONITOR_MAX_OPEN_FILES": "4",  # until it has this many, it keeps every dead replica's logs open
         "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
         "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin"),
         "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "export"),
@@ -86,8 +84,6 @@ def _own_files(folder: Path) -> dict[str, str]:
 def _own_ports() -> dict[str, str]:
     """Ray's helpers have fixed ports by default, on which two servers would meet."""
     names = (
-        "AUTOSCALER_METRIC_PORT",
-        "DASHBOARD_METRIC_PORT",
         "RAY_SERVE_HAPROXY_METRICS_PORT",
         "RAY_SERVE_HAPROXY_STATS_PORT",
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT",

@@ -5,11 +5,11 @@ that the supervisor was killed.
 """
 
 import asyncio
+import gc
 import logging
 import os
 import pickle
 import shutil
-import signal
 import sys
 import threading
 import traceback
@@ -20,7 +20,7 @@ import psutil
 
 from deployments import notices
 from deployments.config import ServerConfig
-from deployments.local import environment, session
+from deployments.local import session
 from deployments.placement import Capacity
 
 _ANSWER_SECONDS = 10
@@ -30,9 +30,15 @@ def main() -> None:
     config = pickle.load(sys.stdin.buffer)
     folder = Path.cwd()
     stopping = threading.Event()
-    threading.Thread(target=_follow_supervisor, args=(folder, stopping), daemon=True).start()
+    gc.disable()  # until the imports are over, which it would only slow down
     try:
-        gateways = _deploy(config, folder)
+        try:
+            from deployments.local import node
+
+            node.prepare()
+        finally:  # no thread may be there at the fork
+            session.end_with_input(stopping.set, lambda: shutil.rmtree(folder, ignore_errors=True))
+        gateways = _deploy(config)
         _watch_ray(stopping)
         asyncio.run(_drain(gateways, config.gateways))
     except Exception as error:
@@ -42,37 +48,22 @@ def main() -> None:
     threading.Event().wait()  # the supervisor ends this process along with the others
 
 
-def _follow_supervisor(folder: Path, stopping: threading.Event) -> None:
-    while os.read(sys.stdin.fileno(), 1024):
-        stopping.set()
-    session.end(os.getpid())
-    shutil.rmtree(folder, ignore_errors=True)
-    os.killpg(0, signal.SIGKILL)  # this process, and whatever its main thread has started since
-
-
-def _deploy(config: ServerConfig, folder: Path) -> Any:
+def _deploy(config: ServerConfig) -> Any:
     """Returns the handle of the gateways."""
     import ray
     from ray import serve
 
     from deployments.application import application
+    from deployments.local import node
 
     capacity = Capacity(gpus=sum(model.bounds[1] for model in config.models if model.engine.device == "cuda"))
-    home = environment.hide_from_cloud(folder)
-    ray.init(
-        address="local",
-        num_cpus=1,  # Degas asks Ray for none, and Ray keeps an idle worker for each
-        num_gpus=capacity.gpus,
-        object_store_memory=256 * 2**20,  # requests and replies do not pass through it
-        include_dashboard=False,
-        log_to_driver=False,
-        logging_level=logging.WARNING,
-        runtime_env={"env_vars": home, "worker_process_setup_hook": "deployments.local.patches.apply"},
-    )
-    notices.tell("binding")
+    address = node.start(1, capacity.gpus)  # Degas asks for no CPU, and Ray keeps an idle worker for each
+    ray.init(address=address, log_to_driver=False, logging_level=logging.WARNING)
+    notices.tell("binding", "starting Serve")
     # HAProxy alone takes the server's address. All that stands behind it stays on loopback.
     host = "127.0.0.1" if os.environ["RAY_SERVE_ENABLE_HA_PROXY"] == "1" else config.host
-    serve.start(http_options={"host": host, "port": config.port}, logging_config={"enable_access_log": False})
+    node.start_serve(host, config.port)
+    notices.tell("progress", "starting the gateways and the replicas")
     gateways = serve.run(application(config, capacity))
     notices.tell("ready")
     return gateways

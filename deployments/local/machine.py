@@ -1,29 +1,23 @@
-"""What this machine has for replicas to run on."""
+"""What this machine has for replicas to run on, found out without importing torch."""
 
 import ctypes
-import subprocess
-import sys
-
-from engine.errors import DegasError
+import importlib.util
+import runpy
+from pathlib import Path
 
 
 def count_gpus() -> int:
+    """The driver heeds CUDA_VISIBLE_DEVICES. Counting makes no context, and so takes no memory on a card."""
+    if not torch_has_cuda():
+        return 0
     try:
-        ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
-    return _ask("engine.devices.cuda", "gpu_count")
+    count = ctypes.c_int()
+    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
 
 
-def count_cores() -> int:
-    return _ask("engine.kernels.cpu.machine", "thread_count")
-
-
-def _ask(module: str, function: str) -> int:
-    """Call a function in a short-lived process, so that this one never holds torch or a CUDA context."""
-    code = f"from {module} import {function}; print({function}())"
-    answer = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
-    if answer.returncode:
-        cause = answer.stderr.strip().rpartition("\n")[2]
-        raise DegasError(f"could not look at this machine's devices: {cause}")
-    return int(answer.stdout.split()[-1])
+def torch_has_cuda() -> bool:
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"])

@@ -9,13 +9,14 @@ from typing import Any
 
 import ray
 from ray._private.authentication import http_token_authentication
-from ray.serve._private import haproxy, replica
+from ray.serve._private import client, haproxy, replica
 
 from deployments.local.environment import HOST_VARIABLE
 
 
 def apply() -> None:
     """Ray calls this in each worker, before the worker does anything."""
+    client.CLIENT_POLLING_INTERVAL_S = 0.1  # how late `serve.run` may see that all is up
     _notice_hang_ups()
     _leave_dns_alone()
     _bind_haproxy_to_the_public_host()

@@ -5,7 +5,9 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -35,6 +37,19 @@ def end(session: int, patience: float = 20) -> None:
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.05)
     reap()
+
+
+def end_with_input(on_input: Callable[[], None] = lambda: None, at_end: Callable[[], None] = lambda: None) -> None:
+    """For a session's leader: once its standard input closes, the whole session ends, this process last."""
+
+    def follow() -> None:
+        while os.read(sys.stdin.fileno(), 1024):
+            on_input()
+        end(os.getpid())
+        at_end()
+        os.killpg(0, signal.SIGKILL)  # this process, and whatever its main thread has started since
+
+    threading.Thread(target=follow, daemon=True).start()
 
 
 def _members(session: int) -> list[int]:

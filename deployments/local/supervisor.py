@@ -4,7 +4,6 @@ Ray lives in another session, so a signal reaches this process alone and there i
 """
 
 import contextlib
-import http.client
 import os
 import pickle
 import shutil
@@ -18,14 +17,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from types import FrameType
-from urllib.parse import urlsplit
 
 from deployments import notices
 from deployments.config import ServerConfig
-from deployments.local import environment, machine, ports, session
-from deployments.placement import Capacity, place
+from deployments.local import environment, ports, preflight, probes, session
 from engine.errors import DegasError
-from engine.models.hub import locate
+from engine.kernels.cpu.machine import thread_count
+from engine.pipeline.memory import memory_kills
 
 Say = Callable[[str], None]
 
@@ -45,10 +43,10 @@ def serve(config: ServerConfig, progress: Say, ready: Say) -> None:
         signal.signal(number, _interrupt)
     with contextlib.suppress(KeyboardInterrupt), ports.claim(config.host, config.port) as claim:
         host, port = claim.getsockname()[:2]
-        config = _settle(replace(config, host=host, port=port), progress)
+        config = preflight.settle(replace(config, host=host, port=port), progress)
         progress("starting Ray")
         with _private_folder() as folder, _cluster(config, folder) as (head, line):
-            _attend(head, line, claim, ports.url(host, port), len(config.models), progress, ready)
+            _attend(head, line, claim, config, progress, ready)
             for number in heeded:
                 signal.signal(number, _interrupt)
             _drain(head, line, config.shutdown_grace, progress)
@@ -67,28 +65,18 @@ def _ignore_signals() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def _settle(config: ServerConfig, progress: Say) -> ServerConfig:
-    """Decide devices and download models here, once, rather than in every replica."""
-    gpus = machine.count_gpus() if any(each.engine.device in ("auto", "cuda") for each in config.models) else 0
-    models = []
-    for model in place(config, Capacity(gpus)).models:
-        folder = locate(model.engine.model, weights=model.engine.device != "simulated", progress=progress)
-        engine = replace(model.engine, model=str(folder.absolute()))
-        models.append(replace(model, engine=engine, served_model_name=model.name))
-    return replace(config, models=tuple(models))
-
-
 @contextlib.contextmanager
 def _private_folder() -> Iterator[Path]:
     # Ray and HAProxy put Unix sockets deep inside it, and their paths may have about 100 bytes.
     parent = tempfile.gettempdir()
     folder = Path(tempfile.mkdtemp(prefix="degas-", dir=parent if len(parent) <= 8 else "/tmp"))
-    keep = False
+    keep, kills = False, memory_kills()
     try:
         yield folder
     except Crash as crash:
         keep = True
-        raise DegasError(f"{crash}; the logs are in {folder}") from None
+        cause = ", after the system killed a process for lack of memory" if memory_kills() > kills else ""
+        raise DegasError(f"{crash}{cause}; the logs are in {folder}") from None
     finally:
         if not keep:
             shutil.rmtree(folder, ignore_errors=True)
@@ -99,7 +87,7 @@ def _cluster(config: ServerConfig, folder: Path) -> Iterator[tuple[subprocess.Po
     variables = environment.for_cluster(folder, config.host)
     on_cpu = sum(model.bounds[1] for model in config.models if model.engine.device == "cpu")
     if on_cpu > 1 and not os.environ.get("DEGAS_CPU_THREADS"):
-        variables["DEGAS_CPU_THREADS"] = str(max(1, machine.count_cores() // on_cpu))
+        variables["DEGAS_CPU_THREADS"] = str(max(1, thread_count() // on_cpu))
     session.adopt_orphans()
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line, open(folder / "head.log", "wb") as log:
         line.bind(variables[notices.SOCKET_VARIABLE])
@@ -127,12 +115,12 @@ def _attend(
     head: subprocess.Popen[bytes],
     line: socket.socket,
     claim: socket.socket,
-    url: str,
-    models: int,
+    config: ServerConfig,
     progress: Say,
     ready: Say,
 ) -> None:
     """Returns at a signal once the server is serving. An earlier one passes through, as there is nothing to drain."""
+    url, alone = ports.url(config.host, config.port), len(config.models) == 1
     deployed = serving = False
     failed_restarts = 0
     try:
@@ -150,12 +138,14 @@ def _attend(
                 failed_restarts = 0
             elif kind == "down":
                 failed_restarts += 1
-                if not serving or (models == 1 and failed_restarts >= MAX_FAILED_RESTARTS and not _healthy(url)):
+                if not serving or (alone and failed_restarts >= MAX_FAILED_RESTARTS and not probes.healthy(url)):
                     raise Crash(text) if text.startswith(_UNEXPLAINED) else DegasError(text)
             if text:
                 progress(text)
             if deployed and not serving:
-                if serving := _healthy(url):
+                if probes.healthy(url):
+                    probes.warm_up(url, config)
+                    serving = True
                     ready(url)
                 elif time.monotonic() > deadline:
                     raise Crash(f"the server started but does not answer at {url}")
@@ -186,13 +176,3 @@ def _next_notice(line: socket.socket) -> tuple[str, str]:
         return notices.receive(line)
     except TimeoutError:
         return "", ""
-
-
-def _healthy(url: str) -> bool:
-    # Not urllib, which would send this to a proxy named in the environment.
-    with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=5)) as connection:
-        try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False

@@ -18,6 +18,7 @@ from deployments.replica import watchdog
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.messages import EngineInfo, History, Results, Stats
+from engine.pipeline.memory import memory_kills
 from engine.request import Request, Work
 
 
@@ -37,6 +38,7 @@ class Child(asyncio.Protocol):
         self._ready: asyncio.Future[EngineInfo] = self._loop.create_future()
         self._transport: asyncio.Transport | None = None
         self._watchdog: watchdog.Watchdog | None = None
+        self._kills = memory_kills()
         self._received = bytearray()
         self._requests: list[Request] = []
         self._aborts: list[int] = []
@@ -65,6 +67,12 @@ class Child(asyncio.Protocol):
     def abort(self, request: int) -> None:
         self._flush_soon()
         self._aborts.append(request)
+
+    def flush(self) -> None:
+        """Send the work now, and not at the end of this turn of the loop."""
+        if self._requests or self._aborts:
+            work, self._requests, self._aborts = Work(self._requests, self._aborts), [], []
+            self._send(work)
 
     async def history(self, seconds: float) -> History | None:
         """None if the engine is gone."""
@@ -112,11 +120,7 @@ class Child(asyncio.Protocol):
 
     def _flush_soon(self) -> None:
         if not self._requests and not self._aborts:
-            self._loop.call_soon(self._flush)
-
-    def _flush(self) -> None:
-        work, self._requests, self._aborts = Work(self._requests, self._aborts), [], []
-        self._send(work)
+            self._loop.call_soon(self.flush)
 
     def _send(self, message: object) -> None:
         if self._transport and not self._transport.is_closing():
@@ -139,7 +143,8 @@ class Child(asyncio.Protocol):
         status = self._process.returncode
         self._process.kill()
         if status == -signal.SIGKILL:
-            self._die("the engine process was killed, perhaps for lack of memory")
+            why = ", most likely by the system for lack of memory" if memory_kills() > self._kills else ""
+            self._die(f"the engine process was killed{why}")
         else:
             self._die(f"the engine process ended unexpectedly, with status {status}")
 
@@ -157,6 +162,7 @@ class Child(asyncio.Protocol):
 def _environment() -> dict[str, str]:
     """Ray sets OMP_NUM_THREADS to 1 in its workers, which would leave torch one core to load and compute with."""
     variables = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    variables.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # its idle threads would spin on cores that others need
     if threads := variables.get("DEGAS_CPU_THREADS"):
         variables["OMP_NUM_THREADS"] = threads
     return variables

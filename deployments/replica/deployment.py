@@ -1,6 +1,7 @@
 """The replica deployment. It owns one engine process and does all the work that is about text and pixels."""
 
 import asyncio
+import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
@@ -8,13 +9,12 @@ from time import perf_counter, time
 from typing import Any
 
 import ray
-from ray import serve
 
 from autoscaling.hint import Hint
 from autoscaling.load import Load
 from autoscaling.tracker import Tracker
-from deployments import notices
-from deployments.calls import Accepted, Call, Failure, Lost, Output, Prompt
+from deployments import internals, notices
+from deployments.calls import Accepted, Call, Conversation, Failure, Lost, Output, Prompt
 from deployments.config import ModelConfig
 from deployments.metrics import Report
 from deployments.replica.answer import Answer
@@ -69,6 +69,8 @@ class Replica:
             self._info.max_num_seqs, self._info.kv_cache_tokens, time(), config.engine.enable_prefix_caching
         )
         self._board = Switchboard(self._tokenizer, self._info.end_tokens, tracker, self._add, self._child.abort)
+        with contextlib.suppress(RequestError):  # the first chat compiles the template, if there is one
+            await self._prompts.tokenize(Conversation([{"role": "user", "content": "Hello"}]))
 
     async def generate(self, call: Call, hint: Hint | None = None) -> AsyncIterator[Accepted | Output | Failure | Lost]:
         """Serve cancels this when the caller hangs up."""
@@ -114,6 +116,8 @@ class Replica:
                 answer.fail(Lost(self._id, self._child.death))
             else:
                 board.open(answer, call, prompts, hint)
+                if board.has_only(answer):  # the engine is idle, and should not wait while Accepted is sent
+                    self._child.flush()
         finally:
             self._prompts.release(prompts)  # each of the engine's requests holds the cells now
 
@@ -137,6 +141,9 @@ class Replica:
             return Failure(400, str(error), error.field)
         finally:
             self._errands -= 1
+
+    async def condition(self) -> str:
+        return "dead" if self._child.death else "alive"
 
     async def report(self) -> Report | None:
         if self._child.death or not self._child.stats or not self._board:
@@ -191,4 +198,4 @@ class Replica:
 def _identity() -> tuple[str, str | None]:
     """The replica's name, and the GPU that Ray gave it."""
     gpus = ray.get_runtime_context().get_accelerator_ids().get("GPU", [])
-    return serve.get_replica_context().replica_id.unique_id, ",".join(gpus) or None
+    return internals.replica_name(), ",".join(gpus) or None

@@ -52,6 +52,9 @@ class Switchboard:
         """Calls that wait, and for which none of so many rows is free."""
         return max(0, len(self._queued) - max(0, rows - len(self._running)))
 
+    def has_only(self, answer: Answer) -> bool:
+        return len(self._lines) == len(answer.open)
+
     def admit(self, answer: Answer) -> None:
         """It counts as queued from here, while its prompt is still being read."""
         self._queued.add(answer)

@@ -1,4 +1,7 @@
-"""Finding a model's folder: on disk, in the Hugging Face cache, or by downloading what is needed. No torch."""
+"""Finding a model's folder: on disk, in the Hugging Face cache, or by downloading what is needed. No torch.
+
+The hub's client is imported only where it is used, since an engine is given a folder and should start soon.
+"""
 
 import io
 import time
@@ -6,8 +9,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
-from huggingface_hub.utils import validate_repo_id
 from tqdm import tqdm
 
 from engine.errors import DegasError
@@ -56,6 +57,8 @@ def _is_moondream(folder: Path) -> bool:
 
 
 def _moondream_tokenizer() -> Path:
+    from huggingface_hub import hf_hub_download
+
     try:  # the client itself falls back on its cache
         return Path(hf_hub_download(moondream.TOKENIZER, "tokenizer.json", tqdm_class=_reporter("", quiet)))
     except Exception as error:
@@ -76,6 +79,9 @@ def _checked(folder: Path, weights: bool) -> Path:
 
 
 def _from_hub(model: str, weights: bool, progress: Progress) -> Path:
+    from huggingface_hub import errors, try_to_load_from_cache
+    from huggingface_hub.utils import validate_repo_id
+
     if Path(model).is_file():
         raise DegasError(f"{model} is a file; give the folder that holds config.json and the safetensors weights")
     try:
@@ -97,6 +103,8 @@ def _from_hub(model: str, weights: bool, progress: Progress) -> Path:
 
 
 def _download(model: str, weights: bool, progress: Progress) -> Path:
+    from huggingface_hub import HfApi, hf_hub_download
+
     listed = {file.rfilename for file in HfApi().model_info(model, timeout=_HUB_SECONDS).siblings or ()}
     if "config.json" not in listed:
         raise DegasError(f"{model} has no config.json; Degas reads models in transformers' layout, not GGUF or ONNX")
@@ -158,6 +166,8 @@ def _no_safetensors(model: str) -> DegasError:
 
 
 def _explanation(model: str, error: Exception) -> str:
+    from huggingface_hub import errors
+
     if isinstance(error, errors.GatedRepoError):
         return f"{model} is gated; accept its licence on the hub, then set HF_TOKEN or run `hf auth login`"
     if isinstance(error, errors.RemoteEntryNotFoundError):

@@ -48,8 +48,11 @@ def start(
     try:
         checkpoint = checkpoint or open_checkpoint(config.model, weights=device.kind != "simulated", progress=progress)
         return _start(config, checkpoint, device, progress)
-    except BaseException:
+    except BaseException as error:
         device.close()
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            remedy = "take a smaller model, lower kv_cache_tokens or max_num_batched_tokens, or free some"
+            raise DegasError(f"too little memory on {device.name}; {remedy}") from None
         raise
 
 
@@ -62,6 +65,11 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
 
         progress("checking the kernels against their references")
         check_kernels(device, spec, getattr(torch, dtype))
+
+    if device.kind == "cpu" and checkpoint.folder:
+        from engine.pipeline.memory import check_memory, weight_bytes
+
+        check_memory({"weights": weight_bytes(checkpoint.folder, dtype)})
 
     progress(f"loading the model in {dtype} on {device.name}")
     weights = no_weights if device.kind == "simulated" else checkpoint.weights
@@ -143,6 +151,10 @@ def _sizes(config: EngineConfig, spec: Spec, limits: Limits, device: Device) -> 
 def _cache_pages(config: EngineConfig, device: Device, page_bytes: int) -> int:
     if config.kv_cache_tokens:
         pages, remedy = pages_for(config.kv_cache_tokens), "raise kv_cache_tokens"
+        if device.kind == "cpu":  # its pages are only taken as they fill, so the kill would come while serving
+            from engine.pipeline.memory import check_memory
+
+            check_memory({"the KV cache": pages * page_bytes}, "lower kv_cache_tokens")
     else:
         pages, remedy = max(device.cache_bytes(), 0) // page_bytes, "free some memory"
     if not pages:

@@ -19,8 +19,9 @@ from unittest.mock import patch
 import psutil
 import yaml
 
-from deployments.application import deployment_name
+from deployments.config import ModelConfig
 from deployments.local import environment, ports, session
+from engine.config import EngineConfig
 from tests.deployments.server import DEGAS, FENCE, LEFT_OUT, Server
 
 NODES = Path(__file__).with_name("nodes.py")
@@ -41,6 +42,8 @@ class Cluster(Server):
         self.folder = Path(tempfile.mkdtemp(prefix="degas-", dir="/tmp"))  # short, for Ray's Unix sockets
         self._log, self.fence_log = logs / "cluster.log", logs / "fence.log"
         self._seen, self._mark, self._logs = set(), secrets.token_hex(8), logs
+        # With this file in its home, Ray's dashboard does not ask cloud metadata addresses.
+        (self.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         (port,) = ports.free_ports(1)
         self.address = f"127.0.0.1:{port}"
         cache = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
@@ -109,10 +112,10 @@ class Cluster(Server):
 
     def engines(self, model):
         """The engine processes. The parent of each is its replica."""
-        found = []
+        found, deployment = [], ModelConfig(EngineConfig(model)).deployment
         for engine in self.named("engine.process"):
             with contextlib.suppress(psutil.Error):
-                found += [engine] if deployment_name(model) in " ".join(engine.parent().cmdline()) else []
+                found += [engine] if engine.environ().get("RAY_SERVE_INTERNAL_DEPLOYMENT_NAME") == deployment else []
         return found
 
     def stream(self, body, on_text=lambda: None):

@@ -161,10 +161,17 @@ def test_redeploy_fails_no_request_starts_new_replicas_first_and_leaves_other_mo
     changed = copy.deepcopy(settings)
     changed["models"][0]["max_model_len"] = 1024
     changed["models"].reverse()
+
+    def draining_replica_reports():
+        return any(each["state"] == "draining" and each["running"] for each in cluster.status("steady")["replicas"])
+
+    endless = cluster.send("/v1/completions", {"model": "steady", "prompt": [7], "n": 128, "ignore_eos": True})
     with cluster.load(6, "steady", 20, 500) as check, ThreadPoolExecutor(1) as pool:
         deploying = pool.submit(cluster.deploy, changed, builder=True)
         until(lambda: check() or deploying.done() or cluster.replicas("steady") - old)
         assert cluster.replicas("steady", "draining") == set()
+        until(lambda: check() or draining_replica_reports())
+        endless.close()
         assert deploying.result().returncode == 0, deploying.result().stderr
         until(lambda: check() or not cluster.replicas("steady") & old)
     assert len(cluster.settled("steady", 2)) == 2 and cluster.settled("real", 2) == untouched
@@ -173,7 +180,7 @@ def test_redeploy_fails_no_request_starts_new_replicas_first_and_leaves_other_mo
 
 def test_nothing_in_the_cluster_left_loopback(cluster):
     lines = cluster.fence_log.read_text().splitlines()
-    assert any("dashboard.py" in line for line in lines)  # the one that would ask for cloud metadata
+    assert any("nodes.py" in line for line in lines)  # its forks keep the fence
     assert [line for line in lines if not line.startswith("watching")] == []
     peers = set()
     for process in cluster.processes():

@@ -93,6 +93,14 @@ class Server:
         )
         return self
 
+    def last_word(self):
+        """The one line with which it gave up."""
+        self.process.wait(400)
+        assert self.process.returncode == 1 and self.processes() == [] and "Traceback" not in self.output
+        (error,) = [line for line in self.output.splitlines() if line.startswith("Error: ")]
+        assert self.output.endswith(error + "\n")
+        return error
+
     def stop(self, number=signal.SIGTERM):
         """Signal the foreground group, as a terminal does."""
         self.processes()

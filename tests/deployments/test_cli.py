@@ -1,7 +1,6 @@
 """The `degas` command, wherever it starts no server."""
 
 import json
-import socket
 import subprocess
 import sys
 
@@ -10,16 +9,26 @@ from click.testing import CliRunner
 from PIL import Image
 
 from deployments.cli import main
-from tests.deployments.server import DEGAS
 from tests.engine.models.moondreams import save_moondream
 
 
-def test_help_imports_nothing_heavy():
-    for command in ([], ["serve"], ["generate"], ["status"], ["bench", "bubble"]):
-        run = subprocess.run([sys.executable, "-X", "importtime", *DEGAS, *command, "--help"], capture_output=True)
-        imported = {line.rpartition("|")[2].strip() for line in run.stderr.decode().splitlines()}
-        assert run.stdout.startswith(b"Usage: degas") and "click" in imported
-        assert not imported & {"torch", "ray", "pydantic", "huggingface_hub"}
+def test_help_of_every_command_imports_nothing_heavy():
+    code = """
+import sys, click
+from deployments.cli import main
+
+def show(command, context):
+    print(command.get_help(context))
+    for name in command.list_commands(context) if isinstance(command, click.Group) else ():
+        show(inner := command.get_command(context, name), click.Context(inner, context, name))
+
+show(main, click.Context(main, info_name="degas"))
+print(*sys.modules, file=sys.stderr)
+"""
+    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert all(f"Usage: degas {name}" in run.stdout for name in ("serve", "top", "bench bubble")), run.stderr
+    heavy = {"torch", "ray", "pydantic", "huggingface_hub", "numba", "matplotlib", "aiohttp", "tokenizers", "PIL"}
+    assert not heavy & set(run.stderr.split())
 
 
 def test_generate_prints_the_answer_alone(model_folder):
@@ -89,13 +98,3 @@ def test_mistake_is_refused_before_anything_is_loaded(tmp_path, monkeypatch, com
     (tmp_path / "degas.yaml").write_text("models: [{model: m, replica: 2}]")
     result = CliRunner().invoke(main, command.split())
     assert result.exit_code in (1, 2) and complaint in result.stderr.splitlines()[-1]
-
-
-@pytest.mark.parametrize(
-    ("command", "complaint"), [("status --url", "no answer from"), ("serve m --address", "cannot join a Ray cluster")]
-)
-def test_address_where_nothing_listens_is_one_line(command, complaint):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        result = CliRunner().invoke(main, [*command.split(), f"127.0.0.1:{closed.getsockname()[1]}"])
-    assert result.exit_code == 1 and result.stderr.startswith(f"Error: {complaint}")

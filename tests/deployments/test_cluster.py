@@ -37,6 +37,11 @@ def test_two_servers_on_one_machine_each_answer_for_their_own_model(real, pair):
     assert real.ask("/health")[0] == pair.ask("/health")[0] == 200
 
 
+def test_warming_up_left_no_mark(pair):
+    assert pair.total("degas_requests_total") == pair.total("degas_steps_total") == 0
+    assert pair.total("degas_gateway_errors_total") == pair.total("degas_kv_pages", state="cached") == 0
+
+
 def test_only_the_api_follows_the_host_flag(pair):
     sockets = [each for process in pair.processes() for each in process.net_connections("tcp")]
     listening = [f"{each.laddr.ip}:{each.laddr.port}" for each in sockets if each.status == "LISTEN"]

@@ -122,6 +122,15 @@ def test_model_at_zero_is_healthy_and_is_not_called_by_those_who_watch_it(run, c
     assert run(Inline(config, []).ask("/health")).status == 503
 
 
+def test_replica_that_is_late_to_answer_is_healthy_while_serve_counts_it_as_ready(run, config, replicas, monkeypatch):
+    async def nobody_in_time(*_):
+        return []
+
+    server = Inline(config, replicas[:1])
+    monkeypatch.setattr(server, "ask_all", nobody_in_time)
+    assert run(server.ask("/health")).status == 200
+
+
 def test_requests_wait_for_the_first_replica_and_the_excess_is_refused(run, config, replicas, monkeypatch):
     monkeypatch.setattr(lobby, "ROUTING_SECONDS", 0.01)
 
@@ -211,5 +220,6 @@ def test_stopped_engine_is_killed_and_its_streams_go_on_elsewhere(run, config, r
     states = {each["id"]: each["state"] for each in run(server.ask("/status")).json["models"][0]["replicas"]}
     assert states == {replicas[0]._id: "dead", replicas[1]._id: "ready"}
     assert f'"{replicas[0]._id}"' not in run(server.ask("/metrics")).text
+    assert run(Inline(config, replicas[:1]).ask("/health")).status == 503
     alone = run(Inline(replace(config, replica_timeout=0.2), replicas[:1]).ask(TEXT, body))
     assert alone.status == 503 and "no replica" in alone.text

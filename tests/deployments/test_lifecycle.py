@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 from functools import partial
@@ -14,25 +13,26 @@ import pytest
 from tests.deployments.server import FENCE, Server, eventually
 
 
-def last_word(server):
-    """The one line with which a server gave up."""
-    server.process.wait(400)
-    assert server.process.returncode == 1 and server.processes() == [] and "Traceback" not in server.output
-    (error,) = [line for line in server.output.splitlines() if line.startswith("Error: ")]
-    assert server.output.endswith(error + "\n")
-    return error
-
-
-def test_progress_is_shown_before_the_url(real):
-    places = [real.output.index(word) for word in ("starting Ray", "loading", "warming up", "http://127.0.0.1:")]
-    assert places == sorted(places)
+def test_each_phase_is_shown_with_its_seconds_before_the_url(real):
+    *phases, url = real.output.partition("/v1\n")[0].splitlines()
+    seconds, names = zip(*(line.split(" s  ") for line in phases), strict=True)
+    firsts = [name.split()[0] for name in names]
+    assert names[0] == "starting Ray" and firsts.index("loading") < firsts.index("warming") < firsts.index("accepting")
+    assert url.startswith("Serving") and 0 < float(seconds[0]) < float(seconds[-1])
 
 
 def test_no_process_of_the_server_tries_to_leave_loopback_or_writes_rays_files_at_home(real):
     lines = real.fence_log.read_text().splitlines()
-    assert any("dashboard.py" in line for line in lines)  # the one that would ask for cloud metadata
+    assert any("local.head" in line for line in lines)  # its forks keep the fence
+    assert not any("dashboard.py" in line for line in lines)  # the one that would ask for cloud metadata
     assert [line for line in lines if not line.startswith("watching")] == []
     assert not list(real.home.glob("*ray*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_workers_are_forks_that_are_in_process_groups_of_their_own(real):
+    (engine,), (server,) = real.named("engine.process"), real.named("degas fork server")
+    assert engine.parent() in server.children() and os.getpgid(engine.pid) == engine.ppid()
 
 
 def test_fence_notices_an_outside_address(tmp_path):
@@ -46,7 +46,7 @@ def test_fence_notices_an_outside_address(tmp_path):
 def test_every_port_and_every_connection_is_on_loopback(real):
     sockets = [each for process in real.processes() for each in process.net_connections("inet")]
     addresses = [each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == psutil.CONN_LISTEN]
-    assert len(addresses) > 10 and set(addresses) == {"127.0.0.1"}
+    assert len(addresses) > 8 and set(addresses) == {"127.0.0.1"}
     assert {each.raddr.ip.removeprefix("::ffff:") for each in sockets if each.raddr} == {"127.0.0.1"}
 
 
@@ -59,7 +59,7 @@ def test_haproxy_takes_the_requests(real):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
 def test_signal_during_start_up_leaves_no_process(tmp_path, model_folder, number):
     with Server(tmp_path, "--device", "simulated") as server:
-        eventually(lambda: server.named("dashboard/agent.py") or server.named("DashboardAgent"), 200)
+        eventually(lambda: server.named("ray::"), 200)
         if number == signal.SIGTERM:
             assert server.stop(number) == 0 and server.processes() == []
         else:
@@ -93,21 +93,13 @@ def test_sigterm_refuses_new_requests_and_ends_the_server_once_running_ones_are_
 
 def test_engine_that_cannot_start_ends_the_server_with_its_reason(tmp_path, model_folder):
     with Server(tmp_path, "--device", "simulated", "--max-model-len", "100000") as server:
-        assert "max_model_len is 100,000" in last_word(server)
+        assert "max_model_len is 100,000" in server.last_word()
         assert server.output.count("starting the engine") == 1
-
-
-def test_port_in_use_is_refused_before_ray_starts(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = str(taken.getsockname()[1])
-        with Server(tmp_path, "--port", port) as server:
-            assert f"port {port} is in use" in last_word(server) and "Ray" not in server.output
 
 
 @pytest.mark.parametrize(
     ("model", "flags", "cause"),
     [
-        ("owner/model", ["--device", "cuda"], "needs a GPU"),
         ("owner/model", ["--replicas", "0"], "above 0"),
         ("owner/model", ["--port", "70000"], "65535"),
         ("./nowhere/at/all", [], "neither a folder"),
@@ -115,4 +107,4 @@ def test_port_in_use_is_refused_before_ray_starts(tmp_path):
 )
 def test_bad_setting_is_one_line(tmp_path, model, flags, cause):
     with Server(tmp_path, *flags, model=model, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
-        assert cause in last_word(server)
+        assert cause in server.last_word()

@@ -6,18 +6,15 @@ It ends the whole cluster when its standard input closes.
 import contextlib
 import json
 import os
-import signal
 import sys
-import threading
 import time
 from pathlib import Path
 
-from deployments.local import environment, session
+from deployments.local import session
 
 
 def main(port, folder):
-    threading.Thread(target=follow_the_tests).start()
-    environment.hide_from_cloud(Path.cwd())
+    session.end_with_input()
 
     import ray
     from ray import serve
@@ -47,13 +44,6 @@ def main(port, folder):
                 time.sleep(1)
             print(f"deployed: {application.status.value} {application.message}", flush=True)
         time.sleep(0.3)
-
-
-def follow_the_tests():
-    while os.read(sys.stdin.fileno(), 1024):
-        pass
-    session.end(os.getpid())
-    os.killpg(0, signal.SIGKILL)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,42 @@
+"""The host's memory: refusing what will not fit, since the system would kill it without a word. No torch."""
+
+import contextlib
+import math
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from engine.errors import DegasError
+from engine.kernels.cpu import machine
+from engine.models.folder import weight_files
+
+ENGINE_BYTES = 400 * 10**6  # an engine's libraries and tokenizer
+
+
+def check_memory(needs: dict[str, int], remedy: str = "take a smaller model, or free some") -> None:
+    """`needs` has bytes, by what they are for."""
+    if (total := sum(needs.values())) > (available := machine.available_memory()):
+        parts = ", ".join(f"{_size(size)} for {purpose}" for purpose, size in needs.items() if size)
+        whole = f" ({_size(total)} in all)" if sum(map(bool, needs.values())) > 1 else ""
+        raise DegasError(f"too little memory: it takes {parts}{whole}, and {_size(available)} is available; {remedy}")
+
+
+def weight_bytes(folder: Path, dtype: str) -> int:
+    """Once loaded. A damaged file counts for nothing here, and is explained when it is read."""
+    parameters = 0
+    for name in weight_files(folder):
+        with contextlib.suppress(SafetensorError, OSError), safe_open(folder / name, framework="numpy") as file:
+            parameters += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+    return parameters * (4 if dtype == "float32" else 2)
+
+
+def memory_kills() -> int:
+    """How many processes Linux has killed for lack of memory since it started. 0 on other systems."""
+    with contextlib.suppress(OSError):
+        counts = dict(line.split() for line in (machine.ROOT / "proc/vmstat").read_text().splitlines())
+        return int(counts.get("oom_kill", 0))
+    return 0
+
+
+def _size(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:,.0f} MB"

@@ -68,7 +68,7 @@ class Soak:
                 life.result()
             self._settle()
             self._conclude()
-        except (Gone, Wrong, Refused, HTTPException, OSError) as error:
+        except (Gone, Wrong, Refused, HTTPException, OSError, KeyboardInterrupt) as error:
             found.violations.append(f"the soak could not go on: {error!r}")
         finally:
             found.violations += callers.violations + self._cluster.stop()

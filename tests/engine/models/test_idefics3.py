@@ -130,9 +130,10 @@ def encode_each_tile_once(tower):
 def test_smolvlm_greedy_tokens_equal_transformers_alone_and_batched():
     """A tile takes seconds, so each picture is one, and each side encodes it once. benchmarks/vision.py tiles them.
 
+    A picture's shape ends at its crop, and the tests above and test_crops.py have all shapes.
     The two rounds begin with different words, so the second finds the tiles' features but none of the first's KV.
     """
-    folder, pictures, length = locate(SMOLVLM, weights=True), [picture(size) for size in SHAPES], 3
+    folder, pictures, length = locate(SMOLVLM, weights=True), [picture(size) for size in SHAPES[::4]], 3
     oracle = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     encode_each_tile_once(oracle.model.vision_model)
     processor, params = processor_of(folder), SamplingParams(temperature=0, max_tokens=length, logprobs=0)

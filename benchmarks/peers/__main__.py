@@ -4,7 +4,7 @@
     python -m benchmarks.peers --llama-cpp build/bin --gguf model-bf16.gguf --gguf model-f16.gguf --vllm env/bin/vllm
 
 The GGUF files must be conversions of --model, and llama.cpp a build for this processor. Medians are reported, and a
-ratio is the median of each round's. DEGAS_CPU_THREADS sets the threads; vLLM takes every core that it is allowed.
+ratio is the median of each round's. DEGAS_CPU_THREADS sets the threads of all.
 """
 
 import os
@@ -113,7 +113,7 @@ class Comparison:
 @click.option("--llama-cpp", type=Path, help="The folder of llama-batched-bench and llama-server.")
 @click.option("--gguf", "ggufs", type=Path, multiple=True, help="The model in 16 bits. Of several, the fastest counts.")
 @click.option("--vllm", type=Path, help="The vllm program of its CPU build.")
-@click.option("--vllm-flags", default="--dtype bfloat16", help="Added to vllm serve.")
+@click.option("--vllm-flags", default="", show_default=False, help="Added to vllm serve, such as --enforce-eager.")
 @click.option("--transformers", is_flag=True, help="Also time transformers' generate, beside the engines.")
 @click.option("--only", type=click.Choice(["engines", "servers"]), help="Default: both.")
 @click.option("--rounds", type=click.IntRange(1), default=3)

@@ -104,7 +104,7 @@ def llama_settings(ggufs: Sequence[Path], threads: int) -> dict[str, list[object
 def llama_cpp(program: Path, settings: dict[str, list[object]]) -> Contender:
     def score(flags: list[object], case: Case) -> Score:
         shape = ["-npl", case.streams, "-npp", case.prompt_tokens, "-ntg", max(case.steps, 1)]
-        context = case.streams * (case.prompt_tokens + case.steps + 1)
+        context = case.streams * max(case.prompt_tokens + case.steps + 1, 256)  # it rounds a stream up to this
         words = list(map(str, [program, *flags, *shape, "-c", context, "--output-format", "jsonl"]))
         done = subprocess.run(words, capture_output=True, text=True, errors="replace")
         if not (lines := [line for line in done.stdout.splitlines() if line.startswith("{")]):

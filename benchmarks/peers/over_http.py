@@ -6,6 +6,7 @@ Only the server whose turn it is runs, since an idle one takes some of the cores
 import contextlib
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from ctypes.util import find_library
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -62,12 +63,16 @@ def llama_server(program: Path, settings: dict[str, list[object]]) -> Contender:
 @contextlib.contextmanager
 def vllm(program: Path, folder: Path, threads: int, flags: str) -> Iterator[Contender]:
     """Started once, which takes minutes, and suspended between its turns."""
+    # Without bfloat16 instructions, its matrix products take several times as long in 16 bits as in 32.
+    cpu = Path("/proc/cpuinfo")
+    flags = f"--dtype {'bfloat16' if cpu.exists() and 'bf16' in cpu.read_text() else 'float32'} {flags}".strip()
     command = [program, "serve", folder, "--served-model-name", MODEL_NAME, "--max-model-len", _CONTEXT]
     command += ["--max-num-seqs", 64, "--disable-log-stats", "--disable-uvicorn-access-log", *shlex.split(flags)]
-    # By default it leaves a core to its scheduler, and so has a thread fewer than the others.
-    variables = _QUIET | {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_NUM_OF_RESERVED_CPU": "0"}
-    if (openmp := program.parents[1] / "lib/libiomp5.so").exists():  # its manual asks for this
-        variables["LD_PRELOAD"] = str(openmp)
+    # By default its worker is a process apart, which gets a core fewer and for which the scheduler waits by spinning.
+    variables = _QUIET | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(threads), "KMP_BLOCKTIME": "5"}
+    openmp = program.parents[1] / "lib/libiomp5.so"
+    wanted = [find_library("tcmalloc_minimal"), openmp.exists() and str(openmp)]  # it warns without these two
+    variables |= {"LD_PRELOAD": ":".join(filter(None, wanted)), "VLLM_CPU_KVCACHE_SPACE": "1"}
     click.echo("starting vLLM", err=True)
     with serving(command, variables) as server:
 

@@ -44,7 +44,8 @@ def _user(content: Any) -> Json:
 
 def _text(chance: Random) -> Case:
     body = {"prompt": words(chance, chance.randint(5, 500)), "max_tokens": chance.randint(1, 500), "ignore_eos": True}
-    return Case("text", COMPLETIONS, body | chance.choice([{}, {}, {"stop": ["qu", "zz"]}, {"logprobs": 2}]))
+    extras: list[Json] = [{}, {}, {"stop": ["qu", "zz"]}, {"logprobs": 2}]
+    return Case("text", COMPLETIONS, body | chance.choice(extras))
 
 
 def _chat(chance: Random) -> Case:

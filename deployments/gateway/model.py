@@ -59,7 +59,8 @@ class Model:
                 if done:
                     return
                 if isinstance(ending, Failure):
-                    raise ApiError(*ending)
+                    # An engine gives a call up only for what it asks. After a 500, clients would ask it again.
+                    raise ApiError(400, ending.message)
                 call = replace(call, progress=progress)
             raise _deadly(ending.cause)
 

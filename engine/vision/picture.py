@@ -68,9 +68,9 @@ class Picture:
                     stored = source.size
             else:
                 self._data = image_bytes(source)
-                self._image = _opened(self._data)
-                _check_size(*self._image.size)
-                self._orientation, stored = _orientation(self._image), _stored_size(self._image)
+                header = _opened(self._data)  # not kept: its metadata may be large
+                _check_size(*header.size)
+                self._orientation, stored = _orientation(header), _stored_size(header)
         self.size = (stored[1], stored[0]) if self._orientation >= 5 else stored  # upright
 
     def digest(self) -> bytes:

@@ -10,13 +10,14 @@ import resource
 import sys
 from typing import Any
 
-from ray import _raylet
 from ray._private import node, ray_constants, services, utils
 from ray._private.parameter import RayParams
 from ray.serve._private import api
 from ray.serve.config import ControllerOptions
 
 from deployments.local import forks, patches, stub
+
+_raylet: Any = importlib.import_module("ray._raylet")  # its stub lacks what is used here
 
 _WORKERS_NEED = ("ray.serve._private.controller", "ray.serve._private.proxy", "deployments.application")
 _AGENT_PORTS = (
@@ -49,7 +50,7 @@ def start(cpus: int, gpus: int, head: str | None = None) -> str:
         num_gpus=gpus,
         object_store_memory=256 * 2**20,  # requests and replies do not pass through it
         no_monitor=True,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]  # Ray's annotation is wrong
         setup_worker_path=stub.__file__,
         node_manager_port=0,
         dashboard_agent_listen_port=0,
@@ -73,7 +74,7 @@ class _Node(node.Node):
         super().start_raylet(*arguments, **keywords)
 
 
-def _agent_command(component: str, session_dir: str) -> list[str]:
+def _agent_command(component: str, session_dir: str, unbuffered: bool = True) -> list[str]:
     if component == ray_constants.PROCESS_TYPE_DASHBOARD_AGENT:
         return ["sh", "-c", "exec cat"]  # the raylet insists on a process, whose input it keeps open
     return [sys.executable, stub.__file__]

@@ -65,15 +65,16 @@ class Cases:
             yield from self._sample(llama, rows)
         for lines in (1, prefill):
             yield from self._llama_lines(llama, lines)
-        yield from self._moondream_lines(1, moondream.width, moondream.mlp_width)
-        yield from self._moondream_lines(patches, vision.width, vision.mlp_width)
+        moondream_layers = [(1, moondream.width, moondream.mlp_width), (patches, vision.width, vision.mlp_width)]
+        for sizes in moondream_layers:
+            yield from self._moondream_lines(*sizes)
 
         qkv = (llama.heads + 2 * llama.kv_heads) * llama.head_dim
         for lines in (1, many, prefill):
             yield from self._layer(lines, llama.width, qkv, 2 * llama.mlp_width, llama.mlp_width, biased=False)
         yield self._linear(1, llama.width, llama.vocab, biased=False)
-        for lines, each in [(1, moondream), (patches, vision)]:
-            yield from self._layer(lines, each.width, 3 * each.width, each.mlp_width, each.mlp_width, biased=True)
+        for lines, width, wide in moondream_layers:
+            yield from self._layer(lines, width, 3 * width, wide, wide, biased=True)
         yield from self._image_ends(patches)
         yield from self._bookkeeping(moondream, many)
 

@@ -25,7 +25,7 @@ class Outcome:
         parts = [f"## {self.title}"]
         if self.status != "done":
             parts.append(f"**{self.status.capitalize()}.**")
-        for headings, run in groupby(self.findings, lambda each: isinstance(each, dict) and list(each)):
+        for headings, run in groupby(self.findings, lambda each: list(each) if isinstance(each, dict) else None):
             findings = list(run)
             lines = [each for each in findings if isinstance(each, dict)]
             parts += [_table(lines)] if headings else map(str, findings)

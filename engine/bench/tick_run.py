@@ -58,7 +58,7 @@ class Trial:
         self.seconds += [self._turn() for _ in range(ROUND_TICKS)]
         self.calls.update(tick_stubs.calls)
         for request in steady:
-            self.loop.abort(request.id)
+            self.loop.abort(request)
         while steady and self.loop.has_work:
             self.loop.tick()
 
@@ -78,7 +78,7 @@ class Trial:
                 self._parent.send(Work([self._request(_PROMPT_TOKENS, self.case.written) for _ in results.finishes]))
         return seconds
 
-    def _start_streams(self) -> list[Request]:
+    def _start_streams(self) -> list[int]:
         """Each resumes a reply, which leaves the host as writing it would. Their page boundaries are spread out."""
         lengths = [_PROMPT_TOKENS + stream % PAGE_TOKENS for stream in range(self.case.streams)]
         requests = [self._request(length, None, self.case.written) for length in lengths]
@@ -86,7 +86,7 @@ class Trial:
             self.loop.add(request)
         while not (results := self.loop.tick()) or results.starts or len(results.tokens) < len(requests):
             pass
-        return requests
+        return [request.id for request in requests]
 
     def _fill_cache(self) -> None:
         while self.loop.stats().kv_pages["free"]:

@@ -1,6 +1,7 @@
 """A request's progress, and the row that it runs in."""
 
-from dataclasses import dataclass, field
+from array import array
+from dataclasses import dataclass, field, replace
 
 from engine.constraints.interface import Constraint
 from engine.request import Request
@@ -29,8 +30,10 @@ class Job:
     def __init__(self, request: Request, end_tokens: tuple[int, ...], arrived: float, both_ways: int = 0) -> None:
         params = request.params
         assert params.max_tokens is not None, "the request has not been resolved"
-        self.id, self.request, self.arrived = request.id, request, arrived
-        self.tokens = [*request.prompt, *request.resumed]  # then each committed token
+        # The garbage collector would walk lists token by token, and stall the loop for as long as the queue is.
+        prompt, resumed = array("i", request.prompt), array("i", request.resumed)
+        self.id, self.request, self.arrived = request.id, replace(request, prompt=prompt, resumed=resumed), arrived
+        self.tokens = prompt + resumed  # then each committed token
         self.limit = len(request.prompt) + params.max_tokens
         self.both_ways = both_ways  # leading positions that attend to each other, and so run in one step
         self.locates = request.regions is not None

@@ -1,3 +1,5 @@
+import gc
+
 from engine.layout import NOTHING, SAMPLE
 from engine.messages import Results
 from engine.request import Request, SamplingParams
@@ -112,3 +114,11 @@ def test_a_request_without_room_is_looked_at_again_only_when_pages_come_back():
     while scheduler.has_work:
         commit(scheduler, scheduler.plan(0))
     assert looks == [0, 1, 1]
+
+
+def test_the_garbage_collector_finds_no_more_to_walk_in_a_long_job_than_in_a_short_one():
+    def references(tokens):
+        job = Job(Request(0, [1] * tokens, SamplingParams(max_tokens=2 * tokens), resumed=[2] * tokens), (), 0)
+        return len(gc.get_referents(job.tokens, job.request.prompt, job.request.resumed))
+
+    assert references(1000) == references(1)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from engine.devices.interface import Graph, Program
 from engine.kernels.cpu import machine
+from engine.kernels.cpu.memory import Slabs
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 
@@ -110,6 +111,7 @@ class CpuDevice:
         self.name = machine.processor_name()
         self.can_capture = not reference
         self.kernels: Kernels = ReferenceKernels()
+        self._slabs = Slabs()
         self._team: Team | None = None
         if not reference:
             from engine.kernels.cpu import kernels, tape, team  # Numba takes a while to import
@@ -122,8 +124,7 @@ class CpuDevice:
         atexit.register(self.close)  # the threads must stop before the interpreter frees their code and tensors
 
     def buffer(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """The system commits its pages as they are first written."""
-        return torch.empty(tuple(shape), dtype=dtype)
+        return self._slabs.take(shape, dtype)
 
     def pinned(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self.buffer(shape, dtype)

@@ -7,17 +7,17 @@ stored as `tile.place` says, so that the two products of attention read them whe
 import math
 
 from engine import layout
-from engine.kernels.cpu.compiler import inline, routine
+from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
 from engine.kernels.cpu.elementwise import copy, normalise
-from engine.kernels.cpu.pointers import Pointer, load, pointer_like, prefetch, store
-from engine.kernels.cpu.tile import COLUMNS, multiply, place
+from engine.kernels.cpu.pointers import Pointer, item_bytes, load, move, pointer_like, prefetch, store
+from engine.kernels.cpu.tile import multiply, place
 from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, total, where
 from engine.layout import ENTRY, PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES, "a page of keys must be one panel"
 
-SPAN = 64  # positions whose scores are held at once
+SPAN = 4 * PAGE_TOKENS  # positions whose scores are held at once, and the columns of either product
 TASK_LINES = 48  # about this many queries share each pass over the pages
 
 
@@ -57,9 +57,12 @@ def rotate_and_store(
         value = heads + ((group + 1) * kv_heads + kv_head) * head_dim
         page = (places[token] // PAGE_TOKENS * kv_heads + kv_head) * PAGE_TOKENS * head_dim
         offset = places[token] % PAGE_TOKENS
+        rounded = pointer_like(keys, key + head_dim)
+        copy(key, rounded, head_dim)
+        copy(value, rounded + head_dim, head_dim)
         for at in range(head_dim):
-            keys[page + place(keys, PAGE_TOKENS, at, offset)] = key[at]
-            values[page + place(values, head_dim, offset, at)] = value[at]
+            move(rounded + at, keys + (page + place(keys, PAGE_TOKENS, at, offset)))
+            move(rounded + (head_dim + at), values + (page + place(values, head_dim, offset, at)))
 
 
 def task_tokens(group: int) -> int:
@@ -67,7 +70,7 @@ def task_tokens(group: int) -> int:
 
 
 def attend_scratch(group: int, head_dim: int) -> int:
-    padded = head_dim + COLUMNS
+    padded = head_dim + SPAN
     return task_tokens(group) * group * (2 * padded + SPAN + 2 * LANES) + PAGE_TOKENS * padded
 
 
@@ -99,11 +102,12 @@ def attend(
     lines, length, page_size = count * group, max(position + count, row[layout.BOTH_WAYS]), PAGE_TOKENS * head_dim
     pages, last_page = row + layout.PAGES, (length - 1) // PAGE_TOKENS
     keys, values, page_stride = keys + kv_head * page_size, values + kv_head * page_size, kv_heads * page_size
+    page_bytes, reach = page_size * item_bytes(keys), PAGE_TOKENS * LANES * item_bytes(keys)
 
     for index in range(min(SPAN // PAGE_TOKENS, last_page + 1)):
         prefetch(keys + pages[index] * page_stride, page_size)
 
-    padded, scale = (head_dim + COLUMNS - 1) // COLUMNS * COLUMNS, LOG2_E / math.sqrt(head_dim)
+    padded, scale = (head_dim + SPAN - 1) // SPAN * SPAN, LOG2_E / math.sqrt(head_dim)
     queries, sums, scores = scratch, scratch + lines * padded, scratch + 2 * lines * padded
     tallies = scores + lines * SPAN  # for each line, a vector of the peak score, and one that sums to the weight
     spare = pointer_like(values, tallies + 2 * LANES * lines)
@@ -118,15 +122,13 @@ def attend(
     for start in range(0, length, SPAN):
         size = min(SPAN, length - start)
         # While a span's keys are read its values are prefetched, and while those are read, the next span's keys.
-        for at in range(0, size, COLUMNS):
-            index = (start + at) // PAGE_TOKENS
-            one, other = pages[index] * page_stride, pages[min(index + 1, last_page)] * page_stride
-            panels, ahead = (keys + one, keys + other), (values + one, values + other)
-            multiply(lines, queries, (padded, 1), panels, PAGE_TOKENS, head_dim, scores + at, SPAN, True, ahead)
-        for line in range(lines):
-            visible = max(position + line // group + 1, row[layout.BOTH_WAYS]) - start
-            tally = tallies + 2 * LANES * line
-            _weigh(scores + line * SPAN, size, visible, scale, tally, sums + line * padded, padded)
+        panels = _span(keys, pages, start // PAGE_TOKENS, last_page, page_stride)
+        ahead = _span(values, pages, start // PAGE_TOKENS, last_page, page_stride)
+        multiply(lines, queries, (padded, 1), panels, PAGE_TOKENS, head_dim, scores, SPAN, True, ahead, page_bytes)
+        for later_by in range(count):
+            visible = max(position + later_by + 1, row[layout.BOTH_WAYS]) - start
+            for line in range(later_by * group, (later_by + 1) * group):
+                _weigh(scores + line * SPAN, visible, scale, tallies + 2 * LANES * line, sums + line * padded, padded)
         for at in range(0, size, PAGE_TOKENS):
             index = (start + at) // PAGE_TOKENS
             page = values + pages[index] * page_stride
@@ -135,16 +137,32 @@ def attend(
                 copy(page, spare, page_size)
                 page = spare
             depth = min(PAGE_TOKENS, size - at)  # what lies beyond may be NaN, which no weight of 0 would cancel
-            for column in range(0, padded, COLUMNS):
-                panels = page + place(page, head_dim, 0, column), page + place(page, head_dim, 0, column + LANES)
-                ahead = later + column * PAGE_TOKENS, later + (column + LANES) * PAGE_TOKENS
-                multiply(lines, scores + at, (SPAN, 1), panels, head_dim, depth, sums + column, padded, False, ahead)
+            for column in range(0, padded, SPAN):
+                panels = _four(page + place(page, head_dim, 0, column), place(page, head_dim, 0, LANES))
+                ahead, into = _four(later + column * PAGE_TOKENS, LANES * PAGE_TOKENS), sums + column
+                multiply(lines, scores + at, (SPAN, 1), panels, head_dim, depth, into, padded, False, ahead, reach)
 
     for line in range(lines):
         target = out + (((token + line // group) * kv_heads + kv_head) * group + line % group) * head_dim
         weight = total(load(tallies + 2 * LANES * line + LANES, LANES))
         for at in range(0, head_dim, LANES):
             store(target + at, head_dim - at, load(sums + line * padded + at, LANES) / weight)
+
+
+@inline
+def _span(cache: Pointer, pages: Pointer, first: int, last: int, stride: int) -> tuple[Pointer, ...]:
+    """The last page stands in for those beyond it."""
+    return (
+        cache + pages[first] * stride,
+        cache + pages[min(first + 1, last)] * stride,
+        cache + pages[min(first + 2, last)] * stride,
+        cache + pages[min(first + 3, last)] * stride,
+    )
+
+
+@inline
+def _four(first: Pointer, apart: int) -> tuple[Pointer, ...]:
+    return first, first + apart, first + 2 * apart, first + 3 * apart
 
 
 @inline
@@ -157,18 +175,18 @@ def _entry_of(token: int, entries: Pointer, count: int) -> Pointer:
     return entries
 
 
-@routine
-def _weigh(scores: Pointer, size: int, visible: int, scale: float, tally: Pointer, sums: Pointer, width: int) -> None:
+@inline
+def _weigh(scores: Pointer, visible: int, scale: float, tally: Pointer, sums: Pointer, width: int) -> None:
     """Turn one query's scores into weights, and bring what it has summed so far to the new peak's scale."""
     peaks = before = load(tally, LANES)
-    for at in range(0, size, LANES):
+    for at in range(0, SPAN, LANES):
         scaled = where(lanes() < max(visible - at, 0), load(scores + at, LANES) * scale, -math.inf)
         store(scores + at, LANES, scaled)
         peaks = larger(scaled, peaks)
     peak = floats(largest(peaks))
     shrink = exp2(before - peak)
     weight = load(tally + LANES, LANES) * shrink
-    for at in range(0, size, LANES):
+    for at in range(0, SPAN, LANES):
         weights = exp2(load(scores + at, LANES) - peak)
         store(scores + at, LANES, weights)
         weight += weights

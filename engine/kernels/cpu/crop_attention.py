@@ -10,9 +10,10 @@ from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
 from engine.kernels.cpu.elementwise import copy
 from engine.kernels.cpu.pointers import Pointer, load, prefetch, store
-from engine.kernels.cpu.tile import COLUMNS, multiply
+from engine.kernels.cpu.tile import multiply
 from engine.kernels.cpu.vectors import LANES, floats
 
+COLUMNS = 2 * LANES
 TASK_QUERIES = 8 * COLUMNS  # they share each copy of a span
 SPAN = 96  # keys whose scores are held at once
 LEAD = 8  # the lines by which prefetches lead
@@ -57,11 +58,11 @@ def attend_crops(
         for block in range(num_blocks):
             queries = blocks + block * block_size
             sums, panels = queries + size, (queries, queries + LANES)
-            multiply(span, keys, (head_dim, 1), panels, COLUMNS, head_dim, scores, COLUMNS, True, None)
+            multiply(span, keys, (head_dim, 1), panels, COLUMNS, head_dim, scores, COLUMNS, True, None, 0)
             for side in range(0, COLUMNS, LANES):
                 _weigh(scores + side, span, sums + side, head_dim)
             panels = scores, scores + LANES
-            multiply(head_dim, values, (1, head_dim), panels, COLUMNS, span, sums, COLUMNS, False, None)
+            multiply(head_dim, values, (1, head_dim), panels, COLUMNS, span, sums, COLUMNS, False, None, 0)
 
     for index in range(count):
         lane = blocks + (index // COLUMNS * block_size + index % COLUMNS + size)

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from engine.kernels.cpu import attention, crop_attention, elementwise, linear, regions, sampler, vision
 from engine.kernels.cpu.inputs import prepare
-from engine.kernels.cpu.linear import Packed, Packer
+from engine.kernels.cpu.matrices import COLUMNS, Packed, Packer
 from engine.kernels.cpu.tape import Argument, Call, Tape
-from engine.kernels.cpu.tile import COLUMNS
 from engine.kernels.interface import Batch, HeadNorms, Kernels, RegionScores, RowTable, Samples
 from engine.layout import PAGE_TOKENS
 
@@ -55,17 +54,17 @@ class CpuKernels:
     def linear(self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
         if (x.dtype, x.shape[1], out.shape[1]) != (torch.float32, weight.inputs, weight.outputs):
             raise ValueError(f"linear takes float32 lines of {weight.inputs} and gives lines of {weight.outputs}")
-        arguments = x, *weight.panels, _optional(bias, weight.panels), out, weight.inputs, weight.outputs
-        rows = linear.TASK_ROWS
-        self._emit(Call(linear.linear, arguments, live, len(out), rows, weight.panels.shape[1], scratch=rows * COLUMNS))
+        matrix = weight.stored, weight.patches, weight.patch_starts
+        arguments = x, *matrix, _optional(bias, weight.stored), out, weight.inputs, weight.outputs
+        blocks = -(-weight.outputs // COLUMNS)
+        self._emit(Call(linear.linear, arguments, live, len(out), linear.TASK_ROWS, blocks, linear.SCRATCH))
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> None:
         kv_heads, _, head_dim = heads = _heads(qkv, cache)
         norm: Arguments = (norms.query, norms.key, float(norms.eps)) if norms else (*[_optional(None, cache)] * 2, 0.0)
         arguments = qkv, *norm, rope, batch.positions, batch.places, cache[0], cache[1], *heads
-        self._emit(
-            Call(attention.rotate_and_store, arguments, batch.live_tokens, len(qkv), PAGE_TOKENS, kv_heads, head_dim)
-        )
+        live, scratch = batch.live_tokens, 3 * head_dim
+        self._emit(Call(attention.rotate_and_store, arguments, live, len(qkv), PAGE_TOKENS, kv_heads, scratch))
 
     def attend(self, qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> None:
         kv_heads, group, head_dim = heads = _heads(qkv, cache)

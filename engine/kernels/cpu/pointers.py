@@ -131,6 +131,16 @@ def store(typing: Any, pointer: Any, count: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def move(typing: Any, source: Any, target: Any) -> Any:
+    """Copy one element, without converting it."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(builder.load(values[0], align=1), values[1], align=1)
+
+    return types.none(source, source), emit
+
+
+@intrinsic
 def prefetch(typing: Any, pointer: Any, count: Any) -> Any:
     """Start fetching `count` elements. Any address will do: a prefetch cannot fault."""
 
@@ -163,3 +173,13 @@ def read_int32(typing: Any, address: Any) -> Any:
         return builder.sext(builder.load(builder.inttoptr(values[0], INT.as_pointer())), LONG)
 
     return types.int64(types.int64), emit
+
+
+@intrinsic
+def as_words(typing: Any, pointer: Any) -> Any:
+    return PointerType("int32")(pointer), lambda context, builder, _, values: builder.bitcast(*values, INT.as_pointer())
+
+
+@intrinsic
+def item_bytes(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda *_: LONG(pointer.itemsize)

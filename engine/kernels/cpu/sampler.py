@@ -6,17 +6,17 @@ from numba import float64
 
 from engine import layout
 from engine.kernels.cpu.compiler import inline, routine
-from engine.kernels.cpu.elementary import log, log1p
+from engine.kernels.cpu.elementary import LN2, log, log1p
 from engine.kernels.cpu.pointers import Pointer, load, pointer_like, store
-from engine.kernels.cpu.selection import best, mass, rank, top_k_floor, top_p_floor
-from engine.kernels.cpu.vectors import LANES, Vector, flag_bits, floats, lanes, largest, reinterpret, where
+from engine.kernels.cpu.selection import best, mass, rank, top_k_floor
+from engine.kernels.cpu.vectors import LANES, Vector, flag_bits, floats, fma, lanes, largest, reinterpret, where
 from engine.sampling.noise import GOLDEN, LARGEST_UNIFORM, MIX_FIRST, MIX_SECOND
 
 LARGEST_NOISE = 23  # the smallest uniform, 2**-33, gives 22.9
 
 
 def sample_scratch(vocab: int) -> int:
-    return 3 * (vocab + 2 * LANES)
+    return 2 * (vocab + 2 * LANES)
 
 
 def sample(
@@ -98,28 +98,45 @@ def _adjust(scores: Pointer, vocab: int, cells: Pointer, counts: Pointer, positi
 def _draw(scores: Pointer, size: int, peak: float, cells: Pointer, position: int) -> int:
     if not math.isfinite(peak):
         return 0
-    settings, kept, weights = pointer_like(scores, cells), scores + size + LANES, scores + 2 * (size + LANES)
+    settings, spare = pointer_like(scores, cells), scores + size + LANES
     temperature = settings[layout.TEMPERATURE]
     for at in range(0, size, LANES):
         store(scores + at, LANES, (load(scores + at, LANES) - peak) / temperature)
     floor = math.log(float64(settings[layout.MIN_P]))
     if 0 < cells[layout.TOP_K] < size:
-        floor = top_k_floor(scores, size, floor, cells[layout.TOP_K], kept, weights)
-    if settings[layout.TOP_P] < 1:
-        floor = top_p_floor(scores, size, floor, float64(settings[layout.TOP_P]), kept, weights)
-
+        floor = top_k_floor(scores, size, floor, cells[layout.TOP_K], spare)
     first = _mix((lanes() & 0) + (cells[layout.SEED_LOW] + position * GOLDEN))
     second = _mix(_mix(first + GOLDEN) + cells[layout.SEED_HIGH])
+    top_p = float64(settings[layout.TOP_P])
+    needed = top_p * mass(scores, size, 0.0, floor) if top_p < 1 else math.inf
+    # The edge of top-p is never looked for. A winner inside it would also win among those inside, and most are.
+    while True:
+        token = _winner(scores, size, floor, first, second, spare)
+        if top_p >= 1 or scores[token] == 0:
+            return token
+        floor = float64(reinterpret(reinterpret(scores[token]) - 1))  # the next float towards 0
+        if mass(scores, size, 0.0, floor) < needed:
+            return token
+
+
+@inline
+def _winner(scores: Pointer, size: int, floor: float, first: Vector, second: Vector, spare: Pointer) -> int:
+    """The largest with noise, of the scores that are not below `floor`."""
     leader, token = -math.inf, 0
     for at in range(0, size, LANES):
         values = load(scores + at, LANES)
-        if flag_bits((values >= floor) & (values + LARGEST_NOISE > leader)):
-            uniform = (floats(_mix(_mix(lanes() + at + first) ^ second)) + 0.5) * 2.0**-32
-            uniform = where(uniform > LARGEST_UNIFORM, LARGEST_UNIFORM, uniform)
-            noisy = where(values >= floor, values - log(0 - log1p(0 - uniform)), -math.inf)
-            if flag_bits(noisy > leader):
-                store(kept, LANES, noisy)
-                leader, token = largest(noisy), at + best(kept, LANES)
+        if not flag_bits((values >= floor) & (values + LARGEST_NOISE > leader)):
+            continue
+        uniform = (floats(_mix(_mix(lanes() + at + first) ^ second)) + 0.5) * 2.0**-32
+        # Noise is below -log(uniform), and a float's bits are nearly its logarithm. That rules out nearly all.
+        bound = fma(floats(reinterpret(uniform)), -LN2 / 2**23, 127 * LN2 + 0.01)
+        if not flag_bits(values + bound >= leader):
+            continue
+        uniform = where(uniform > LARGEST_UNIFORM, LARGEST_UNIFORM, uniform)
+        noisy = where(values >= floor, values - log(0 - log1p(0 - uniform)), -math.inf)
+        if flag_bits(noisy > leader):
+            store(spare, LANES, noisy)
+            leader, token = largest(noisy), at + best(spare, LANES)
     return token
 
 

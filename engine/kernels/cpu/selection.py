@@ -62,7 +62,7 @@ def mass(scores: Pointer, size: int, peak: float, floor: float) -> float:
 
 
 @routine
-def top_k_floor(scores: Pointer, size: int, floor: float, k: int, kept: Pointer, weights: Pointer) -> float:
+def top_k_floor(scores: Pointer, size: int, floor: float, k: int, kept: Pointer) -> float:
     """The k-th largest of scores that are at most 0, or `floor` if that is higher."""
     # The k-th largest among the peaks of groups is a bound that leaves few scores to look at.
     groups = 0
@@ -71,25 +71,9 @@ def top_k_floor(scores: Pointer, size: int, floor: float, k: int, kept: Pointer,
         for at in range(start, min(start + LANES * LANES, size), LANES):
             peaks = larger(load(scores + at, LANES), peaks)
         store(kept + groups, LANES, peaks)
-        store(weights + groups, LANES, floats(1))
         groups += LANES
-    floor = max(floor, _boundary(kept, weights, groups, float(k)))
-    count = _keep(scores, size, floor, kept)
-    for at in range(0, count, LANES):
-        store(weights + at, LANES, floats(1))
-    return max(floor, _boundary(kept, weights, count, float(k)))
-
-
-@routine
-def top_p_floor(scores: Pointer, size: int, floor: float, p: float, kept: Pointer, weights: Pointer) -> float:
-    """The lowest score in the smallest set of best ones that has `p` of the mass above `floor`. The peak is 0."""
-    whole = mass(scores, size, 0.0, floor)
-    # Scores below this bound have at most half of the mass that is to be left out, even all together.
-    floor = max(floor, min(math.log((1 - p) * whole / (2 * size)), 0.0))
-    count = _keep(scores, size, floor, kept)
-    for at in range(0, count, LANES):
-        store(weights + at, LANES, exp(load(kept + at, LANES)))
-    return max(floor, _boundary(kept, weights, count, p * whole))
+    floor = max(floor, _kth(kept, groups, k))
+    return max(floor, _kth(kept, _keep(scores, size, floor, kept), k))
 
 
 @inline
@@ -106,18 +90,18 @@ def _keep(scores: Pointer, size: int, floor: float, kept: Pointer) -> int:
 
 
 @routine
-def _boundary(scores: Pointer, weights: Pointer, count: int, needed: float) -> float:
-    """The highest level, at most 0, such that the scores at or above it weigh `needed`; -inf if there is none.
+def _kth(scores: Pointer, count: int, k: int) -> float:
+    """The k-th largest of scores that are at most 0; -inf if there are fewer.
 
     Floats of one sign are ordered as their bits are, so bisecting the bits ends on one of the scores.
     """
     low, high = 0, INFINITY_BITS
     while low < high:
         middle = (low + high) // 2
-        level, sums = -reinterpret(middle), doubles(floats(0))
+        level, above = -reinterpret(middle), floats(0)
         for at in range(0, count, LANES):
-            sums += doubles(where(load(scores + at, LANES) >= level, load(weights + at, LANES), 0))
-        if total(sums) >= needed:
+            above += where(load(scores + at, LANES) >= level, 1, 0)
+        if total(above) >= k:
             high = middle
         else:
             low = middle + 1

@@ -40,17 +40,17 @@ class Tape:
         self._table = np.zeros((len(calls) + 1, WIDTH), np.int64)
         self.address = self._table.ctypes.data
         for line, call in zip(self._table, calls, strict=False):
-            kinds = ("int", "int", "int", "float32", *map(_kind, call.arguments))
+            kinds = ("int", "int", "int", "float32", *map(kind_of, call.arguments))
             live = 0 if call.live is None else call.live.data_ptr()
             line[:ARGUMENTS] = compiled(call.kernel, kinds).address, live, call.lines, call.grain, call.parts
-            line[ARGUMENTS : ARGUMENTS + len(call.arguments)] = [_word(each) for each in call.arguments]
+            line[ARGUMENTS : ARGUMENTS + len(call.arguments)] = [word_of(each) for each in call.arguments]
 
 
-def _kind(argument: Argument) -> str:
+def kind_of(argument: Argument) -> str:
     return str(argument.dtype).removeprefix("torch.") if isinstance(argument, Tensor) else "int"
 
 
-def _word(argument: Argument) -> int:
+def word_of(argument: Argument) -> int:
     if isinstance(argument, Tensor):
         if not (argument.is_cpu and argument.is_contiguous()):
             raise ValueError("the CPU kernels need contiguous tensors in host memory")

@@ -10,19 +10,28 @@ class Target:
     x86: bool
     converts_float16: bool  # in hardware; otherwise LLVM would call a routine that Numba may not link
     register_lanes: int  # floats in a register
-    sums: int  # how many vectors of 16 floats stay in registers, with room left for the operands
-    tile_rows: int
+    vectors: int  # how many vectors of 16 floats the registers hold
+    linear_panels: int  # the panels that a linear layer takes at once
+
+    def holds(self, rows: int, panels: int) -> bool:
+        """Whether the sums of such a tile stay in registers, beside its operands."""
+        return (rows + 1) * panels < self.vectors
+
+    def tile_rows(self, panels: int) -> int:
+        """With few registers, a tile takes its panels one after another."""
+        together = panels if self.holds(4, panels) else 1
+        return max(rows for rows in range(1, 9) if self.holds(rows, together))
 
 
 def describe(triple: str, features: str) -> Target:
     has = set(features.split(","))
     if not triple.startswith("x86_64"):  # sized for NEON, which has 32 registers
-        return Target(False, triple.startswith(("aarch64", "arm64")), register_lanes=4, sums=6, tile_rows=6)
+        return Target(False, triple.startswith(("aarch64", "arm64")), register_lanes=4, vectors=8, linear_panels=2)
     if "+avx512f" in has:
-        return Target(True, True, register_lanes=16, sums=24, tile_rows=8)
+        return Target(True, True, register_lanes=16, vectors=32, linear_panels=3)
     if "+avx" in has:
-        return Target(True, "+f16c" in has, register_lanes=8, sums=6, tile_rows=6)
-    return Target(True, False, register_lanes=4, sums=2, tile_rows=2)
+        return Target(True, "+f16c" in has, register_lanes=8, vectors=8, linear_panels=2)
+    return Target(True, False, register_lanes=4, vectors=4, linear_panels=2)
 
 
 TRIPLE, PROCESSOR, FEATURES = cpu_target.target_context.codegen().magic_tuple()

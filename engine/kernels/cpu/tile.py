@@ -1,4 +1,4 @@
-"""The one matrix product behind both `linear` and attention: a few rows times two panels of 16 columns.
+"""The one matrix product behind both `linear` and attention: a few rows times a few panels of 16 columns.
 
 A panel is part of a matrix of [depth, width], stored as `place` says. Each result is one chain of multiply-adds
 in order of depth, so it does not depend on the tile's shape, the batch or the threads.
@@ -8,7 +8,7 @@ from collections import namedtuple
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import types, uint32
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -18,22 +18,26 @@ from engine.kernels.cpu.pointers import CACHE_LINE, LONG, Pointer, PointerType, 
 from engine.kernels.cpu.target import TARGET
 from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat, words
 
-COLUMNS = 2 * LANES
-TILE_ROWS = TARGET.tile_rows
+TURN = 4  # depths in one turn of the inner loop
 
 _Operands = namedtuple("_Operands", "x x_strides panels width depth out out_stride fresh ahead covered pace")
 
 
 @intrinsic
-def _interleaved(typing: Any, matrix: Any) -> Any:
+def interleaved(typing: Any, matrix: Any) -> Any:
     return types.int64(matrix), lambda *_: LONG(int(matrix.stored == "bfloat16"))
 
 
 @inline
 def place(matrix: Pointer, width: int, depth: int, column: int) -> int:
     """Row-major, except that bfloat16 keeps two depths in a word: a shift then widens one, and a mask the other."""
-    odd = depth & _interleaved(matrix)
-    return (depth - odd) * width + (column << _interleaved(matrix)) + odd
+    odd = depth & interleaved(matrix)
+    return (depth - odd) * width + (column << interleaved(matrix)) + odd
+
+
+@intrinsic
+def _tile_rows(typing: Any, panels: Any) -> Any:
+    return types.int64(panels), lambda *_: LONG(TARGET.tile_rows(len(panels)))
 
 
 @inline
@@ -41,33 +45,35 @@ def multiply(
     rows: int,
     x: Pointer,
     x_strides: tuple[int, int],
-    panels: tuple[Pointer, Pointer],
+    panels: tuple[Pointer, ...],
     width: int,
     depth: int,
     out: Pointer,
     out_stride: int,
     fresh: bool,
-    ahead: tuple[Pointer, Pointer] | None,
+    ahead: tuple[Pointer, ...] | None,
+    reach: int,
 ) -> None:
-    """out[:rows, :32] += x[:rows, :depth] @ panels, from zero if `fresh`.
+    """out[:rows] += x[:rows, :depth] @ panels, from zero if `fresh`.
 
-    Meanwhile as many elements as a panel has are prefetched from each place ahead, if any, at an even pace.
+    Meanwhile `reach` bytes are prefetched from each place ahead, if any, at an even pace.
     """
-    tiles, covered = (rows + TILE_ROWS - 1) // TILE_ROWS, 0
-    pace = (CACHE_LINE + tiles - 1) // tiles if tiles > 1 else CACHE_LINE  # bytes between prefetches
+    most, covered = _tile_rows(panels), 0
+    turns = uint32(rows + most - 1) // uint32(most) * uint32(depth // TURN)  # 32-bit division is far quicker
+    pace = uint32(reach + turns - 1) // uint32(max(turns, 1))  # bytes in each turn
     while rows:
-        taken = rows // tiles if tiles > 1 else rows  # even shares, since a tile of few rows is slow
+        taken = rows if rows <= most else min(most, rows >> 1)  # the last two share, since a tile of few rows is slow
         _tile(taken, (x, x_strides, panels, width, depth, out, out_stride, fresh, ahead, covered, pace))
-        covered += depth * pace // (CACHE_LINE // LANES)
+        covered += depth // TURN * pace
         x += taken * x_strides[0]
         out += taken * out_stride
         rows -= taken
-        tiles -= 1
 
 
 @intrinsic
 def _tile(typing: Any, rows: Any, operands: Any) -> Any:
     kinds = _Operands(*operands)
+    sides = len(kinds.panels)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         given = _Operands(*cgutils.unpack_tuple(builder, values[1]))
@@ -75,71 +81,103 @@ def _tile(typing: Any, rows: Any, operands: Any) -> Any:
         given = given._replace(
             x_strides=cgutils.unpack_tuple(builder, given.x_strides),
             panels=cgutils.unpack_tuple(builder, given.panels),
-            ahead=[builder.gep(each, [given.covered]) for each in ahead],
+            ahead=[cgutils.pointer_add(builder, each, given.covered) for each in ahead],
         )
         done = builder.append_basic_block()
         switch = builder.switch(values[0], done)
-        for count in range(1, TILE_ROWS + 1):
+        for count in range(1, TARGET.tile_rows(sides) + 1):
             switch.add_case(LONG(count), case := builder.append_basic_block())
             builder.position_at_end(case)
-            for sides in [[0, 1]] if 2 * (count + 1) <= TARGET.sums else [[0], [1]]:
-                _emit_pass(builder, kinds.panels[0], given, count, sides)
+            if TARGET.holds(count, sides):
+                _emit_pass(builder, kinds, given, count)
+            else:
+                _emit_side_by_side(builder, kinds, given, count)
             builder.branch(done)
         builder.position_at_end(done)
 
     return types.none(types.int64, operands), emit
 
 
-def _emit_pass(builder: Any, kind: PointerType, given: _Operands, rows: int, sides: list[int]) -> None:
-    """One run through the depth, with a sum in registers for each row and side."""
+def _emit_side_by_side(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> None:
+    """A pass for each panel. Each covers its share of what lies ahead."""
+    sides = LONG(len(given.panels))
+    pace = builder.udiv(builder.add(given.pace, builder.sub(sides, LONG(1))), sides)
+    share = builder.mul(builder.udiv(given.depth, LONG(TURN)), pace)
+    with cgutils.for_range(builder, sides) as loop:
+        panel = given.panels[0]
+        for side, other in enumerate(given.panels):
+            panel = builder.select(builder.icmp_signed("==", loop.index, LONG(side)), other, panel)
+        out = _moved(builder, given.out, loop.index, LONG(LANES))
+        ahead = [cgutils.pointer_add(builder, each, builder.mul(loop.index, share)) for each in given.ahead]
+        _emit_pass(builder, kinds, given._replace(panels=[panel], out=out, ahead=ahead, pace=pace), rows)
 
-    def line(base: Any, stride: Any, row: int) -> Any:
-        return builder.gep(base, [builder.mul(stride, LONG(row))])
 
+def _emit_pass(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> None:
+    """One run through the depth, with a sum in registers for each row and panel."""
     outs = {
-        (row, side): as_vector(builder, builder.gep(line(given.out, given.out_stride, row), [LONG(side * LANES)]))
+        (row, side): as_vector(builder, builder.gep(line, [LONG(side * LANES)]))
         for row in range(rows)
-        for side in sides
+        for line in [_moved(builder, given.out, given.out_stride, LONG(row))]
+        for side in range(len(given.panels))
     }
     sums = {key: cgutils.alloca_once_value(builder, FLOAT_LANES(None)) for key in outs}
     with builder.if_then(builder.not_(given.fresh)):
         for key, out in outs.items():
             builder.store(builder.load(out, align=4), sums[key])
 
-    def step(even: Any, odd: int) -> None:
-        panels = {side: _read(builder, kind, given.panels[side], given.width, even, odd) for side in sides}
-        column = builder.gep(given.x, [builder.mul(builder.add(even, LONG(odd)), given.x_strides[1])])
-        for row in range(rows):
-            factor = splat(builder, builder.load(line(column, given.x_strides[0], row)))
-            for side, panel in panels.items():
-                result = multiply_add(builder, factor, panel, builder.load(sums[row, side]))
-                builder.store(_pinned(builder, result), sums[row, side])
+    # An address reaches three rows from one register. With a register for each row, the loop would run out of them.
+    across, along = given.x_strides
+    cursors = [
+        cgutils.alloca_once_value(builder, _moved(builder, given.x, across, LONG(row))) for row in range(0, rows, 3)
+    ]
 
-    # A pass over one side covers half of what lies ahead, but on both sides, to keep two streams going.
-    pace = given.pace if len(sides) == 2 else builder.lshr(builder.add(given.pace, LONG(1)), LONG(1))
-    lines = 2 * LANES * kind.itemsize // CACHE_LINE  # of one panel in each turn of the loop
-    covered = builder.mul(builder.mul(builder.lshr(given.depth, LONG(1)), pace), LONG(sides[0] * lines))
-    offset = cgutils.alloca_once_value(builder, covered)
-    paired = builder.and_(given.depth, LONG(-2))
-    with cgutils.for_range_slice(builder, LONG(0), paired, LONG(2)) as (even, _):
-        for _ in range(lines):
-            for ahead in given.ahead:
-                emit_prefetch(builder, cgutils.pointer_add(builder, ahead, builder.load(offset)))
-            builder.store(builder.add(builder.load(offset), pace), offset)
-        step(even, 0)
-        step(even, 1)
-    with builder.if_then(builder.icmp_signed("<", paired, given.depth)):
-        step(paired, 0)
+    def steps(start: Any, count: int) -> None:
+        bases = [_opaque(builder, builder.load(cursor)) for cursor in cursors]
+        for step in range(count):
+            panels = [_read(builder, kinds.panels[0], each, given.width, start, step, count) for each in given.panels]
+            for row in range(rows):
+                line = _moved(builder, bases[row // 3], across, LONG(row % 3))
+                factor = splat(builder, builder.load(_moved(builder, line, along, LONG(step))))
+                for side, panel in enumerate(panels):
+                    result = multiply_add(builder, factor, panel, builder.load(sums[row, side]))
+                    builder.store(_pinned(builder, result), sums[row, side])
+        for cursor, base in zip(cursors, bases, strict=True):
+            builder.store(_moved(builder, base, along, LONG(count)), cursor)
+
+    offset = cgutils.alloca_once_value(builder, LONG(0))
+    whole = builder.and_(given.depth, LONG(-TURN))
+    with cgutils.for_range_slice(builder, LONG(0), whole, LONG(TURN)) as (start, _):
+        for ahead in given.ahead:
+            emit_prefetch(builder, line := cgutils.pointer_add(builder, ahead, builder.load(offset)))
+            if kinds.panels[0].itemsize == 2:  # these products have few rows, and a turn may have to cover two lines
+                emit_prefetch(builder, cgutils.pointer_add(builder, line, CACHE_LINE))
+        builder.store(builder.add(builder.load(offset), given.pace), offset)
+        steps(start, TURN)
+    with cgutils.for_range_slice(builder, whole, given.depth, LONG(1)) as (start, _):
+        steps(start, 1)
     for key, out in outs.items():
         builder.store(builder.load(sums[key]), out, align=4)
 
 
-def _read(builder: Any, kind: PointerType, panel: Any, width: Any, even: Any, odd: int) -> Any:
+def _moved(builder: Any, pointer: Any, stride: Any, times: Any) -> Any:
+    return builder.gep(pointer, [builder.mul(stride, times)])
+
+
+def _read(builder: Any, kind: PointerType, panel: Any, width: Any, start: Any, step: int, count: int) -> Any:
+    """The line at `start + step`, where `start` is a multiple of `count`."""
     if kind.stored != "bfloat16":
-        stored = as_vector(builder, builder.gep(panel, [builder.mul(builder.add(even, LONG(odd)), width)]))
+        stored = as_vector(builder, _moved(builder, panel, width, builder.add(start, LONG(step))))
         return widen(builder, kind.stored, builder.load(stored, align=1))
-    pairs = builder.load(as_vector(builder, builder.gep(panel, [builder.mul(even, width)]), INT), align=1)
-    return builder.bitcast(builder.and_(pairs, words(-1 << 16)) if odd else builder.shl(pairs, words(16)), FLOAT_LANES)
+    even = builder.add(start, LONG(step & -2)) if count > 1 else builder.and_(start, LONG(-2))
+    pairs = builder.load(as_vector(builder, _moved(builder, panel, width, even), INT), align=1)
+    odd = ir.IntType(1)(step & 1) if count > 1 else builder.trunc(start, ir.IntType(1))
+    wide = builder.select(odd, builder.and_(pairs, words(-1 << 16)), builder.shl(pairs, words(16)))
+    return builder.bitcast(wide, FLOAT_LANES)
+
+
+def _opaque(builder: Any, pointer: Any) -> Any:
+    """The same pointer, through empty assembly, so that LLVM keeps it rather than derive it from another."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 
 
 def _pinned(builder: Any, vector: Any) -> Any:

@@ -182,3 +182,19 @@ def test_tensors_that_the_kernels_would_misread_are_refused(device):
         device.kernels.linear(torch.zeros(4, 2).T, packed, None, torch.zeros(2, 8), live)
     with pytest.raises(ValueError, match="float32 lines of 4"):
         device.kernels.linear(torch.zeros(2, 5), packed, None, torch.zeros(2, 8), live)
+
+
+@pytest.mark.parametrize(("inputs", "squeezed"), [(12, False), (190, True)])
+def test_twelve_bits_lose_no_bit_of_any_weight(device, inputs, squeezed):
+    """Every normal bfloat16 and both zeros, among usual weights or too thick for them, read through the identity."""
+    every = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    every = every[every.isfinite() & ((every.abs() >= 2**-126) | (every == 0))]
+    weight = (seeded(20_000 if squeezed else 6000, inputs) / 20).bfloat16()
+    weight.view(-1)[torch.randperm(weight.numel(), generator=torch.Generator().manual_seed(0))[: len(every)]] = every
+    packed = device.kernels.pack(weight)
+    assert (packed.stored.nbytes < weight.nbytes, bool(len(packed.patch_starts))) == (squeezed, squeezed)
+    for lines in 9, inputs:
+        out = torch.empty(lines, len(weight))
+        device.kernels.linear(torch.eye(inputs)[-lines:], packed, None, out, ints([lines]))
+        device.synchronize()
+        assert torch.equal(out, weight.T[-lines:].float())

@@ -17,7 +17,6 @@ import torch
 
 import engine
 from engine.kernels.cpu import target, tile
-from engine.kernels.cpu.linear import Packer
 from engine.kernels.cpu.pointers import PointerType
 
 OPERATIONS = str(Path(__file__).with_name("test_cpu_operations.py"))
@@ -50,23 +49,23 @@ def python(*arguments, folder=None, **variables):
 
 @pytest.mark.parametrize(
     ("triple", "features"),
-    [("x86_64-linux-gnu", "+avx,+avx512f"), ("x86_64-linux-gnu", ""), ("aarch64-linux", "+neon")],
+    [("x86_64-linux-gnu", "+avx,+avx512f"), ("x86_64-linux-gnu", "+avx"), ("aarch64-linux", "+neon")],
 )
 def test_the_tiles_of_other_processors_give_the_same_results(monkeypatch, triple, features):
     """Nothing but `multiply` depends on a tile's shape. Sums of small whole numbers are exact in any order."""
     other, here = target.describe(triple, features), target.TARGET
-    shaped = replace(here, sums=other.sums, tile_rows=other.tile_rows, x86=here.x86 and other.x86)
+    shaped = replace(here, vectors=other.vectors, x86=here.x86 and other.x86)
     monkeypatch.setattr(target, "TARGET", shaped)
     multiply, floats, shorts = runpy.run_path(tile.__file__)["multiply"], *map(PointerType, ("float32", "bfloat16"))
 
     @numba.cfunc(numba.void(numba.int64, numba.int64, numba.int64, floats, shorts, shorts, floats))
     def product(rows, depth, fresh, x, left, right, out):
-        multiply(rows, x, (1, 20), (left, right), 16, depth, out, 40, fresh != 0, (left, right))
+        multiply(rows, x, (1, 20), (left, right), 16, depth, out, 40, fresh != 0, (left, right), 256)
 
     call = CFUNCTYPE(None, *[c_int64] * 7)(product.address)
     draw = torch.Generator().manual_seed(0)
     x, weight, before = (torch.randint(-9, 9, shape, generator=draw).float() for shape in [(8, 20), (32, 8), (20, 40)])
-    panels = Packer().pack(weight.bfloat16()).panels
+    panels = weight.bfloat16().view(torch.int32).view(2, 16, 4).transpose(1, 2).contiguous()
     for rows, depth, fresh in itertools.product(range(20), (1, 7, 8), (0, 1)):
         out, wanted = before.clone(), before.clone()
         call(rows, depth, fresh, *(each.data_ptr() for each in (x, *panels, out)))
@@ -77,7 +76,7 @@ def test_the_tiles_of_other_processors_give_the_same_results(monkeypatch, triple
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for the first x86-64 processors")
 def test_the_kernels_run_without_avx_fma_or_float16_instructions():
     """Numba fixes its processor at import, so this takes a process."""
-    tests = "(test_linear and dtype2) or test_conversions or test_silu or (every_mix and 64-200)"
+    tests = "(test_linear and dtype2) or twelve or test_conversions or test_silu or (every_mix and 64-200)"
     options = "-q", "-x", "-p", "no:cacheprovider", "-k", tests
     python("-m", "pytest", "-n", "0", *options, OPERATIONS, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
 

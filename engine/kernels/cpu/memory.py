@@ -1,0 +1,32 @@
+"""Tensors on huge pages, where the system has them. Kernels that stride through small pages wait on their tables."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SLAB_BYTES, _CACHE_LINE = 64 << 20, 64
+
+
+class Slabs:
+    """Puts tensors side by side in large arrays of numpy's, which asks for huge pages as torch does not."""
+
+    def __init__(self) -> None:
+        self._free = torch.empty(0, dtype=torch.uint8)
+
+    def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Not initialised. The system commits its pages as they are first written."""
+        size = math.prod(shape) * dtype.itemsize
+        if size > _SLAB_BYTES // 4:
+            return _aligned(size).view(dtype).view(tuple(shape))
+        if len(self._free) < size:
+            self._free = _aligned(_SLAB_BYTES)
+        taken, self._free = self._free[:size], self._free[size + -size % _CACHE_LINE :]
+        return taken.view(dtype).view(tuple(shape))
+
+
+def _aligned(size: int) -> Tensor:
+    array = np.empty(size + _CACHE_LINE, np.uint8)
+    return torch.from_numpy(array[-array.ctypes.data % _CACHE_LINE :][:size])

@@ -45,7 +45,7 @@ class Decoder(Model):
         qkv = attention + 2 * spec.kv_heads * spec.head_dim
         widths = [spec.width, spec.width, spec.width, qkv, attention, 2 * spec.mlp_width, spec.mlp_width]
         self._activations = [loader.buffer(sizes.tokens, width) for width in widths]
-        self._last = loader.buffer(sizes.entries, spec.width)
+        self._last = loader.buffer(sizes.entries, spec.width), loader.buffer(sizes.entries, attention)
 
     def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
         tokens, entries, live, eps = len(batch.ids), len(batch.last), batch.live_tokens, self.spec.norm_eps
@@ -57,14 +57,20 @@ class Decoder(Model):
             layer.qkv(kernels, normed, qkv, live)
             kernels.rotate_and_store(qkv, layer.head_norms, self._rope, pages, batch)
             kernels.attend(qkv, pages, rows, batch, attended)
+            if layer is self._layers[-1] and not batch.decode_only:
+                # The KV is stored, and only each entry's last position goes on to the head.
+                live, last = batch.live_entries, [each[:entries] for each in self._last]
+                kernels.gather(hidden, batch.last, last[0], live)
+                kernels.gather(attended, batch.last, last[1], live)
+                hidden, attended = last
+                normed, update, gate_up, gated = (each[:entries] for each in (normed, update, gate_up, gated))
             layer.output(kernels, attended, update, live)
             kernels.rms_norm(hidden, update, layer.mlp_norm, eps, normed, live)
             layer.gate_up(kernels, normed, gate_up, live)
             kernels.silu_mul(gate_up, gated, live)
             layer.down(kernels, gated, update, live)
         kernels.rms_norm(hidden, update, self._norm, eps, normed, live)
-        kernels.gather(normed, batch.last, self._last[:entries], batch.live_entries)
-        self._head(kernels, self._last[:entries], self.logits[:entries], batch.live_entries)
+        self._head(kernels, normed, self.logits[:entries], live)
 
     def _layer(self, name: str) -> Layer:
         spec, loader, attention, mlp = self.spec, self._loader, f"{name}.self_attn", f"{name}.mlp"

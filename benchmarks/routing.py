@@ -19,19 +19,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import aiohttp
 import click
 
+from deployments.bench.client import Client, Usage
+from deployments.bench.workloads import streamed_chat, words
 from deployments.config import ModelConfig, ServerConfig
 from deployments.local import environment, ports, session
 from engine.config import EngineConfig
+from engine.errors import DegasError
 from engine.models.hub import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and template; the step times are the profile's
 ROUTERS = ("degas", "default")
 KV_TOKENS = 97_000  # what Moondream 2, whose step times these are, leaves on the card
 CHATS_PER_REPLICA, LONGEST_CHAT, WARM_UP_SECONDS = 16, 7000, 7.0
-WORDS = ["time", "year", "people", "way", "day", "thing", "world", "life", "hand", "part", "place", "case", "week"]
 
 # The cluster's first process, as `degas serve` runs it, but the second model keeps Serve's own router.
 HEAD = """
@@ -75,42 +76,34 @@ def short(replicas: int, seconds: float, chance: random.Random) -> list[Ask]:
 
 
 def _message(role: str, tokens: int, chance: random.Random) -> dict[str, str]:
-    return {"role": role, "content": " ".join(chance.choices(WORDS, k=tokens))}
+    return {"role": role, "content": words(tokens, chance)}
 
 
-async def play(client: aiohttp.ClientSession, router: str, asks: list[Ask]) -> dict[str, float]:
+async def play(client: Client, router: str, asks: list[Ask]) -> dict[str, float]:
     zero = time.perf_counter() - min(ask.at for ask in asks)
 
-    async def send(ask: Ask) -> tuple[float, dict[str, Any]]:
-        body = {"model": router, "messages": ask.messages, "max_tokens": ask.max_tokens, "ignore_eos": True}
-        # With logprobs, the first token has an event of its own even if it has no text.
-        body |= {"stream": True, "stream_options": {"include_usage": True}, "logprobs": True}
+    async def send(ask: Ask) -> tuple[float, Usage]:
         await asyncio.sleep(zero + ask.at - time.perf_counter())
-        start, first, last = time.perf_counter(), 0.0, b""
-        async with client.post("/v1/chat/completions", json=body) as response:
-            if response.status != 200:
-                raise click.ClickException(f"a request failed: {await response.text()}")
-            async for line in response.content:
-                if not first and b'"logprob"' in line:
-                    first = time.perf_counter()
-                last = line if line.startswith(b"data: {") else last
-        if not first or "usage" not in (event := json.loads(last[6:])):
-            raise click.ClickException(f"a stream broke off: {last!r}")
-        return first - start, event["usage"]
+        exchange = await client.send(streamed_chat(ask.messages, ask.max_tokens, model=router, ignore_eos=True))
+        if exchange.fault:
+            raise click.ClickException(f"a request failed: {exchange.fault.detail}")
+        assert exchange.usage
+        return exchange.chunks[0] - exchange.sent, exchange.usage
 
     answers = [each for ask, each in zip(asks, await asyncio.gather(*map(send, asks)), strict=True) if ask.at >= 0]
-    seconds = sorted(first for first, _ in answers)
-    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for _, usage in answers)
+    seconds, usages = sorted(first for first, _ in answers), [usage for _, usage in answers]
     return {
         "requests": len(seconds),
         "p50_ms": round(1000 * seconds[len(seconds) // 2], 1),
         "p95_ms": round(1000 * seconds[len(seconds) * 95 // 100], 1),
-        "cached_share": round(cached / sum(usage["prompt_tokens"] for _, usage in answers), 3),
+        "cached_share": round(
+            sum(each.cached_tokens for each in usages) / sum(each.prompt_tokens for each in usages), 3
+        ),
     }
 
 
 async def measure(port: int, replicas: int, seconds: float, seed: int) -> dict[str, Any]:
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=aiohttp.TCPConnector(limit=0)) as client:
+    async with Client(f"127.0.0.1:{port}") as client:
         await _until_up(client, len(ROUTERS) * replicas)
         results = {}
         for workload in (chats, short):
@@ -119,12 +112,11 @@ async def measure(port: int, replicas: int, seconds: float, seed: int) -> dict[s
         return results
 
 
-async def _until_up(client: aiohttp.ClientSession, engines: int) -> None:
+async def _until_up(client: Client, engines: int) -> None:
     for _ in range(300):
-        with contextlib.suppress(aiohttp.ClientError):
-            async with client.get("/metrics") as response:
-                if (await response.text()).count("\ndegas_engine_info{") == engines:
-                    return
+        with contextlib.suppress(DegasError):
+            if (await client.get("/metrics")).count(b"\ndegas_engine_info{") == engines:
+                return
         await asyncio.sleep(1)
     raise click.ClickException("the cluster did not come up in five minutes")
 

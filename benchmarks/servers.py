@@ -1,7 +1,6 @@
 """Servers that a benchmark starts on loopback, and ends."""
 
 import contextlib
-import http.client
 import os
 import subprocess
 import sys
@@ -16,8 +15,7 @@ import psutil
 
 from deployments.config import KEY_VARIABLE
 from deployments.local.ports import free_ports
-
-DEGAS = str(Path(sys.executable).with_name("degas"))
+from deployments.local.probes import healthy
 
 _START_SECONDS, _STOP_SECONDS = 900, 15
 
@@ -44,8 +42,8 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(command: Sequence[object], variables: Mapping[str, str] | None = None) -> Iterator[Server]:
-    """Runs `command` with --host and --port, and yields once its /health answers."""
+def serving(command: Sequence[object], variables: Mapping[str, str] | None = None, says: str = "") -> Iterator[Server]:
+    """Runs `command` with --host and --port, and yields once its output holds `says` and its /health answers."""
     (port,) = free_ports(1)
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE} | dict(variables or {})
@@ -55,10 +53,10 @@ def serving(command: Sequence[object], variables: Mapping[str, str] | None = Non
     ):
         server = Server(f"http://127.0.0.1:{port}", psutil.Process(child.pid))
         try:
-            deadline = time.monotonic() + _START_SECONDS
-            while not _healthy(port):
+            deadline, output = time.monotonic() + _START_SECONDS, Path(log.name)
+            while not (says.encode() in output.read_bytes() and healthy(server.url)):
                 if child.poll() is not None or time.monotonic() > deadline:
-                    ending = "\n".join(Path(log.name).read_text(errors="replace").splitlines()[-30:])
+                    ending = "\n".join(output.read_text(errors="replace").splitlines()[-30:])
                     raise click.ClickException(f"{' '.join(words)} did not come up. Its output ends:\n{ending}")
                 time.sleep(0.05)
             yield server
@@ -66,13 +64,11 @@ def serving(command: Sequence[object], variables: Mapping[str, str] | None = Non
             _end(server, child)
 
 
-def _healthy(port: int) -> bool:
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
-        try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False
+def serving_degas(
+    arguments: Sequence[object], variables: Mapping[str, str] | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    command = [Path(sys.executable).with_name("degas"), "serve", *arguments, "--shutdown-grace", 0]
+    return serving(command, variables, says="Serving ")
 
 
 def _end(server: Server, child: subprocess.Popen[bytes]) -> None:

@@ -23,7 +23,7 @@ from typing import Any
 
 import click
 
-from benchmarks.servers import DEGAS, Server, serving
+from benchmarks.servers import Server, serving_degas
 from deployments.bench.client import Client, Usage
 from deployments.bench.figures import Figures, figures
 from deployments.bench.load import Load, Run, complete, measure
@@ -61,7 +61,7 @@ def simulated_server(text: Path, with_all_models: bool) -> Iterator[Server]:
             for kind, folder in (("text", text), ("vision", vision))
         ]
         (file := Path(name, "degas.yaml")).write_text(json.dumps({"models": models if with_all_models else models[:1]}))
-        with serving([DEGAS, "serve", "--config", file, "--shutdown-grace", 0]) as server:
+        with serving_degas(["--config", file]) as server:
             yield server
 
 
@@ -186,7 +186,7 @@ def launch() -> dict[str, float]:
         return times
 
     folder, launched = locate(MODEL, weights=True), perf_counter()
-    with serving([DEGAS, "serve", folder, "--device", "cpu", "--served-model-name", "text"]) as server:
+    with serving_degas([folder, "--device", "cpu", "--served-model-name", "text"]) as server:
         times = complete(first_tokens(server))
     first, *later = (1000 * (came - sent) for sent, came in times)
     seconds, usual = times[0][1] - launched, median(later)

@@ -31,7 +31,7 @@ from engine.pipeline.startup import start
 DECODES = [engines.Case(streams, 16, 32) for streams in (1, 8, 32)]
 PREFILL = engines.Case(1, 512, 0)
 HTTP_STREAMS = (8, 32)
-TRAFFIC = Traffic(over_http.MODEL_NAME, prompt_tokens=32, reply_tokens=64, temperature=0)
+TRAFFIC = Traffic(over_http.MODEL_NAME, prompt_tokens=16, reply_tokens=40, temperature=0)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 import click
 
 from benchmarks.peers.rounds import Contender, Score
-from benchmarks.servers import DEGAS, Server, serving
+from benchmarks.servers import Server, serving, serving_degas
 from deployments.bench.client import Client
 from deployments.bench.figures import figures
 from deployments.bench.load import Load, complete, measure
@@ -38,8 +38,8 @@ class Case:
 
 def degas(folder: Path, threads: int) -> Contender:
     """Started anew for each turn: Ray takes a suspended process for a dead one."""
-    command = [DEGAS, "serve", folder, "--device", "cpu", "--served-model-name", MODEL_NAME, "--shutdown-grace", 0]
-    return {"defaults": partial(_turn, partial(serving, command, {"DEGAS_CPU_THREADS": str(threads)}))}
+    arguments = [folder, "--device", "cpu", "--served-model-name", MODEL_NAME]
+    return {"defaults": partial(_turn, partial(serving_degas, arguments, {"DEGAS_CPU_THREADS": str(threads)}))}
 
 
 def llama_server(program: Path, settings: dict[str, list[object]]) -> Contender:

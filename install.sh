@@ -9,22 +9,27 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     exit 1
 fi
 [ -x .venv/bin/pip ] || "$python" -m venv .venv
+[ -x .venv/bin/uv ] || .venv/bin/pip install -q uv
+
+# uv takes seconds where pip takes minutes. It does not read pip's settings, so it is told of a mirror.
+if mirror=${PIP_INDEX_URL:-$(.venv/bin/pip config get global.index-url 2>/dev/null)}; then
+    export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$mirror}
+fi
+export UV_COMPILE_BYTECODE=${UV_COMPILE_BYTECODE:-1} # or the first start would have to
+uv=(.venv/bin/uv pip install -q --python .venv/bin/python)
 
 # On Linux, torch's default build brings several GB of CUDA libraries. Without a GPU, take its CPU build first:
 # from pip's own sources if they have it, or else from PyTorch's index, which uv knows.
-if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! .venv/bin/pip show -q torch 2>/dev/null; then
+if [ "$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! compgen -G '.venv/lib/*/site-packages/torch' >/dev/null; then
     torch=torch==2.13.0
     echo "No GPU found: installing the CPU build of torch."
-    if ! .venv/bin/pip install -q "$torch+cpu" 2>/dev/null; then
-        .venv/bin/pip install -q uv
-        .venv/bin/uv pip install -q --python .venv/bin/python --torch-backend cpu "$torch"
-    fi
+    .venv/bin/pip install -q --no-deps --no-compile "$torch+cpu" 2>/dev/null || "${uv[@]}" --torch-backend cpu "$torch"
 fi
 
 echo "Installing Degas and its dependencies into .venv."
-.venv/bin/pip install -q -e ".${1:+[$1]}"
+"${uv[@]}" -e ".${1:+[$1]}" || .venv/bin/pip install -q -e ".${1:+[$1]}"
 
 # The tests drive Moondream's own client. It asks for an older Pillow than Degas needs, but works with ours.
-if [[ ,${1:-}, == *,test,* ]]; then
+if [[ ,${1:-}, == *,test,* ]] && ! compgen -G '.venv/lib/*/site-packages/moondream' >/dev/null; then
     .venv/bin/pip install -q --no-deps moondream==0.2.0
 fi

@@ -47,7 +47,7 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
         lines = max(tiling.chunk_lines, least_lines)
         partial_tiles = max(min(entries, len(qkv) // 2, processors // kv_heads), 1)
         grid = (kv_heads, len(qkv) // (lines // group) + partial_tiles)
-        _attend_chunks[grid](*tensors, LINES=lines, **sizes, num_warps=8, num_stages=3, maxnreg=tiling.chunk_registers)
+        _attend_chunks[grid](*tensors, LINES=lines, **sizes, num_warps=tiling.chunk_warps, num_stages=3)
 
     wanted = triton.cdiv(SPLITS_PER_PROCESSOR * processors, kv_heads)
     splits = wanted + entries  # each entry may round its share up
@@ -63,12 +63,12 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
 
 
 class Tiling(NamedTuple):
-    """Within every card's shared memory. At 128 registers a thread, a multiprocessor holds 16 warps."""
+    """Within every card's shared memory."""
 
     chunk_lines: int  # of queries
     keys: int  # in a block
-    chunk_registers: int | None = None
-    split_registers: int | None = None
+    chunk_warps: int = 8
+    split_registers: int | None = None  # at 128 a thread, a multiprocessor holds four programs
     split_stages: int = 3  # a page's number takes half of the stages: 3 has one block on its way, and 5 has two
 
 
@@ -76,7 +76,7 @@ def _tiling(padded_dim: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32 if padded_dim <= 128 else 16)
     if padded_dim <= 64:
-        return Tiling(128, 64, chunk_registers=128, split_registers=128, split_stages=5)
+        return Tiling(64, 64, chunk_warps=4, split_registers=128, split_stages=5)
     if padded_dim <= 128:
         return Tiling(128, 64, split_registers=128)
     return Tiling(64, 32)

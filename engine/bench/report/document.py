@@ -25,7 +25,7 @@ class Outcome:
         parts = [f"## {self.title}"]
         if self.status != "done":
             parts.append(f"**{self.status.capitalize()}.**")
-        for headings, run in groupby(self.findings, lambda each: list(each) if isinstance(each, dict) else None):
+        for headings, run in groupby(self.findings, _headings):
             findings = list(run)
             lines = [each for each in findings if isinstance(each, dict)]
             parts += [_table(lines)] if headings else map(str, findings)
@@ -40,6 +40,10 @@ def write(outcomes: Mapping[str, Outcome], path: Path) -> None:
     path.write_text("\n".join(parts), encoding="utf-8")
     figures = {name: asdict(outcome) for name, outcome in outcomes.items()}
     path.with_suffix(".json").write_text(json.dumps(figures, indent=2) + "\n")
+
+
+def _headings(finding: Finding) -> list[str]:
+    return list(finding) if isinstance(finding, dict) else []
 
 
 def _table(lines: list[Line]) -> str:

@@ -176,7 +176,7 @@ def test_status_and_trace_show_the_work_of_each_replica(run, config, replicas):
     async def scene():
         server, first = Inline(config, replicas), replicas[0]._id
         asked = asyncio.create_task(server.ask(TEXT, ENDLESS))
-        await until(lambda: replicas[0]._child.stats.running)
+        await until(lambda: replicas[0]._child.stats.running and replicas[0]._pace.tokens_per_second())
         paths = "/status", f"/trace?replica={first}&model=m", "/trace?replica=none", "/trace?seconds=nan"
         replies = [await server.ask(path) for path in paths]
         asked.cancel()

@@ -115,7 +115,7 @@ class Cluster(Server):
         found, deployment = [], ModelConfig(EngineConfig(model)).deployment
         for engine in self.named("engine.process"):
             with contextlib.suppress(psutil.Error):
-                found += [engine] if engine.environ().get("RAY_SERVE_INTERNAL_DEPLOYMENT_NAME") == deployment else []
+                found += [engine] if deployment in " ".join(engine.parent().cmdline()) else []
         return found
 
     def stream(self, body, on_text=lambda: None):

@@ -29,7 +29,7 @@ from deployments.bench.figures import Figures, figures
 from deployments.bench.load import Load, Run, complete, measure
 from deployments.bench.report import main_causes
 from deployments.bench.workloads import Asks, Traffic
-from engine.bench.command import _file as file_option
+from engine.bench.options import file_option
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.models import moondream

@@ -79,7 +79,7 @@ class Work:
 _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 # name: (lowest, highest, whole numbers only)
-_RANGES: dict[str, tuple[float, float, bool]] = {
+RANGES: dict[str, tuple[float, float, bool]] = {
     "max_tokens": (1, 2**31 - 1, True),
     "min_tokens": (0, 2**31 - 1, True),
     "temperature": (0, 100, False),
@@ -140,7 +140,7 @@ def _filled(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingPara
 
 
 def _check_params(params: SamplingParams, vocab: int) -> None:
-    for name, (lowest, highest, whole) in _RANGES.items():
+    for name, (lowest, highest, whole) in RANGES.items():
         if name != "logprobs" or params.logprobs is not None:
             _check_number(name, getattr(params, name), lowest, highest, whole)
     _check_tokens("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS, vocab)

@@ -20,7 +20,7 @@ from benchmarks.peers import bandwidth, engines, over_http
 from benchmarks.peers.report import Bandwidth, Report
 from benchmarks.peers.rounds import DEGAS, compare
 from deployments.bench.workloads import Traffic
-from engine.bench.command import _file as file_option
+from engine.bench.options import file_option
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.kernels.cpu.machine import processor_name, thread_count
@@ -57,7 +57,7 @@ class Comparison:
                 report.lines += compare(contenders, [case], self.rounds)
                 if case == DECODES[0]:
                     available = max(available, bandwidth.bytes_per_second(report.threads))
-                    step = bandwidth.step_bytes(spec, case.prompt_tokens + case.steps // 2)
+                    step = bandwidth.step_bytes(spec, loop.info.dtype, case.prompt_tokens + case.steps // 2)
                     report.bandwidth = Bandwidth(step, step * median(report.lines[-1].entries[DEGAS].rounds), available)
 
     def servers(self, vllm: Path | None, vllm_flags: str, seconds: float) -> None:

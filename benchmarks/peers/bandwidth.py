@@ -41,8 +41,9 @@ def bytes_per_second(threads: int) -> float:
     return _BUFFER_BYTES / min(seconds)
 
 
-def step_bytes(spec: Spec, context: int) -> int:
-    """At one stream, in 16 bits: every matrix once, and the KV of the context."""
+def step_bytes(spec: Spec, dtype: str, context: int) -> int:
+    """At one stream: every matrix once, in 12 bits if it is bfloat16 and otherwise in 16, and the KV of the context."""
     attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim * spec.width
-    kv = 2 * spec.kv_heads * spec.head_dim * context
-    return 2 * (spec.layers * (attention + 3 * spec.width * spec.mlp_width + kv) + spec.vocab * spec.width)
+    weights = spec.layers * (attention + 3 * spec.width * spec.mlp_width) + spec.vocab * spec.width
+    kv = spec.layers * 2 * spec.kv_heads * spec.head_dim * context
+    return weights * (12 if dtype == "bfloat16" else 16) // 8 + 2 * kv

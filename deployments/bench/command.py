@@ -10,7 +10,7 @@ import click
 
 from deployments.bench.workloads import WORKLOADS, Traffic
 from deployments.config import KEY_VARIABLE
-from engine.bench.command import _file as file_option
+from engine.bench.options import file_option
 
 
 class _Real(click.FloatRange):

@@ -9,7 +9,7 @@ from functools import cache
 from random import Random
 from typing import Any, NamedTuple
 
-from engine.bench.workloads import _SCHEMAS as SCHEMAS
+from engine.bench.workloads import SCHEMAS
 
 Json = dict[str, Any]
 

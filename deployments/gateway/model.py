@@ -59,8 +59,7 @@ class Model:
                 if done:
                     return
                 if isinstance(ending, Failure):
-                    # An engine gives a call up only for what it asks. After a 500, clients would ask it again.
-                    raise ApiError(400, ending.message)
+                    raise ApiError(ending.status, ending.message)
                 call = replace(call, progress=progress)
             raise _deadly(ending.cause)
 

@@ -17,6 +17,7 @@ from engine.request import Grammar, SamplingParams, Visual
 from engine.skills.catalogue import prepare_skill
 from engine.skills.reader import Reader
 from engine.text.conversation import IMAGE_PARTS
+from engine.text.length import most_characters
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
 from engine.vision import prompter
@@ -59,7 +60,7 @@ class Prompts:
         self._viewers = ThreadPoolExecutor(_IMAGE_THREADS, "images")
         self._clerk = ThreadPoolExecutor(1, "tokens")  # for /tokenize and /detokenize
         self._outside_arena = asyncio.Semaphore(2 * _IMAGE_THREADS)  # calls whose crops are not stored yet
-        self._most_characters = max(2**20, 32 * info.max_model_len)
+        self._most_characters = most_characters(info.max_model_len)
 
     async def prepare(self, call: Call) -> list[Prepared]:
         """Raises RequestError or NoRoomError. The caller must `release` the result."""
@@ -190,5 +191,5 @@ def _fits(prompts: Sequence[Prompt], most: int) -> bool:
         if isinstance(value, str | list | dict):
             most -= len(value)
             if most >= 0 and not isinstance(value, str):
-                pending += value.values() if isinstance(value, dict) else value
+                pending += [*value, *value.values()] if isinstance(value, dict) else value
     return most >= 0

@@ -123,7 +123,8 @@ class Switchboard:
                 continue
             answer, choice, _, _ = line
             if reason == "error":
-                self._fail(answer, Failure(500, error or "the engine refused the request"))
+                # An engine gives a request up only for what it asks. After a 500, clients would ask it again.
+                self._fail(answer, Failure(400, error or "the engine refused the request"))
             else:
                 choice.end(reason if choice.prompt.generates else "length")
                 self._end(id)

@@ -7,7 +7,7 @@ import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from engine.errors import RequestError
-from engine.request import _RANGES
+from engine.request import RANGES
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_VALUES = 2**21  # each takes up to a hundred bytes once it is parsed
@@ -38,9 +38,9 @@ def _complete(schema: dict[str, Any], kind: type["Part"]) -> None:
         shapes = field.pop("anyOf", None) or [{key: field.pop(key) for key in list(field) if key != "default"}]
         for shape in shapes:
             shape.update({key: shape.pop(own) for own, key in (("ge", "minimum"), ("le", "maximum")) if own in shape})
-            if name in _RANGES and shape.get("type") in ("integer", "number"):
-                shape.setdefault("minimum", _RANGES[name][0])
-                shape.setdefault("maximum", _RANGES[name][1])
+            if name in RANGES and shape.get("type") in ("integer", "number"):
+                shape.setdefault("minimum", RANGES[name][0])
+                shape.setdefault("maximum", RANGES[name][1])
         if name not in schema.get("required", ()) and null not in shapes:
             shapes.append(null)
         field.update({"anyOf": shapes} if shapes[1:] else shapes[0])

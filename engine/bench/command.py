@@ -9,44 +9,25 @@ from typing import Any
 
 import click
 
+from engine.bench.options import counts, file_option, number_option
 from engine.bench.shapes import SHAPES
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.flags import engine_flags
 
-_PICTURE_KINDS = (".png", ".svg", ".pdf")
-
-
-def _counts(context: click.Context, option: click.Parameter, text: str) -> list[int]:
-    count: click.ParamType = click.IntRange(min=1)
-    return [count.convert(part, option, context) for part in text.split(",")]
-
-
-def _output(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """Refused now rather than after the run."""
-    if path and not path.parent.is_dir():
-        raise click.BadParameter(f"there is no folder {path.parent}")
-    if path and option.name == "picture" and path.suffix.lower() not in _PICTURE_KINDS:
-        raise click.BadParameter(f"the name must end in one of {', '.join(_PICTURE_KINDS)}")
-    return path
-
-
-_file = partial(click.option, type=click.Path(dir_okay=False, writable=True, path_type=Path), callback=_output)
-_number = partial(click.option, type=click.IntRange(min=1), show_default=True, metavar="N")
-
 
 @click.command(epilog=f"MODEL is a hub name, a folder, or random weights at the shapes of: {', '.join(SHAPES)}.")
 @click.argument("model", required=False)
 @click.option("--random-weights", is_flag=True, help="Take only the model's shapes, and download no weights.")
 @click.option("--workload", type=click.Choice(list(WORKLOADS)), default="text", show_default=True)
-@click.option("--streams", default="1,8,32", callback=_counts, show_default=True, help="One line for each.")
-@_number("--prompt-tokens", default=32, help="Length of each random prompt.")
-@_number("--reply-tokens", help="Where a reply is stopped, as an end token would stop it. Default: 110; 3 for short.")
-@_number("--steps", default=660, help="Steps timed for each line at each depth.")
-@_file("--json", "json_path", help="Write the figures here.")
-@_file("--picture", help="Draw both timelines here, at the most streams.")
-@_file("--trace", help="Write both timelines here, for Perfetto.")
+@click.option("--streams", default="1,8,32", callback=counts, show_default=True, help="One line for each.")
+@number_option("--prompt-tokens", default=32, help="Length of each random prompt.")
+@number_option("--reply-tokens", help="Where a reply is stopped, as by an end token. Default: 110; 3 for short.")
+@number_option("--steps", default=660, help="Steps timed for each line at each depth.")
+@file_option("--json", "json_path", help="Write the figures here.")
+@file_option("--picture", help="Draw both timelines here, at the most streams.")
+@file_option("--trace", help="Write both timelines here, for Perfetto.")
 @partial(engine_flags, without=["pipeline_depth"])
 def bubble(
     model: str | None,

@@ -25,13 +25,13 @@ _NAME, _SENTENCE = ({"type": "string", "maxLength": most} for most in (24, 120))
 _COUNT = {"type": "integer", "minimum": 0, "maximum": 9999}
 _PRICE = {"type": "number", "minimum": 0, "maximum": 1000}
 _DATE = {"type": "string", "format": "date"}
-_SCHEMAS = [
+SCHEMAS = [
     _record(name=_NAME, born=_DATE, active={"type": "boolean"}, bio=_SENTENCE, skills=_list_of(_NAME, 3, 6)),
     _record(customer=_NAME, issued=_DATE, lines=_list_of(_record(item=_NAME, count=_COUNT, price=_PRICE), 2, 4)),
     _record(sentiment={"enum": ["positive", "neutral", "negative"]}, reasons=_list_of(_SENTENCE, 2, 4)),
     _record(objects=_list_of(_record(label=_NAME, box=_list_of(_COUNT, 4, 4)), 2, 4)),
 ]
-_GRAMMARS = [Grammar("json", json.dumps(schema)) for schema in _SCHEMAS]
+_GRAMMARS = [Grammar("json", json.dumps(schema)) for schema in SCHEMAS]
 _GRID = (2, 4)  # Moondream's tiles for a chart of 800 by 600
 
 

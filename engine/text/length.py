@@ -3,12 +3,16 @@
 from engine.errors import RequestError
 
 
+def most_characters(context: int) -> int:
+    return max(2**20, 32 * context)
+
+
 class Allowance:
     """Counts the characters of one prompt. Raises RequestError, blaming `field`, once no context could hold them."""
 
     def __init__(self, context: int, field: str = "prompt") -> None:
         self._field = field
-        self._most = self._left = max(2**20, 32 * context)
+        self._most = self._left = most_characters(context)
 
     def spend(self, characters: int) -> None:
         self._left -= characters

@@ -118,6 +118,6 @@ def test_one_failed_choice_fails_the_call_and_aborts_the_others(tokenizer):
     async def run():
         board, answer, aborted = opened(tokenizer, n=3)
         board.deliver(Results(finishes=[Finish(1, "error", "the grammar cannot go on")]))
-        assert await sent(answer) == Failure(500, "the grammar cannot go on") and {0, 2} <= set(aborted)
+        assert await sent(answer) == Failure(400, "the grammar cannot go on") and {0, 2} <= set(aborted)
 
     asyncio.run(run())

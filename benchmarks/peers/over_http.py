@@ -71,7 +71,7 @@ def vllm(program: Path, folder: Path, threads: int, flags: str) -> Iterator[Cont
     # By default its worker is a process apart, which gets a core fewer and for which the scheduler waits by spinning.
     variables = _QUIET | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "OMP_NUM_THREADS": str(threads), "KMP_BLOCKTIME": "5"}
     openmp = program.parents[1] / "lib/libiomp5.so"
-    wanted = [find_library("tcmalloc_minimal"), openmp.exists() and str(openmp)]  # it warns without these two
+    wanted = [find_library("tcmalloc_minimal"), str(openmp) if openmp.exists() else None]  # it warns without these two
     variables |= {"LD_PRELOAD": ":".join(filter(None, wanted)), "VLLM_CPU_KVCACHE_SPACE": "1"}
     click.echo("starting vLLM", err=True)
     with serving(command, variables) as server:

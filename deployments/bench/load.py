@@ -4,7 +4,6 @@ The load is up before the window opens, and stays up until every request sent by
 """
 
 import asyncio
-import contextlib
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from random import Random
@@ -115,8 +114,8 @@ async def _scrape(client: Client) -> list[bytes]:
 
 def complete(work: Coroutine[Any, Any, Result]) -> Result:
     """`asyncio.run`, on uvloop where there is one."""
-    factory = None
-    with contextlib.suppress(ImportError):
-        from uvloop import new_event_loop as factory
-    with asyncio.Runner(loop_factory=factory) as runner:
-        return runner.run(work)
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.run(work)
+    return uvloop.run(work)

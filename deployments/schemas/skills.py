@@ -22,8 +22,8 @@ _SpatialRefs = Annotated[Items[Annotated[Items[StrictFloat], SPATIAL_REF]], Fiel
 class SkillSettings(Part):
     temperature: Number | None = None
     top_p: Number | None = None
-    max_tokens: TokenLimit | None = Field(None, ge=1)
-    max_objects: Whole | None = Field(None, ge=1, le=MAX_OBJECTS)
+    max_tokens: TokenLimit | None = Field(default=None, ge=1)
+    max_objects: Whole | None = Field(default=None, ge=1, le=MAX_OBJECTS)
     seed: Whole | None = None
 
 

@@ -32,6 +32,8 @@ def deploy(config: ServerConfig, address: str, progress: Callable[[str], None]) 
 
 
 def _connect(address: str) -> None:
+    if address == "auto":  # as Ray would, for which "local" means starting a cluster
+        address = os.environ.get("RAY_ADDRESS") or address
     if address == "local" or "://" in address:
         raise DegasError(f"--address is {address!r} but must be auto, or the HOST:PORT of a Ray cluster's head")
     try:

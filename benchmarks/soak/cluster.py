@@ -24,6 +24,8 @@ _LIMITS = {
     "max-num-batched-tokens": 128,
     "max-queued-requests": 8,
 }
+_TRACEBACK = re.compile(r"^Traceback .*\n((?: .*\n)+)(.*)", re.MULTILINE)
+_KILLED = "the engine is gone"  # how a replica fails its health check once its engine was killed
 
 
 class Gone(Exception):
@@ -99,7 +101,7 @@ class Cluster:
         if self._spared and self._server.poll() is None and not self._spared.is_running():
             faults.append("the replica that was spared died")
         with contextlib.suppress(psutil.NoSuchProcess):
-            self.processes()
+            faults += self._tracebacks()
         self._server.terminate()
         try:
             if status := self._server.wait(180):
@@ -111,6 +113,19 @@ class Cluster:
                 faults.append(f"the server left a process: {process.name()}")
                 process.kill()
         return faults + ["the server printed a traceback"] * ("Traceback" in self.output)
+
+    def _tracebacks(self) -> list[str]:
+        """Each kind of exception that passed through Degas's code, in the logs that the server removes as it ends."""
+        found: Counter[str] = Counter()
+        heads = self.processes().get("deployments.local.head", [])
+        logs = [log for head in heads for log in Path(head.cwd()).glob("ray/session_latest/logs/worker*.err")]
+        if not logs:
+            return ["the cluster's logs were not found"]
+        for log in logs:
+            for frames, error in _TRACEBACK.findall(log.read_text(errors="replace")):
+                if re.search(r'File ".*/(deployments|engine|autoscaling)/', frames) and _KILLED not in error:
+                    found[error[:200]] += 1
+        return [f"the cluster logged {count} of {error}" for error, count in found.items()]
 
     def _check_alive(self) -> None:
         if self._server.poll() is not None:

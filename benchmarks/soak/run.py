@@ -20,7 +20,12 @@ _WARM_SECONDS = 10  # a new replica serves for at least this long
 _SETTLE_SECONDS = 15  # for rows and pages to be free once the last caller has gone
 _MOST_FAILED = 0.2  # of the requests, even with a clear error
 # A soak in which one of these never happened has not tested it.
-_NEEDED = ("validated against its schema: json", "validated against its schema: tools", "equal to its reference: all")
+_NEEDED = (
+    "validated against its schema: json",
+    "validated against its schema: tools",
+    "equal to its reference: all",
+    "equal to its reference: open at a kill",
+)
 
 
 @dataclass(frozen=True)

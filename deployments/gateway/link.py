@@ -49,10 +49,13 @@ class Link:
             raise
         return response
 
-    async def ask_all(self, method: str, *arguments: Any, seconds: float = ANSWER_SECONDS) -> list[Any]:
-        """The answers that come in time. Serve's own timeout would lose them all for one replica that hangs.
+    async def ask_all(
+        self, method: str, *arguments: Any, seconds: float = ANSWER_SECONDS, late: Any = None
+    ) -> list[Any]:
+        """The answers that come in time, and `late`, if given, for each that does not.
 
-        Serve neither queues nor counts these calls, so they wake no model.
+        Serve's own timeout would lose them all for one replica that hangs. It neither queues nor counts these calls,
+        so they wake no model.
         """
         try:
             sending = self._handle.broadcast(method, *arguments)._fetch_replica_results_async()
@@ -60,7 +63,8 @@ class Link:
         except (DeploymentUnavailableError, TimeoutError):
             return []
         waits = (asyncio.wait_for(call.get_async(), seconds) for call in calls)
-        answers = await asyncio.gather(*waits, return_exceptions=True)
+        outcomes = await asyncio.gather(*waits, return_exceptions=True)
+        answers = [late if isinstance(each, TimeoutError) else each for each in outcomes]
         return [answer for answer in answers if answer is not None and not isinstance(answer, BaseException)]
 
     async def roster(self) -> Roster | None:

@@ -62,12 +62,8 @@ class Oversight:
 
 
 async def _accepts_requests(model: Model) -> bool:
-    """A replica that is late to answer is busy. If it hangs, Serve soon stops counting it as ready."""
-    conditions = await model.link.ask_all("condition")
-    if "alive" in conditions:
-        return True
-    roster = await model.link.roster()
-    return roster is not None and len(_in_state(roster, "ready")) > len(conditions)
+    """A replica that is late to answer is busy. If it hangs, Serve soon removes it."""
+    return "alive" in await model.link.ask_all("condition", late="alive")
 
 
 async def _survey(model: Model) -> tuple[Roster, list[Report]]:

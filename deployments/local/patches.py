@@ -15,7 +15,7 @@ from deployments.local.environment import HOST_VARIABLE
 
 
 def apply() -> None:
-    """Ray calls this in each worker, before the worker does anything."""
+    """Before a worker does anything: once for all forks, or in a worker that is no fork."""
     client.CLIENT_POLLING_INTERVAL_S = 0.1  # how late `serve.run` may see that all is up
     _notice_hang_ups()
     _leave_dns_alone()

@@ -22,12 +22,13 @@ def check_memory(needs: dict[str, int], remedy: str = "take a smaller model, or 
 
 
 def weight_bytes(folder: Path, dtype: str) -> int:
-    """Once loaded. A damaged file counts for nothing here, and is explained when it is read."""
-    parameters = 0
+    """At least, once loaded. A damaged file counts for nothing here, and is explained when it is read."""
+    sizes = [0]
     for name in weight_files(folder):
         with contextlib.suppress(SafetensorError, OSError), safe_open(folder / name, framework="numpy") as file:
-            parameters += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
-    return parameters * (4 if dtype == "float32" else 2)
+            sizes += [math.prod(file.get_slice(key).get_shape()) for key in file.keys()]  # noqa: SIM118
+    parameters = sum(sizes) + max(sizes)  # a tied head is packed apart, and any tensor is held twice while it is packed
+    return parameters * {"float32": 32, "float16": 16}.get(dtype, 12) // 8  # the CPU squeezes bfloat16
 
 
 def memory_kills() -> int:

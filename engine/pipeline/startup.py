@@ -67,7 +67,7 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
         check_kernels(device, spec, getattr(torch, dtype))
 
     if device.kind == "cpu" and checkpoint.folder:
-        from engine.pipeline.memory import check_memory, weight_bytes
+        from engine.pipeline.memory import check_memory, weight_bytes  # a GPU needs none of its imports
 
         check_memory({"weights": weight_bytes(checkpoint.folder, dtype)})
 

@@ -108,7 +108,7 @@ class Inline:
             return getattr(replica, method)(*sent(arguments))
         return Response(replica.generate(*sent(arguments), hint=hint), next(self._lasts, -1))
 
-    async def ask_all(self, method, *arguments, seconds=None):
+    async def ask_all(self, method, *arguments, seconds=None, late=None):
         return [answer for each in self.replicas if (answer := await getattr(each, method)(*arguments))]
 
     async def roster(self):

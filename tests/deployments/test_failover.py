@@ -5,10 +5,13 @@ import itertools
 import json
 import signal
 from dataclasses import replace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
+from ray.exceptions import ActorDiedError
 
 from deployments.gateway import lobby, model
+from deployments.gateway.link import Link
 from deployments.replica import deployment, watchdog
 from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
 
@@ -122,13 +125,14 @@ def test_model_at_zero_is_healthy_and_is_not_called_by_those_who_watch_it(run, c
     assert run(Inline(config, []).ask("/health")).status == 503
 
 
-def test_replica_that_is_late_to_answer_is_healthy_while_serve_counts_it_as_ready(run, config, replicas, monkeypatch):
-    async def nobody_in_time(*_):
-        return []
-
-    server = Inline(config, replicas[:1])
-    monkeypatch.setattr(server, "ask_all", nobody_in_time)
-    assert run(server.ask("/health")).status == 200
+@pytest.mark.parametrize(("error", "status"), [(TimeoutError, 200), (ActorDiedError, 503)])
+def test_replica_that_is_late_to_answer_is_healthy_and_a_dead_one_is_not(run, config, monkeypatch, error, status):
+    handle = Mock()
+    call = Mock(get_async=AsyncMock(side_effect=error()))
+    handle.broadcast.return_value._fetch_replica_results_async = AsyncMock(return_value=[call])
+    server = Inline(config, [])
+    monkeypatch.setattr(server, "ask_all", Link(handle).ask_all)
+    assert run(server.ask("/health")).status == status
 
 
 def test_requests_wait_for_the_first_replica_and_the_excess_is_refused(run, config, replicas, monkeypatch):

@@ -59,14 +59,14 @@ def test_port_in_use(tmp_path):
 
 def test_replicas_that_do_not_fit_in_memory_together(tmp_path, model_folder):
     with Server(tmp_path, "--device", "cpu", "--replicas", "100000", "--dtype", "float32") as server:
-        assert "too little memory: it takes 53,806.0 GB for weights" in server.last_word()  # 134,515,008 parameters
+        assert "too little memory: it takes 65,130.6 GB for weights" in server.last_word()  # 134,515,008 + 28,311,552
 
 
 @pytest.mark.parametrize(
     ("available", "flags", "need"),
     [
         (300e6, [], "400 MB for the engine"),
-        (500e6, ["--dtype", "float32"], "538 MB for weights"),
+        (500e6, ["--dtype", "float32"], "651 MB for weights"),
         (500e6, ["--kv-cache-tokens", "100000", "--max-num-seqs", "1"], "2.3 GB for the KV cache"),
     ],
 )
@@ -96,3 +96,10 @@ def test_address_where_nothing_listens(command, cause):
         closed.bind(("127.0.0.1", 0))
         result = CliRunner().invoke(main, [*command.split(), f"127.0.0.1:{closed.getsockname()[1]}"])
     assert result.exit_code == 1 and result.stderr.startswith(f"Error: {cause}") and result.stderr.count("\n") == 1
+
+
+def test_address_auto_never_starts_a_cluster(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    monkeypatch.setattr("ray.init", lambda **_: pytest.fail("Ray was started"))
+    result = CliRunner().invoke(main, ["serve", "m", "--address", "auto"])
+    assert "'local' but must be auto, or the HOST:PORT" in result.stderr

@@ -1,5 +1,7 @@
 """From a Python function to the address of its machine code, through a cache on disk."""
 
+import contextlib
+import fcntl
 import functools
 import hashlib
 from collections.abc import Callable
@@ -30,7 +32,11 @@ def compiled(function: Callable[..., None], kinds: tuple[str, ...]) -> Any:
     identity = repr((_sources(), kinds, target.TARGET, target.PROCESSOR, target.FEATURES, numba.__version__))
     variant.__qualname__ = f"{function.__name__}_{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     try:
-        return numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
+        # Replicas start together. While one compiles, the others wait, and then find its result.
+        with open(function.__code__.co_filename) as source:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(source, fcntl.LOCK_EX)
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(variant)
     except (RuntimeError, OSError):  # no folder can be written, or the disk is full
         return numba.cfunc(signature, **_OPTIONS)(variant)
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.kernels.cpu import attention, crop_attention, elementwise, linear, regions, sampler, vision
 from engine.kernels.cpu.inputs import prepare
-from engine.kernels.cpu.matrices import COLUMNS, Packed, Packer
+from engine.kernels.cpu.matrices import COLUMNS, MatrixPacker, Packed
 from engine.kernels.cpu.tape import Argument, Call, Tape
 from engine.kernels.interface import Batch, HeadNorms, Kernels, RegionScores, RowTable, Samples
 from engine.layout import PAGE_TOKENS
@@ -28,7 +28,7 @@ class CpuKernels:
 
     def __init__(self, emit: Callable[[Call], None]) -> None:
         self._emit = emit
-        self._packer = Packer()
+        self._packer = MatrixPacker()
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32

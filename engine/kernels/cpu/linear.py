@@ -1,7 +1,8 @@
 """The product of a step's tokens with packed weights. A task is some rows times one block."""
 
 from engine.kernels.cpu.compiler import inline
-from engine.kernels.cpu.matrices import CHUNK, COLUMNS, DEPTH, PANELS, PLANE_WORDS, expand
+from engine.kernels.cpu.expansion import expand_chunk
+from engine.kernels.cpu.matrices import CHUNK, COLUMNS, DEPTH, PANELS, PLANE_WORDS
 from engine.kernels.cpu.pointers import Pointer, as_words, item_bytes, load, pointer_like, prefetch, store
 from engine.kernels.cpu.tile import interleaved, multiply, place
 from engine.kernels.cpu.vectors import LANES
@@ -36,12 +37,12 @@ def linear(
         # A thread takes blocks in turn, so what follows in memory is what it reads next.
         chunk, lines, depth = block * deep + index, x + index * DEPTH, min(DEPTH, inputs - index * DEPTH)
         if squeezed and rows > FEW_ROWS:
-            ahead, reach = expand(as_words(stored), apart, patches, patch_starts, chunk, wide, rows)
+            ahead, reach = expand_chunk(as_words(stored), apart, patches, patch_starts, chunk, wide, rows)
             multiply(rows, lines, (inputs, 1), _panels(wide), COLUMNS, depth, sums, COLUMNS, index == 0, ahead, reach)
             continue
         if squeezed:
             weights = pointer_like(stored, scratch)
-            ahead, reach = expand(as_words(stored), apart, patches, patch_starts, chunk, weights, rows)
+            ahead, reach = expand_chunk(as_words(stored), apart, patches, patch_starts, chunk, weights, rows)
         else:
             weights, reach = stored + chunk * CHUNK, CHUNK * item_bytes(stored) // 3
             later = as_words(weights + CHUNK)

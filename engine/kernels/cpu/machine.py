@@ -45,7 +45,8 @@ def available_memory() -> int:
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         if limit.isdecimal() and used.isdecimal():
             counts = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            reclaimable = int(counts.get("total_inactive_file") or counts.get("inactive_file") or 0)
+            files = [counts.get(f"total_{kind}_file") or counts.get(f"{kind}_file") for kind in ("active", "inactive")]
+            reclaimable = sum(int(size or 0) for size in files)
             limits.append(int(limit) - int(used) + reclaimable)
     return max(0, min(limits))
 

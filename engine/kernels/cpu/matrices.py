@@ -13,14 +13,13 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from engine.kernels.cpu import twelve_bits
-from engine.kernels.cpu.compiler import compiled, inline
+from engine.kernels.cpu.compiler import compiled
 from engine.kernels.cpu.memory import Slabs
-from engine.kernels.cpu.pointers import Pointer, as_words, prefetch, store
+from engine.kernels.cpu.pointers import Pointer
 from engine.kernels.cpu.tape import kind_of, word_of
 from engine.kernels.cpu.target import TARGET
-from engine.kernels.cpu.tile import interleaved, place
 from engine.kernels.cpu.twelve_bits import GROUP
-from engine.kernels.cpu.vectors import LANES, Vector, reinterpret
+from engine.kernels.cpu.vectors import LANES
 
 PANELS = TARGET.linear_panels
 COLUMNS = PANELS * LANES
@@ -28,8 +27,6 @@ DEPTH = 64  # a chunk stays in the first-level cache while the rows pass
 CHUNK = DEPTH * COLUMNS
 WORDS = CHUNK // 2  # of a chunk in bfloat16
 PLANE_WORDS = WORDS // GROUP * LANES  # of a squeezed chunk, in each plane
-LEAD = 256  # the words by which prefetches lead
-UPPER = 0xFFFF0000
 MOST_PATCHES = 0.02  # for each weight. With more, twelve bits would save little.
 
 
@@ -42,7 +39,7 @@ class Packed:
     inputs: int
 
 
-class Packer:
+class MatrixPacker:
     def __init__(self) -> None:
         self._slabs = Slabs()
 
@@ -52,8 +49,9 @@ class Packer:
             planes = torch.empty(3, len(chunks), PLANE_WORDS, dtype=torch.int32)
             patches = torch.empty(int(MOST_PATCHES * weight.numel()), 2, dtype=torch.int32)
             starts = torch.empty(len(chunks) + 1, dtype=torch.int32)
-            _run(squeeze, chunks.view(torch.int32), len(chunks), planes, patches, len(patches), starts)
+            _run(squeeze_chunks, chunks.view(torch.int32), len(chunks), planes, patches, len(patches), starts)
             if (count := int(starts[-1])) <= len(patches):
+                del chunks  # or the head would be held three times over
                 return Packed(self._keep(planes).view(weight.dtype), self._keep(patches[:count]), starts, *weight.shape)
         return Packed(self._keep(chunks), none, none, *weight.shape)
 
@@ -81,7 +79,7 @@ def _run(function: Callable[..., None], *arguments: Tensor | int) -> None:
     CFUNCTYPE(None, *[c_int64] * len(arguments))(address)(*map(word_of, arguments))
 
 
-def squeeze(words: Pointer, chunks: int, planes: Pointer, patches: Pointer, room: int, starts: Pointer) -> None:
+def squeeze_chunks(words: Pointer, chunks: int, planes: Pointer, patches: Pointer, room: int, starts: Pointer) -> None:
     """If the patches do not fit in `room`, the last start says so."""
     count = starts[0] = 0
     for chunk in range(chunks):
@@ -99,42 +97,3 @@ def squeeze(words: Pointer, chunks: int, planes: Pointer, patches: Pointer, room
                 count, flags = count + 1, flags & flags - 1
         starts[chunk + 1] = count
         words += WORDS
-
-
-@inline
-def expand(
-    planes: Pointer, apart: int, patches: Pointer, starts: Pointer, chunk: int, out: Pointer, rows: int
-) -> tuple[tuple[Pointer, ...], int]:
-    """Write a squeezed chunk as bfloat16 or float32. Returns the places and the reach for its product's prefetches.
-
-    Memory should never rest, so this and the product each prefetch a share of a later chunk, by the time they take.
-    """
-    share = LANES * (rows + 1) // (rows + 3)  # the product's, in sixteenths
-    planes += chunk * PLANE_WORDS
-    later = planes + (LEAD + PLANE_WORDS // LANES * share)
-    for line in range(0, CHUNK, 2 * GROUP * PANELS):
-        for group in range(PANELS):
-            for index in range(3):
-                prefetch(later + index * apart, LANES)
-            vectors = twelve_bits.expand(planes, apart)
-            for index in range(4):
-                pair, panel = divmod(4 * group + index, PANELS)
-                _put(vectors[index], out + (line + place(out, COLUMNS, 2 * pair, panel * LANES)))
-            planes, later = planes + LANES, later + (LANES - share)
-    for index in range(starts[chunk], starts[chunk + 1]):
-        at, word = patches[2 * index], patches[2 * index + 1]
-        if interleaved(out):
-            as_words(out)[at] = word
-        else:
-            at += at // COLUMNS * COLUMNS
-            out[at], out[at + COLUMNS] = reinterpret(word << 16), reinterpret(word & UPPER)
-    return (later, later + apart, later + 2 * apart), 4 * PLANE_WORDS // LANES * share
-
-
-@inline
-def _put(pairs: Vector, out: Pointer) -> None:
-    if interleaved(out):
-        store(as_words(out), LANES, pairs)
-    else:
-        store(out, LANES, reinterpret(pairs << 16))
-        store(out + COLUMNS, LANES, reinterpret(pairs & UPPER))

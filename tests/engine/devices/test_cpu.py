@@ -135,5 +135,5 @@ def test_a_bad_thread_count_is_named(monkeypatch, text):
 def test_the_cache_is_capped_and_takes_a_share_of_what_the_cgroup_leaves(system, device):
     assert device.cache_bytes() == MOST_CACHE_BYTES
     system({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": 6 * GIB, "sys/fs/cgroup/memory.current": 5 * GIB})
-    system({"sys/fs/cgroup/memory.stat": f"anon {2 * GIB}\ninactive_file {3 * GIB}"})
+    system({"sys/fs/cgroup/memory.stat": f"anon {2 * GIB}\ninactive_file {GIB}\nactive_file {2 * GIB}"})
     assert device.cache_bytes() == GIB

@@ -1,0 +1,51 @@
+"""A squeezed chunk of weights, written out again for the product to read."""
+
+from engine.kernels.cpu import twelve_bits
+from engine.kernels.cpu.compiler import inline
+from engine.kernels.cpu.matrices import CHUNK, COLUMNS, PANELS, PLANE_WORDS
+from engine.kernels.cpu.pointers import Pointer, as_words, prefetch, store
+from engine.kernels.cpu.tile import interleaved, place
+from engine.kernels.cpu.twelve_bits import GROUP
+from engine.kernels.cpu.vectors import LANES, Vector, reinterpret
+
+LEAD = 256  # the words by which prefetches lead
+UPPER = 0xFFFF0000
+
+
+@inline
+def expand_chunk(
+    planes: Pointer, apart: int, patches: Pointer, starts: Pointer, chunk: int, out: Pointer, rows: int
+) -> tuple[tuple[Pointer, ...], int]:
+    """Write a squeezed chunk as bfloat16 or float32. Returns the places and the reach for its product's prefetches.
+
+    Memory should never rest, so this and the product each prefetch a share of a later chunk, by the time they take.
+    """
+    share = LANES * (rows + 1) // (rows + 3)  # the product's, in sixteenths
+    planes += chunk * PLANE_WORDS
+    later = planes + (LEAD + PLANE_WORDS // LANES * share)
+    for line in range(0, CHUNK, 2 * GROUP * PANELS):
+        for group in range(PANELS):
+            for index in range(3):
+                prefetch(later + index * apart, LANES)
+            vectors = twelve_bits.expand(planes, apart)
+            for index in range(4):
+                pair, panel = divmod(4 * group + index, PANELS)
+                _put(vectors[index], out + (line + place(out, COLUMNS, 2 * pair, panel * LANES)))
+            planes, later = planes + LANES, later + (LANES - share)
+    for index in range(starts[chunk], starts[chunk + 1]):
+        at, word = patches[2 * index], patches[2 * index + 1]
+        if interleaved(out):
+            as_words(out)[at] = word
+        else:
+            at += at // COLUMNS * COLUMNS
+            out[at], out[at + COLUMNS] = reinterpret(word << 16), reinterpret(word & UPPER)
+    return (later, later + apart, later + 2 * apart), 4 * PLANE_WORDS // LANES * share
+
+
+@inline
+def _put(pairs: Vector, out: Pointer) -> None:
+    if interleaved(out):
+        store(as_words(out), LANES, pairs)
+    else:
+        store(out, LANES, reinterpret(pairs << 16))
+        store(out + COLUMNS, LANES, reinterpret(pairs & UPPER))

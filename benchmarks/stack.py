@@ -86,6 +86,8 @@ def bubbles(server: Server, seconds: float) -> list[dict[str, Any]]:
     )
     lines = []
     for card, (workload, kind), streams in itertools.product(PROFILES, KINDS.items(), STREAMS):
+        if (workload, streams) == ("json", STREAMS[0]):  # llguidance builds a lexer as it is first used
+            through_http(server, Traffic(f"{kind}-{card}", workload, seed=1), STREAMS[-1], seconds)
         began, used = perf_counter(), cpu_seconds(server)
         found, _ = through_http(server, Traffic(f"{kind}-{card}", workload), streams, seconds)
         cores = (cpu_seconds(server) - used) / (perf_counter() - began)

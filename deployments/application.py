@@ -11,6 +11,7 @@ from deployments import internals
 from deployments.config import ModelConfig, ServerConfig
 from deployments.door import Door
 from deployments.placement import Capacity, surge_percent
+from deployments.priority import engines_go_first
 from deployments.replica.deployment import Replica
 from deployments.router import router_config
 
@@ -56,8 +57,9 @@ def _replicas(model: ModelConfig, config: ServerConfig, capacity: Capacity) -> s
         **number,
         **_COMMON,
     )
+    gives_way = engines_go_first(config)
     # A change in how many replicas there are leaves the running ones alone.
-    return _versioned(deployment, model.name, model.engine, model.max_queued_requests).bind(model)
+    return _versioned(deployment, model.name, model.engine, model.max_queued_requests).bind(model, gives_way)
 
 
 def _versioned(deployment: serve.Deployment, *settings: object) -> serve.Deployment:

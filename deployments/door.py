@@ -5,8 +5,11 @@ waiting for a replica or moving to another.
 """
 
 from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from deployments import priority
+from deployments.config import ServerConfig
 from deployments.gateway.errors import ApiError
 from deployments.gateway.routes import Gateway
 
@@ -14,8 +17,11 @@ _ALWAYS_OPEN = ("/metrics", "/status")
 
 
 class Door(Gateway):
-    _closed = False
-    _inside = 0
+    def __init__(self, config: ServerConfig, handles: dict[str, DeploymentHandle]) -> None:
+        super().__init__(config, handles)
+        self._closed, self._inside = False, 0
+        if priority.engines_go_first(config):
+            priority.give_way()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         app = super().__serve_build_asgi_app__()

@@ -13,7 +13,7 @@ import ray
 from autoscaling.hint import Hint
 from autoscaling.load import Load
 from autoscaling.tracker import Tracker
-from deployments import internals, notices
+from deployments import internals, notices, priority
 from deployments.calls import Accepted, Call, Conversation, Failure, Lost, Output, Prompt
 from deployments.config import ModelConfig
 from deployments.metrics import Report
@@ -32,7 +32,7 @@ from engine.vision.arena import Arena, new_arena_file
 
 
 class Replica:
-    async def __init__(self, config: ModelConfig) -> None:  # type: ignore[misc]  # Serve awaits it
+    async def __init__(self, config: ModelConfig, gives_way: bool) -> None:  # type: ignore[misc]  # Serve awaits it
         began, self._config, self._pace = perf_counter(), config, Pace()
         self._id, self._gpu = _identity()
         self._label = "" if config.bounds[1] == 1 else f"replica {self._id}: "
@@ -46,6 +46,8 @@ class Replica:
             notices.tell("down", str(error) if isinstance(error, DegasError) else f"a replica failed: {error!r}")
             self._child.stop()
             raise
+        if gives_way:
+            priority.give_way()
         info, self._startup_seconds = self._info, perf_counter() - began
         limits = f"context {info.max_model_len:,}, KV cache {info.kv_cache_tokens:,} tokens, {info.max_num_seqs} rows"
         notices.tell("up", f"{self._label}ready on {info.device_name}: {limits}")

@@ -73,7 +73,8 @@ class Prompts:
             prepared = await loop.run_in_executor(self._readers, self._prepare, call)
         try:
             for grammar in {each.params.grammar for each in prepared if each.params.grammar}:
-                await loop.run_in_executor(self._checkers, self._grammars.check, grammar)
+                if not self._grammars.cached(grammar):
+                    await loop.run_in_executor(self._checkers, self._grammars.check, grammar)
         except BaseException:
             self.release(prepared)
             raise

@@ -21,7 +21,7 @@ from engine.text.tokenizer import Tokenizer
 
 # A message to a gateway costs far more than a token. So a stream's first and last tokens leave at once,
 # and those between are joined as far as it takes for all streams together to stay within this rate.
-MESSAGES_PER_SECOND = 2000
+MESSAGES_PER_SECOND = 1000
 
 
 class Line(NamedTuple):

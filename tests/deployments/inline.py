@@ -27,7 +27,7 @@ def model_config(folder, **engine):
 async def start_replica(config):
     replica = object.__new__(deployment.Replica)
     with patch.object(deployment, "_identity", lambda: (next(_names), None)):
-        await replica.__init__(config)
+        await replica.__init__(config, gives_way=False)
     return replica
 
 

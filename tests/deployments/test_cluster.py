@@ -1,5 +1,6 @@
 """Two simulated replicas: load, metrics, hang-ups, a dying engine and Ctrl-C. The last tests use the server up."""
 
+import os
 import signal
 import sys
 from collections import Counter
@@ -40,6 +41,14 @@ def test_two_servers_on_one_machine_each_answer_for_their_own_model(real, pair):
 def test_warming_up_left_no_mark(pair):
     assert pair.total("degas_requests_total") == pair.total("degas_steps_total") == 0
     assert pair.total("degas_gateway_errors_total") == pair.total("degas_kv_pages", state="cached") == 0
+
+
+def test_gateways_and_replicas_give_way_to_engines_unless_those_are_on_the_cpu(real, pair):
+    def niceness(server, name):
+        return {process.nice() - os.nice(0) for process in server.named(name)}
+
+    assert niceness(pair, "engine.process") == niceness(real, "ServeReplica") == {0}
+    assert niceness(pair, "ServeReplica") == {max(10 - os.nice(0), 0)}
 
 
 def test_only_the_api_follows_the_host_flag(pair):

@@ -18,7 +18,7 @@ VARIANTS = {
     "smolvlm-256m": ({"_rms_norm": 2, "_gather": 2}, 24),  # with an update and without; two widths
     "llama-8b": ({"_rms_norm": 2}, 17),
     "moondream2": ({"_layer_norm": 3, "_gather": 2, "_gelu": 2}, 26),
-    "qwen3-0.6b": ({"_rms_norm": 2}, 17),
+    "qwen3-0.6b": ({"_rms_norm": 2, "_gather": 2}, 18),  # its attention is wider than the model
 }
 # Each card gets each kernel once: from its first model, or else from its second. Attention is most of the time.
 # Its large heads go to the card with the least shared memory, and to the H100.

@@ -28,7 +28,7 @@ def weight_bytes(folder: Path, dtype: str) -> int:
         with contextlib.suppress(SafetensorError, OSError), safe_open(folder / name, framework="numpy") as file:
             sizes += [math.prod(file.get_slice(key).get_shape()) for key in file.keys()]  # noqa: SIM118
     parameters = sum(sizes) + max(sizes)  # a tied head is packed apart, and any tensor is held twice while it is packed
-    return parameters * {"float32": 32, "float16": 16}.get(dtype, 12) // 8  # the CPU squeezes bfloat16
+    return parameters * {"float32": 32, "float16": 16}.get(dtype, 12) // 8  # bfloat16 may be squeezed
 
 
 def memory_kills() -> int:

@@ -44,9 +44,9 @@ def linear(
             weights = pointer_like(stored, scratch)
             ahead, reach = expand_chunk(as_words(stored), apart, patches, patch_starts, chunk, weights, rows)
         else:
-            weights, reach = stored + chunk * CHUNK, CHUNK * item_bytes(stored) // 3
+            weights, reach = stored + chunk * CHUNK, CHUNK * item_bytes(stored)
             later = as_words(weights + CHUNK)
-            ahead = later, later + reach // 4, later + reach // 2
+            ahead = later, later + 2 * LANES, later + 4 * LANES  # six lines in a row, so it stays one stream
         multiply(rows, lines, (inputs, 1), _panels(weights), COLUMNS, depth, sums, COLUMNS, index == 0, ahead, reach)
     for row in range(rows):
         for at in range(0, columns, LANES):

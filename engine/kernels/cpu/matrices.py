@@ -40,12 +40,12 @@ class Packed:
 
 
 class MatrixPacker:
-    def __init__(self) -> None:
-        self._slabs = Slabs()
+    def __init__(self, squeezes: bool = TARGET.squeezes) -> None:
+        self._slabs, self._squeezes = Slabs(), squeezes
 
     def pack(self, weight: Tensor) -> Packed:
         chunks, none = _chunks(weight), torch.empty(0, dtype=torch.int32)
-        if weight.dtype == torch.bfloat16:
+        if self._squeezes and weight.dtype == torch.bfloat16:
             planes = torch.empty(3, len(chunks), PLANE_WORDS, dtype=torch.int32)
             patches = torch.empty(int(MOST_PATCHES * weight.numel()), 2, dtype=torch.int32)
             starts = torch.empty(len(chunks) + 1, dtype=torch.int32)

@@ -12,6 +12,7 @@ class Target:
     register_lanes: int  # floats in a register
     vectors: int  # how many vectors of 16 floats the registers hold
     linear_panels: int  # the panels that a linear layer takes at once
+    squeezes: bool = False  # whether expanding twelve-bit weights takes less time than reading the other four
 
     def holds(self, rows: int, panels: int) -> bool:
         """Whether the sums of such a tile stay in registers, beside its operands."""
@@ -28,7 +29,7 @@ def describe(triple: str, features: str) -> Target:
     if not triple.startswith("x86_64"):  # sized for NEON, which has 32 registers
         return Target(False, triple.startswith(("aarch64", "arm64")), register_lanes=4, vectors=8, linear_panels=2)
     if "+avx512f" in has:
-        return Target(True, True, register_lanes=16, vectors=32, linear_panels=3)
+        return Target(True, True, register_lanes=16, vectors=32, linear_panels=3, squeezes=True)
     if "+avx" in has:
         return Target(True, "+f16c" in has, register_lanes=8, vectors=8, linear_panels=2)
     return Target(True, False, register_lanes=4, vectors=4, linear_panels=2)

@@ -9,6 +9,7 @@ import torch
 from engine import layout
 from engine.devices.cpu import CpuDevice
 from engine.kernels.comparison import run_both
+from engine.kernels.cpu.matrices import MatrixPacker
 from engine.kernels.trials import Draw, Trials, ints
 from engine.models.spec import Spec
 
@@ -191,7 +192,7 @@ def test_twelve_bits_lose_no_bit_of_any_weight(device, inputs, squeezed):
     every = every[every.isfinite() & ((every.abs() >= 2**-126) | (every == 0))]
     weight = (seeded(20_000 if squeezed else 6000, inputs) / 20).bfloat16()
     weight.view(-1)[torch.randperm(weight.numel(), generator=torch.Generator().manual_seed(0))[: len(every)]] = every
-    packed = device.kernels.pack(weight)
+    packed = MatrixPacker(squeezes=True).pack(weight)
     assert (packed.stored.nbytes < weight.nbytes, bool(len(packed.patch_starts))) == (squeezed, squeezed)
     for lines in 9, inputs:
         out = torch.empty(lines, len(weight))

@@ -59,6 +59,12 @@ def test_stream_has_usage_only_when_asked(client):
     assert counts == sorted(counts) and counts[-1] == 3
 
 
+@pytest.mark.parametrize("name", ["X-Request-Id", "X-Session-Id", "serve_multiplexed_model_id", "traceparent", "X-Any"])
+def test_header_that_is_not_utf_8_is_ignored(real, name):
+    body = {"prompt": "a", "max_tokens": 1}
+    assert real.ask("/v1/completions", body, headers={name: b"\xff\xfe"})[0] == 200
+
+
 def test_request_id_is_honoured_or_made(client):
     given = chat(client, max_tokens=1, extra_headers={"X-Request-Id": "mine-1"})
     assert given._request_id == "mine-1" and given.id == "chatcmpl-mine-1"

@@ -7,7 +7,6 @@ The cards' times are simulated. All the host's work is real, and the client's sh
 """
 
 import asyncio
-import gc
 import itertools
 import json
 import shutil
@@ -30,6 +29,7 @@ from deployments.bench.load import Load, Run, complete, measure
 from deployments.bench.report import main_causes
 from deployments.bench.workloads import Asks, Traffic
 from engine.bench.options import file_option
+from engine.bench.run import frozen_heap
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from engine.models import moondream
@@ -154,9 +154,7 @@ def layers(server: Server, text: Path, seconds: float) -> dict[str, Any]:
         served = Pace(found.tokens_per_second, found.first_token_ms.p50)
         return {"served": served, "bare": bare(loop, usage, streams, seconds)}
 
-    with closing(start(EngineConfig(str(text), device="simulated", gpu_profile="rtx3090"))) as loop:
-        gc.collect()
-        gc.freeze()  # as the engine process does
+    with closing(start(EngineConfig(str(text), device="simulated", gpu_profile="rtx3090"))) as loop, frozen_heap():
         many = [pair(loop, replace(traffic, seed=seed), STREAMS[-1]) for seed in range(ROUNDS)]
         one = [pair(loop, replace(traffic, seed=seed, reply_tokens=8), 1) for seed in range(ROUNDS)]
     ratios = [each["served"].tokens_per_second / each["bare"].tokens_per_second for each in many]

@@ -6,6 +6,7 @@ from time import perf_counter
 import numba
 import numpy as np
 
+from engine.bench.shapes import decode_bytes
 from engine.kernels.cpu.target import TARGET
 from engine.models.spec import Spec
 
@@ -44,7 +45,4 @@ def bytes_per_second(threads: int) -> float:
 
 def step_bytes(spec: Spec, dtype: str, context: int) -> int:
     """At one stream: every matrix once, in the 12 or 16 bits that it is held in, and the KV of the context."""
-    attention = 2 * (spec.heads + spec.kv_heads) * spec.head_dim * spec.width
-    weights = spec.layers * (attention + 3 * spec.width * spec.mlp_width) + spec.vocab * spec.width
-    kv = spec.layers * 2 * spec.kv_heads * spec.head_dim * context
-    return weights * (12 if dtype == "bfloat16" and TARGET.squeezes else 16) // 8 + 2 * kv
+    return int(decode_bytes(spec, 1, context, 12 if dtype == "bfloat16" and TARGET.squeezes else 16))

@@ -6,11 +6,10 @@ from pathlib import Path
 from statistics import median
 
 from matplotlib.figure import Figure
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from benchmarks.peers.rounds import DEGAS, Line
+from engine.bench.columns import table_of_figures
 
 
 @dataclass(frozen=True)
@@ -38,9 +37,7 @@ class Report:
         return list(dict.fromkeys(name for line in self.lines for name in line.entries))
 
     def print(self) -> None:
-        table = Table("", box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in (*self.names, "Degas over the best peer (range)"):
-            table.add_column(heading, justify="right")
+        table = table_of_figures([*self.names, "Degas over the best peer (range)"], labels=[""])
         for line in self.lines:
             rates = {name: f"{median(entry.rounds):,.1f}" for name, entry in line.entries.items()}
             ratios = line.ratios(line.best_peer) if line.best_peer else []

@@ -14,6 +14,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
+from deployments.config import KEY_VARIABLE
+
 ROWS = 8
 # One reply may fill the whole KV pool, so a few at once are preempted.
 _LIMITS = {
@@ -46,7 +48,7 @@ class Cluster:
         flags = _LIMITS | {"device": device, "port": 0} | ({} if device == "simulated" else {"dtype": "float32"})
         command = [str(Path(sys.executable).with_name("degas")), "serve", model]
         command += [f"--{name}={value}" for name, value in flags.items()]
-        variables = {name: value for name, value in os.environ.items() if name != "DEGAS_API_KEY"}
+        variables = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}
         with log.open("w") as file:
             self._server = subprocess.Popen(command, stdout=file, stderr=file, env=variables, start_new_session=True)
         self._root = psutil.Process(self._server.pid)

@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from deployments.bench.client import Card, Client
 from deployments.bench.figures import DeviceTime, Figures, Percentiles, figures
 from deployments.bench.load import Load, measure
 from deployments.bench.workloads import Asks, Traffic
+from engine.bench.columns import table_of_figures
 from engine.errors import DegasError
 
 _SPREAD = "\np50 / p90 / p99"
@@ -36,9 +35,7 @@ class Report:
     def print(self) -> None:
         rows = [_cells(line) for line in self.table]
         headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in headings:
-            table.add_column(heading, justify="right")
+        table = table_of_figures(headings)
         for row in rows:
             table.add_row(*(row[heading] or "-" for heading in headings))
         console = Console(width=200, highlight=False, markup=False, emoji=False)

@@ -59,7 +59,7 @@ class Model:
                 if done:
                     return
                 if isinstance(ending, Failure):
-                    raise ApiError(ending.status, ending.message)
+                    raise ApiError(*ending)
                 call = replace(call, progress=progress)
             raise _deadly(ending.cause)
 

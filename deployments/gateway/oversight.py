@@ -73,7 +73,7 @@ async def _survey(model: Model) -> tuple[Roster, list[Report]]:
         return Roster(max(len(reports), model.config.bounds[0]), {}), reports
     if not roster.members:
         return roster, []
-    draining = (_last_report(model, replica) for replica in _in_state(roster, "draining"))
+    draining = (_last_report(model, replica) for replica in _draining(roster))
     found = await asyncio.gather(model.reports(), *draining)
     return roster, list({report.replica: report for reports in found for report in reports}.values())
 
@@ -86,8 +86,8 @@ async def _last_report(model: Model, replica: str) -> list[Report]:
     return []
 
 
-def _in_state(roster: Roster, state: str) -> set[str]:
-    return {replica for replica, member in roster.members.items() if member.state == state}
+def _draining(roster: Roster) -> set[str]:
+    return {replica for replica, member in roster.members.items() if member.state == "draining"}
 
 
 async def _scale(model: Model) -> tuple[Scale, list[Report]]:
@@ -95,7 +95,7 @@ async def _scale(model: Model) -> tuple[Scale, list[Report]]:
     roster, reports = await _survey(model)
     decisions = await model.link.decisions() if config.scales else None
     counts = decisions.counts if decisions else {}
-    ready = len({report.replica for report in reports} - _in_state(roster, "draining"))
+    ready = len({report.replica for report in reports} - _draining(roster))
     return Scale(model.name, roster.wanted, ready, config.bounds, config.target_ttft, counts), reports
 
 

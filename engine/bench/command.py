@@ -1,6 +1,5 @@
 """The command line of the bubble benchmark. Importing it does not import torch."""
 
-import gc
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -46,6 +45,7 @@ def bubble(
 
     Without MODEL, text and json take SmolLM2-135M-Instruct, and the two image workloads moondream2.
     """
+    from engine.bench.run import frozen_heap
     from engine.bench.table import Method, measure
     from engine.models import weights
     from engine.models.checkpoint import Checkpoint, open_checkpoint
@@ -61,15 +61,11 @@ def bubble(
             shapes = open_checkpoint(model, weights=False, progress=progress)
             checkpoint = replace(shapes, weights=weights.random_weights)
         source = "none" if config.device == "simulated" else "random" if checkpoint else "real"
-        with closing(start(config, progress, checkpoint=checkpoint)) as loop:
-            gc.collect()
-            gc.freeze()  # as the engine process does
+        with closing(start(config, progress, checkpoint=checkpoint)) as loop, frozen_heap():
             method = Method(model, source, workload, prompt_tokens, reply_tokens, steps)
             report = measure(loop, method, streams, progress)
     except DegasError as error:
         raise click.ClickException(str(error)) from None
-    finally:
-        gc.unfreeze()
     report.print()
     for path, write in [(json_path, report.write_json), (picture, report.write_picture), (trace, report.write_trace)]:
         if path:

@@ -35,7 +35,7 @@ class Figures:
 
 
 def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> Figures:
-    blocking_step, pipelined_step = _median_ms(blocking, _period), _median_ms(pipelined, _period)
+    blocking_step, pipelined_step = _median_ms(blocking, period), _median_ms(pipelined, period)
     blocking_rate, pipelined_rate = _rate(blocking), _rate(pipelined)
     zombies = _grown(pipelined, lambda stats: stats.zombie_rows)
     zombie_tax = zombies / (zombies + sum(run.tokens for run in pipelined))
@@ -66,7 +66,7 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
     )
 
 
-def _period(step: StepTimes) -> float:
+def period(step: StepTimes) -> float:
     return step.gap + step.forward + step.held + step.sample
 
 

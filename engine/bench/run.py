@@ -1,6 +1,9 @@
 """One timed run: a fixed number of streams, each sending its next request when the last has ended."""
 
+import gc
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from time import perf_counter
@@ -12,6 +15,17 @@ from engine.pipeline.loop import Loop
 from engine.request import Request, SamplingParams
 
 _ROUNDS = 2
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """As in the engine process, the garbage collector leaves alone all that exists by now."""
+    gc.collect()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 @dataclass(frozen=True)

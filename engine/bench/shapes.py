@@ -1,4 +1,4 @@
-"""Models that the benchmark knows by name, so that it needs no network."""
+"""Models that the benchmark knows by name, so that it needs no network, and what a model's step must read."""
 
 from engine.models.spec import RegionSpec, Spec, VisionSpec
 
@@ -28,3 +28,11 @@ SHAPES = {
         regions=RegionSpec(),
     ),
 }
+
+
+def decode_bytes(spec: Spec, streams: int, context: float, weight_bits: int = 16) -> float:
+    """What a decode step cannot help reading: each matrix once, and each stream's keys and values in 16 bits."""
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
+    layer = spec.width * (2 * queries + 2 * keys + (2 if spec.forward == "phi" else 3) * spec.mlp_width)
+    weights = spec.layers * layer + spec.vocab * spec.width
+    return weights * weight_bits // 8 + 2 * spec.layers * streams * context * 2 * keys

@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
+from engine.bench.columns import table_of_figures
 from engine.bench.figures import Figures, figures
 from engine.bench.run import Run, Traffic
 from engine.bench.workloads import WORKLOADS
@@ -40,9 +39,7 @@ class Report:
 
     def print(self) -> None:
         method, info = self.method, self.info
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for heading in _COLUMNS:
-            table.add_column(heading, justify="right")
+        table = table_of_figures(_COLUMNS)
         for line in self.table:
             values = [(getattr(line, field), spec) for field, spec in _COLUMNS.values()]
             table.add_row(*("-" if value is None else format(value, spec) for value, spec in values))

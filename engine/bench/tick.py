@@ -5,11 +5,11 @@ from typing import TextIO
 
 import click
 
+from engine.bench.options import number_option
+
 
 @click.command()
-@click.option(
-    "--rounds", type=click.IntRange(min=1), default=20, show_default=True, metavar="N", help="Each times every case."
-)
+@number_option("--rounds", default=20, help="Each times every case.")
 @click.option("--json", "json_file", type=click.File("w", lazy=False), help="Write the figures here.")
 def tick(rounds: int, json_file: TextIO | None) -> None:
     """Measure the host's time per tick on the CUDA path, without a GPU.

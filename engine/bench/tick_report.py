@@ -1,6 +1,5 @@
 """Runs the tick benchmark, and writes what it found."""
 
-import gc
 import json
 import platform
 from collections.abc import Callable
@@ -9,10 +8,10 @@ from dataclasses import asdict, dataclass
 from statistics import fmean, median, quantiles
 from time import thread_time
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
+from engine.bench.columns import table_of_figures
+from engine.bench.run import frozen_heap
 from engine.bench.tick_run import ROUND_TICKS, Case, Trial
 from engine.bench.tick_stubs import stubbed_launches
 
@@ -55,11 +54,11 @@ class Report:
     tenfold: list[Growth]
 
     def print(self) -> None:
-        steady = _table("streams", "mean ms", "median ms", "p99 ms", "Python loops", "CUDA calls")
+        steady = table_of_figures(["streams", "mean ms", "median ms", "p99 ms", "Python loops", "CUDA calls"])
         for line in self.steady:
             times = (f"{ms:.3f}" for ms in (line.mean_ms, line.median_ms, line.p99_ms))
             steady.add_row(str(line.streams), *times, f"{line.python_loops:.2f}", f"{sum(line.cuda_calls.values()):g}")
-        tenfold = _table("at 32 streams", "from", "to", "mean ms", "then", "growth")
+        tenfold = table_of_figures(["at 32 streams", "from", "to", "mean ms", "then", "growth"])
         for each in self.tenfold:
             times = (f"{ms:.3f}" for ms in (each.before_ms, each.after_ms))
             tenfold.add_row(each.of, f"{each.before:,}", f"{each.after:,}", *times, f"{each.growth:+.1%}")
@@ -80,10 +79,7 @@ def measure(rounds: int, progress: Callable[[str], None]) -> Report:
     """All cases and the fixed loop take turns, so that a machine whose speed drifts favours none."""
     cases = dict.fromkeys([*STEADY, *(case for _, *pair in GROWTHS.values() for case in pair)])
     loops: list[float] = []
-    with stubbed_launches(), ExitStack() as stack:
-        gc.collect()
-        gc.freeze()  # as the engine process does
-        stack.callback(gc.unfreeze)
+    with stubbed_launches(), frozen_heap(), ExitStack() as stack:
         progress("filling the caches")
         trials = {case: stack.enter_context(closing(Trial(case))) for case in cases}
         progress("measuring")
@@ -119,10 +115,3 @@ def _growth(name: str, field: str, before: Trial, after: Trial) -> Growth:
     first, second = fmean(before.seconds), fmean(after.seconds)
     sizes = getattr(before.case, field), getattr(after.case, field)
     return Growth(name, *sizes, 1000 * first, 1000 * second, second / first - 1)
-
-
-def _table(*headings: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, justify="right")
-    return table

@@ -32,7 +32,7 @@ SCHEMAS = [
     _record(objects=_list_of(_record(label=_NAME, box=_list_of(_COUNT, 4, 4)), 2, 4)),
 ]
 _GRAMMARS = [Grammar("json", json.dumps(schema)) for schema in SCHEMAS]
-_GRID = (2, 4)  # Moondream's tiles for a chart of 800 by 600
+GRID = (2, 4)  # Moondream's tiles for a chart of 800 by 600
 
 
 def _text(request: Request, info: EngineInfo) -> Request:
@@ -58,7 +58,7 @@ def _with_image(request: Request, info: EngineInfo) -> Request:
     """The pixels are shared but each key is new, so every image is uploaded, encoded and prefilled."""
     if not (spec := info.vision):
         raise DegasError("this workload needs a vision model, such as moondream2")
-    visual = Visual(request.id.to_bytes(8), 1, _noise(spec), _GRID)
+    visual = Visual(request.id.to_bytes(8), 1, _noise(spec), GRID)
     return replace(request, prompt=[0] * (1 + spec.tokens) + list(request.prompt), visuals=[visual])
 
 
@@ -67,7 +67,7 @@ def _noise(spec: VisionSpec) -> list[Any]:
     import numpy as np  # not at the top, so that the command's help stays quick
 
     return list(
-        np.random.default_rng(0).integers(256, size=(spec.crops(_GRID), spec.patches, spec.patch_bytes), dtype=np.uint8)
+        np.random.default_rng(0).integers(256, size=(spec.crops(GRID), spec.patches, spec.patch_bytes), dtype=np.uint8)
     )
 
 

@@ -12,6 +12,7 @@ from engine import layout
 from engine.bench.report import rivals
 from engine.bench.report.scales import Scale
 from engine.bench.report.stopwatch import Call, Noise
+from engine.bench.workloads import GRID
 from engine.devices.interface import Device
 from engine.kernels.interface import Batch, RowTable
 from engine.kernels.reference import ReferenceKernels
@@ -23,7 +24,6 @@ from engine.models.pooling import sources
 from engine.models.rope import rope_table
 from engine.models.spec import Spec
 
-_GRID = (2, 4)
 _MOST_ENTRIES = 256  # of a mixed step, by default
 
 
@@ -53,14 +53,14 @@ class Cases:
         """Those that take most of a step come first."""
         scale, vision = self._scale, self._scale.vision
         llama, moondream, prefill, many = scale.llama, scale.moondream, scale.prefill_tokens, scale.streams[-1]
-        patches = vision.crops(_GRID) * vision.patches
+        patches = vision.crops(GRID) * vision.patches
         for rows, context in [(1, prefill // 8), (1, llama.context), (many, prefill)]:
             yield self._attend(llama, rows, context, 1)
         yield self._attend(llama, 1, prefill, prefill)
         for rows in (1, many):
             yield self._attend(moondream, rows, scale.image_prompt, 1)
         yield self._attend(moondream, 1, 1 + vision.tokens, 1 + vision.tokens)
-        yield self._attend_crops(vision.crops(_GRID))
+        yield self._attend_crops(vision.crops(GRID))
         for rows in (1, many):
             yield from self._sample(llama, rows)
         for lines in (1, prefill):
@@ -178,9 +178,9 @@ class Cases:
             "normalise", f"{patches} patches", (pixels, out, ints([patches])), pixels.nbytes + out.nbytes, others
         )
 
-        table = torch.from_numpy(sources(spec, _GRID))
+        table = torch.from_numpy(sources(spec, GRID))
         out, read = noise(len(table), spec.width), len(table[table >= 0].unique()) * spec.width * self._size
-        stitched = noise(spec.width, *(tiles * (spec.across - 2 * spec.margin) + 2 * spec.margin for tiles in _GRID))
+        stitched = noise(spec.width, *(tiles * (spec.across - 2 * spec.margin) + 2 * spec.margin for tiles in GRID))
         others = {"adaptive_avg_pool2d": _torch(functional.adaptive_avg_pool2d, stitched, spec.across)}
         arguments = noise(patches, spec.width), table, out, ints([len(table)])
         yield _case("average", f"{patches} patches", arguments, read + out.nbytes, others)

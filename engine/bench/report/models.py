@@ -1,6 +1,5 @@
 """Whole models with random weights: the article's table, the share of memory bandwidth, and a request's latency."""
 
-import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
@@ -10,7 +9,8 @@ from engine.bench.figures import figures
 from engine.bench.report.document import Say
 from engine.bench.report.scales import Scale
 from engine.bench.report.stopwatch import Stopwatch
-from engine.bench.run import Traffic
+from engine.bench.run import Traffic, frozen_heap
+from engine.bench.shapes import decode_bytes
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
 from engine.devices.interface import Device
@@ -21,7 +21,6 @@ from engine.pipeline.loop import Loop
 from engine.pipeline.startup import start
 
 _PROMPT_TOKENS = 32
-_BYTES = 2  # of a weight, a key or a value
 
 
 def moondream(device: Device, scale: Scale, say: Say) -> None:
@@ -51,19 +50,8 @@ def started(device: Device, spec: Spec, say: Say) -> Iterator[Loop]:
         f"Random {info.dtype} weights, {spec.layers} layers of width {spec.width}, {info.kernels} kernels, "
         f"a KV cache of {info.kv_cache_tokens:,} tokens. The start took {perf_counter() - began:.0f} s."
     )
-    gc.collect()
-    gc.freeze()  # as the engine process does
-    try:
+    with frozen_heap():
         yield loop
-    finally:
-        gc.unfreeze()
-
-
-def decode_bytes(spec: Spec, streams: int, context: float) -> float:
-    """What a decode step cannot help reading: each matrix once, and each stream's keys and values."""
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    layer = spec.width * (2 * queries + 2 * keys + (2 if spec.forward == "phi" else 3) * spec.mlp_width)
-    return _BYTES * (spec.layers * (layer + streams * context * 2 * keys) + spec.vocab * spec.width)
 
 
 def _bandwidth(device: Device, scale: Scale) -> float | None:

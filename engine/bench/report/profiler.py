@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 from torch.profiler import ProfilerActivity, profile
 
+from engine.bench.figures import period
 from engine.bench.report.document import Say
 from engine.bench.report.intervals import Kernel, bursts, launches, read_kernels, uncovered
 from engine.bench.report.models import started
@@ -80,7 +81,7 @@ def _reply(loop: Loop, depth: int, tokens: int) -> list[StepTimes]:
 
 
 def _seconds(steps: Sequence[StepTimes]) -> float:
-    return sum(step.gap + step.forward + step.held + step.sample for step in steps)
+    return sum(map(period, steps))
 
 
 def _bubble(steps: Sequence[StepTimes]) -> float:

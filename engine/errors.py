@@ -6,8 +6,9 @@ class DegasError(Exception):
 
 
 class RequestError(DegasError):
-    """One request is invalid. `field` names the setting at fault, where there is one."""
+    """One request is invalid. `field` names the setting at fault, and `code` the kind of fault, where known."""
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+        self.code = code

@@ -65,6 +65,7 @@ class Request:
     # With region heads: the automaton that the reply follows, or "free" for any text with values among it.
     regions: Literal["point", "detect", "free"] | None = None
     resumed: Sequence[int] = ()  # the reply so far, from another engine; only what follows is reported
+    group: int | None = None  # equal for the sequences of one caller's request; None: a group of its own
 
 
 @dataclass(frozen=True)

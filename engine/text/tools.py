@@ -11,6 +11,7 @@ from engine.text.reply import CALL_CLOSE, CALL_OPEN, CallStyle
 from engine.text.template import ChatTemplate, Json
 
 NAME = re.compile(r"[\w.:/-]{1,128}")
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref", "minProperties"}
 _INSTRUCTIONS = (
     "You can call the functions below. Each is described by one line of JSON.\n\n{tools}\n\n"
     "To call a function, write its name and its arguments in exactly this form:\n"
@@ -56,6 +57,16 @@ def chosen_tools(tools: Sequence[Json], choice: str | Mapping[str, Any] | None) 
     if chosen := [function for function in functions if function["name"] == named.get("name")]:
         return chosen, "named"
     raise RequestError(f"tool_choice names {named.get('name')!r}, which is not among the tools", "tool_choice")
+
+
+def arguments_schema(function: Json) -> str:
+    """The text of the JSON Schema that a forced call's arguments follow."""
+    parameters = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
+    declared, required = parameters.get("properties"), parameters.get("required", [])
+    listed = isinstance(declared, dict) and isinstance(required, list) and all(str(n) in declared for n in required)
+    if listed and not parameters.keys() & _OPEN_ENDED:
+        parameters["additionalProperties"] = False  # a function takes no argument that it does not declare
+    return json.dumps(parameters, ensure_ascii=False)
 
 
 def fit_to_template(

@@ -12,3 +12,12 @@ class RequestError(DegasError):
         super().__init__(message)
         self.field = field
         self.code = code
+
+
+def context_exceeded(context: int, complaint: str, field: str) -> RequestError:
+    """LiteLLM knows a full context by these first words, and LangChain by this code.
+
+    Write the complaint's numbers without commas: LiteLLM takes the 429 of "8,429" for a rate limit.
+    """
+    message = f"This model's maximum context length is {context} tokens. However, {complaint}."
+    return RequestError(message, field, "context_length_exceeded")

@@ -13,6 +13,7 @@ from ray import serve
 
 from deployments import document, internals, settings
 from deployments.application import application
+from deployments.cluster.pinning import pin
 from deployments.config import KEY_VARIABLE, ServerConfig
 from deployments.gateway.media import Media
 from deployments.local.machine import count_gpus, torch_has_cuda
@@ -33,8 +34,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
         _warn(f"Serve logs a builder's arguments, api_key too; set {KEY_VARIABLE} on the nodes instead")
     if advice := missing_variables(os.environ):
         _warn(advice)
-    capacity = survey() if ray.is_initialized() else _survey_ahead()
-    return application(place(config, capacity), capacity)
+    return application(*(_fitted(config, survey()) if ray.is_initialized() else _fitted_ahead(config)))
 
 
 def survey() -> Capacity:
@@ -54,16 +54,21 @@ def _config(arguments: Mapping[str, Any]) -> ServerConfig:
 
 
 def _typed(key: str, value: Any) -> Any:
-    """`serve run` and `serve deploy` pass each `key=value` of their command line as text."""
-    if not isinstance(value, str) or key in ("host", "api_key"):
+    """`serve run` and `serve deploy` pass each `key=value` of their command line as text, lists too."""
+    if not isinstance(value, str) or (key != "models" and not (value.startswith("[") and value.endswith("]"))):
         return value
     try:
         return document.load(value)
     except DegasError as error:
-        raise DegasError(f"{key}: {error}") from None
+        cause = "the list is not valid YAML; put each entry in quotes" if key != "models" else error  # it may be a key
+        raise DegasError(f"{key}: {cause}") from None
 
 
-def _survey_ahead() -> Capacity:
+def _fitted(config: ServerConfig, capacity: Capacity, ahead: bool = False) -> tuple[ServerConfig, Capacity]:
+    return pin(place(config, capacity), capacity.grows or ahead), capacity
+
+
+def _fitted_ahead(config: ServerConfig) -> tuple[ServerConfig, Capacity]:
     """`serve run` builds before it connects. Staying connected would make it drop its runtime environment."""
     command = click.get_current_context(silent=True)
     address = command and command.params.get("address")
@@ -72,8 +77,10 @@ def _survey_ahead() -> Capacity:
     except ConnectionError:
         if address:
             raise
-        return Capacity(count_gpus())  # it will start a cluster on this machine
+        # It will start a cluster on this machine.
+        gpus = count_gpus() if any(each.engine.device != "cpu" for each in config.models) else 0
+        return _fitted(config, Capacity(gpus), ahead=True)
     try:
-        return survey()
+        return _fitted(config, survey(), ahead=True)
     finally:
         ray.shutdown()

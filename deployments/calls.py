@@ -3,7 +3,7 @@
 The answer is Accepted and then Outputs, the last of which has the usage. A Failure or a Lost may end it at any point.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ Prompt = Text | Conversation | Skill | list[int]
 class Progress:
     """What a gateway has received of one choice. From this, another replica goes on where the last one was."""
 
-    tokens: list[int]
+    tokens: MutableSequence[int]
     cached_tokens: int
     held: Sequence["Scored"] = ()
     finished: bool = False
@@ -54,7 +54,7 @@ class Call:
     n: int = 1  # choices for each prompt
     stream: bool = False
     echo: bool = False
-    cache_salt: str = ""
+    cache_salt: str = ""  # from a gateway, it stands for the client too
     progress: Mapping[int, Progress] | None = None  # by choice; None unless a replica died with this call
 
 
@@ -95,7 +95,7 @@ class ToolDelta(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """What one choice has gained. Unless the call is streamed, that is all of it."""
+    """What one choice has gained. Unless the call is streamed or its reply is large, that is all of it."""
 
     choice: int
     tokens: list[int]

@@ -1,16 +1,18 @@
 """The `degas` command. Whatever is slow to import is imported by the command that needs it."""
 
+import json
 import os
 import pkgutil
 from collections.abc import Callable
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args, get_origin
 
 import click
 from click.core import ParameterSource
 
-from deployments.config import ModelConfig, ServerConfig
+from deployments import sites
+from deployments.config import ModelConfig, ServerConfig, Texts
 from deployments.stopwatch import Stopwatch
 from engine.config import EngineConfig
 from engine.errors import DegasError
@@ -39,6 +41,23 @@ class _Lazy(click.Group):
             raise click.ClickException(str(error)) from None
 
 
+class _Serve(click.Command):
+    """Once MODEL has been given, a flag that may be repeated also takes several values in a row, as vLLM's do."""
+
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        if not words or words[0].startswith("-"):
+            return super().parse_args(context, words)
+        repeatable = {name for each in self.params if each.multiple for name in each.opts}
+        spelled, flag = list[str](), ""
+        for word in words:
+            if word.startswith("-"):
+                flag = word
+            elif flag in repeatable and spelled[-1] != flag:
+                spelled.append(flag)
+            spelled.append(word)
+        return super().parse_args(context, spelled)
+
+
 def _flags(config: type) -> Callable[[Command], Command]:
     """One option for each field of `config` that has a help text."""
 
@@ -48,7 +67,11 @@ def _flags(config: type) -> Callable[[Command], Command]:
                 kind: dict[str, Any] = {"type": {int: int, int | None: int, float: float}.get(each.type, str)}
                 if each.type == tuple[str, ...]:
                     kind = {"multiple": True, "callback": _split}
+                elif each.type == Texts:  # a key or a name may hold a comma
+                    kind = {"multiple": True}
                 elif each.default is not MISSING:
+                    if get_origin(each.type) is Literal:
+                        kind = {"type": click.Choice(get_args(each.type), case_sensitive=False)}
                     kind |= {"default": each.default, "show_default": True}
                 command = click.option("--" + each.name.replace("_", "-"), help=help, **kind)(command)
         return command
@@ -57,7 +80,14 @@ def _flags(config: type) -> Callable[[Command], Command]:
 
 
 def _split(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(part for value in values for part in value.replace(",", " ").split())
+    """Each value is a list with commas or spaces, or one in JSON."""
+    parts: list[str] = []
+    for value in values:
+        try:
+            parts += map(str, json.loads(value)) if value.startswith('["') else value.replace(",", " ").split()
+        except ValueError as error:
+            raise click.BadParameter(f"the list is not valid JSON: {error}") from None
+    return tuple(parts)
 
 
 def _take(config: type, options: dict[str, Any]) -> dict[str, Any]:
@@ -80,7 +110,7 @@ def main() -> None:
     """A model server whose GPUs never wait for the CPU."""
 
 
-@main.command()
+@main.command(cls=_Serve)
 @click.argument("model", required=False)
 @click.option("--config", "file", type=click.Path(path_type=Path), help="A YAML file with the models and settings.")
 @click.option("--address", help="Deploy on this running Ray cluster (HOST:PORT or auto), and return once it serves.")
@@ -99,10 +129,12 @@ def serve(file: Path | None, address: str | None, **options: Any) -> None:
         from deployments.gateway.media import Media
 
         Media(config.allowed_media_domains)  # refuses a bad host now, rather than in a gateway
+    if not sites.is_address(config.host) and sites.host_of(config.host):  # it may turn out to mean loopback
+        config = replace(config, allowed_hosts=(*config.allowed_hosts, config.host))
 
     def ready(url: str) -> None:
         progress.stop("accepting requests")
-        click.echo(f"Serving {', '.join(model.name for model in config.models)} at {url}/v1")
+        click.echo(f"Serving {', '.join(name for model in config.models for name in model.names)} at {url}/v1")
 
     if address is not None:
         from deployments import joining

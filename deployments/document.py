@@ -1,6 +1,5 @@
 """YAML, read strictly: a key may not come twice, and numbers are decimal, as in YAML 1.2."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         """Checked here, before merges (`<<`) bring keys that may rightly be given again."""
         node, lines = super().compose_mapping_node(anchor), dict[str, int]()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
                 line = key.start_mark.line + 1
                 if key.value in lines:
@@ -26,6 +25,8 @@ class _Loader(yaml.SafeLoader):
                         f"the key {key.value[:80]!r} is given twice, on lines {lines[key.value]} and {line}"
                     )
                 lines[key.value] = line
+                if key.value == "revision" and value.tag in (_INT, _FLOAT):  # 0123456 and 12e4567 are commits
+                    value.tag = self.DEFAULT_SCALAR_TAG
         return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
@@ -51,10 +52,12 @@ def read(path: Path) -> Any:
     if len(data) > MAX_BYTES:
         raise DegasError(f"has over {MAX_BYTES:,} bytes, too many for a file of settings")
     try:
-        return load(data.decode(json.detect_encoding(data)))  # YAML has the same rule as JSON
-    except UnicodeError as error:
-        line = data[: getattr(error, "start", 0)].count(b"\n") + 1
-        raise DegasError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+        text = yaml.reader.Reader(data).prefix(len(data)).rstrip("\0")
+    except yaml.reader.ReaderError as error:
+        line = data[: error.position].count(b"\n") + 1
+        fault = "has a control character" if error.encoding == "unicode" else f"is not {error.encoding.upper()}"
+        raise DegasError(f"line {line} {fault}; save the file as plain text in UTF-8") from None
+    return load(text)
 
 
 def load(text: str) -> Any:
@@ -68,7 +71,7 @@ def load(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
         line = "".join(text.splitlines()[number : number + 1])
-        problem = "put the key in quotes" if "api_key" in line else error.problem
+        problem = "put the key in quotes" if _is_of_the_keys(text.splitlines()[: number + 1]) else error.problem
         problem = next((hint for character, hint in _HINTS.items() if character in line), problem)
         raise DegasError(f"line {number + 1} is not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
@@ -78,3 +81,9 @@ def load(text: str) -> Any:
     if len(documents) > 1:
         raise DegasError(f"has {len(documents)} documents, divided by ---, but must have one")
     return documents[0] if documents else None
+
+
+def _is_of_the_keys(lines: list[str]) -> bool:
+    """Whether the last line may hold an API key: it or the last one before it that begins a setting names them."""
+    starts = [line for line in lines if re.match(r"[\w-]+ *:", line)]
+    return any(re.search("api.key", line, re.IGNORECASE) for line in starts[-1:] + lines[-1:])

@@ -4,29 +4,33 @@ Deleting the application would not do: Serve drains replicas and gateways at onc
 waiting for a replica or moving to another.
 """
 
+import os
+from dataclasses import replace
+
 from fastapi import FastAPI
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments import priority
+from deployments import internals, priority
 from deployments.config import ServerConfig
 from deployments.gateway.errors import ApiError
 from deployments.gateway.routes import Gateway
+from deployments.gateway.upload import refuse
+from deployments.local.environment import HOST_VARIABLE
 
 _ALWAYS_OPEN = ("/metrics", "/status")
 
 
 class Door(Gateway):
     def __init__(self, config: ServerConfig, handles: dict[str, DeploymentHandle]) -> None:
-        super().__init__(config, handles)
+        super().__init__(replace(config, host=_public_host()), handles)
         self._closed, self._inside = False, 0
         if priority.engines_go_first(config):
             priority.give_way()
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        app = super().__serve_build_asgi_app__()
+    def _add_guards(self, app: FastAPI) -> None:
+        super()._add_guards(app)
         app.add_middleware(self._guard)
-        return app
 
     async def close_door(self) -> int:
         """Refuse new requests from now on. Returns the number still running."""
@@ -38,9 +42,7 @@ class Door(Gateway):
             if scope["type"] != "http" or scope["path"] in _ALWAYS_OPEN:
                 return await app(scope, receive, send)
             if self._closed:
-                while (await receive()).get("more_body"):  # a client that is still sending would not see the answer
-                    pass
-                return await ApiError(503, "the server is stopping").response()(scope, receive, send)
+                return await refuse(ApiError(503, "the server is stopping"), scope, receive, send)
             self._inside += 1
             try:
                 await app(scope, receive, send)
@@ -48,3 +50,9 @@ class Door(Gateway):
                 self._inside -= 1
 
         return guarded
+
+
+def _public_host() -> str:
+    """Where the server listens in fact. On a cluster that Degas did not start, the config has no say in that."""
+    address = internals.serve_address()
+    return os.environ.get(HOST_VARIABLE) or (address and address[0]) or "0.0.0.0"

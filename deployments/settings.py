@@ -1,5 +1,6 @@
 """The settings as a mapping, from a YAML file or a builder's arguments, checked against the config classes."""
 
+import contextlib
 import difflib
 from collections.abc import Mapping
 from dataclasses import fields
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from deployments import document
-from deployments.config import ModelConfig, ServerConfig
+from deployments.config import ModelConfig, ServerConfig, Texts
 from engine.config import EngineConfig
 from engine.errors import DegasError
 
@@ -51,7 +52,7 @@ def _model(entry: object, folder: Path) -> ModelConfig:
     if not values.get("model", "").strip():
         raise DegasError("the key model is missing or empty; give a name on the Hugging Face hub, or a folder")
     engine = {key: values.pop(key) for key in ENGINE_KEYS if key in values}
-    if values.get("served_model_name") is None:
+    if not values.get("served_model_name"):
         values["served_model_name"] = engine["model"]
     if found := _folder(folder, engine["model"]):
         engine["model"] = found
@@ -67,43 +68,68 @@ def _folder(parent: Path, model: str) -> str | None:
 
 
 def _checked(settings: Mapping, types: dict[str, Any], others: dict[str, Any], their_place: str) -> dict[str, Any]:
-    for key in settings:
+    checked = {}
+    for written, value in settings.items():
+        key = str(written).lower().replace("-", "_")  # as its flag is spelled, too
         if key in others:
             raise DegasError(f"the key {key} belongs {their_place}")
         if key not in types:
-            close = difflib.get_close_matches(str(key).lower(), types, 1)
+            close = difflib.get_close_matches(key, types, 1)
             advice = f"did you mean {close[0]}?" if close else f"the keys are {', '.join(types)}"
-            raise DegasError(f"unknown key {str(key)[:80]!r}; {advice}")
-    return {key: _value(key, value, types[key]) for key, value in settings.items()}
+            raise DegasError(f"unknown key {str(written)[:80]!r}; {advice}")
+        if key in checked:
+            raise DegasError(f"the key {key} is given twice, in two spellings")
+        checked[key] = _value(key, value, types[key])
+    return checked
 
 
 def _value(key: str, value: Any, kind: Any) -> Any:
-    """Exact types: to isinstance, true is a whole number."""
     if any(isinstance(each, str) and not each.isprintable() for each in (value if type(value) is list else [value])):
         raise DegasError(f"{key} holds a line break, a tab or an invisible character; type it again")
     if kind is list:
         if type(value) in (list, tuple):
             return list(value)
-        wanted = "a list, with a dash before each entry"
-    elif get_origin(kind) is tuple:
-        if type(value) in (list, tuple) and all(type(each) is str for each in value):
-            return tuple(value)
-        wanted = "a list of texts, such as [one, another]"
-    elif get_origin(kind) is Literal:
-        if any(type(value) is type(each) and value == each for each in get_args(kind)):
-            return value
-        wanted = "one of " + ", ".join(map(str, get_args(kind)))
-    else:
-        kinds = get_args(kind) or (kind,)
-        # An empty api_key is a template that was not filled in, and must not open the server.
-        if type(value) in kinds and (key, value) != ("api_key", None):
-            return value
-        if kind is float and type(value) is int and abs(value) < 2**63:
-            return float(value)
-        wanted = _WORDS[kinds[0]]
-        if kinds[0] is str and not isinstance(value, list | dict | None):
-            wanted += "; put it in quotes"
-    raise DegasError(f"{key} is {_shown(key, value)} but must be {wanted}")
+        raise _misfit(key, value, "a list, with a dash before each entry")
+    if kind in (Texts, tuple[str, ...]):
+        return _texts(key, value, divided=kind != Texts)
+    if get_origin(kind) is Literal:
+        meant = _unquoted(value)
+        for each in get_args(kind):
+            if type(meant) is type(each) and str(meant).strip().lower() == str(each):
+                return each
+        raise _misfit(key, value, "one of " + ", ".join(map(str, get_args(kind))))
+    kinds = get_args(kind) or (kind,)
+    meant = value if str in kinds else _unquoted(value)
+    if type(meant) in kinds:  # exact types: to isinstance, true is a whole number
+        return meant
+    if kind is float and type(meant) is int and abs(meant) < 2**63:
+        return float(meant)
+    quotable = str in kinds and not isinstance(value, list | dict | None)
+    raise _misfit(key, value, _WORDS[kinds[0]] + "; put it in quotes" * quotable)
+
+
+def _texts(key: str, value: Any, divided: bool) -> tuple[str, ...]:
+    """With `divided`, one text may hold several with commas between them, as its flag's may."""
+    if key == "api_key" and value in (None, [], ()):  # a template that was not filled in must not open the server
+        raise _misfit(key, None, "text, or a list of texts")
+    texts = value if type(value) in (list, tuple) else [] if value is None else [value]
+    for each in texts:
+        if type(each) is not str:
+            quotable = not isinstance(each, list | dict | None)
+            raise _misfit(key, each, "text; put it in quotes" if quotable else "text, or a list of texts")
+    return tuple(" ".join(texts).replace(",", " ").split() if divided else texts)
+
+
+def _unquoted(value: Any) -> Any:
+    """Templates put quotes around every value. A number or a truth in quotes means what it does without."""
+    with contextlib.suppress(DegasError):
+        if isinstance(value, str) and "#" not in value and isinstance(meant := document.load(value), int | float):
+            return meant
+    return value
+
+
+def _misfit(key: str, value: object, wanted: str) -> DegasError:
+    return DegasError(f"{key} is {_shown(key, value)} but must be {wanted}")
 
 
 def _shown(key: str, value: object) -> str:

@@ -25,7 +25,7 @@ RUN --mount=type=bind,target=/source uv pip install /source
 USER 1000:1000
 
 
-# torch's wheels bring CUDA's libraries and Triton, and the node brings the driver.
+# torch's wheels bring CUDA's libraries and Triton, and the node brings the driver: 580 or later, for CUDA 13.0.
 FROM system AS gpu
 # Triton compiles its launcher with a C compiler when it first runs.
 RUN apt-get update \

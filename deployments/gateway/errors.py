@@ -14,13 +14,14 @@ _CODES = {
     401: "invalid_api_key",
     404: "not_found",
     405: "method_not_allowed",
+    408: "request_timeout",
     413: "request_too_large",
     415: "unsupported_encoding",
     503: "unavailable",
 }
 _MOST_CHARACTERS = 1000
 _RETRY = {"Retry-After": "1"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: _RETRY, 503: _RETRY}
 
 
 class ApiError(Exception):
@@ -56,7 +57,7 @@ def explain(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
-        return ApiError(400, str(error), error.field)
+        return ApiError(400, str(error), error.field, error.code)
     if isinstance(error, ClientDisconnect):
         return ApiError(400, "the connection closed before the request's body was complete")
     logging.getLogger("ray.serve").error("a request failed", exc_info=error)

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -19,12 +20,16 @@ from deployments.gateway.link import Link, own_deployment
 from deployments.gateway.media import Media
 from deployments.gateway.model import Model
 from deployments.gateway.openapi import Route, describe
+from deployments.gateway.origins import OriginMiddleware
 from deployments.gateway.oversight import MAX_TRACE_SECONDS, Oversight
 from deployments.gateway.replies import ChatReply, CompletionReply, Reply, token_text
+from deployments.gateway.salts import scoped_salt
 from deployments.gateway.stream import EventStream
+from deployments.gateway.upload import read_body
+from deployments.gateway.whole import whole_response
 from deployments.metrics import Mishaps
 from deployments.router import hint_for
-from deployments.schemas.body import MAX_BODY_BYTES, AnyBody, parse
+from deployments.schemas.body import AnyBody, parse
 from deployments.schemas.chat import ChatBody
 from deployments.schemas.completion import CompletionBody
 from deployments.schemas.generation import Generation
@@ -43,8 +48,9 @@ class Gateway:
     def __init__(self, config: ServerConfig, handles: dict[str, DeploymentHandle]) -> None:
         name, gateways = own_deployment()
         self._models = {each.name: Model(each, Link(handles[each.name]), name) for each in config.models}
+        self._by_name = {name: model for model in self._models.values() for name in model.config.names}
         self._oversight = Oversight(list(self._models.values()), self._model, gateways if config.gateways > 1 else None)
-        self._key, self._media = config.api_key, Media(config.allowed_media_domains)
+        self._config, self._media = config, Media(config.allowed_media_domains)
         self._seer: Model | None = None
         self._created = int(time.time())
 
@@ -53,11 +59,15 @@ class Gateway:
         app = FastAPI(openapi_url=None, redirect_slashes=False)
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, respond)
-        if self._key:
-            app.add_middleware(Guard, key=self._key)
+        self._add_guards(app)
+        app.add_middleware(OriginMiddleware, config=self._config)  # outermost: a page must be able to read a refusal
         for route in self._routes():
             app.add_route(route.path, route.handler, [route.method])
         return app
+
+    def _add_guards(self, app: FastAPI) -> None:
+        if self._config.keys:
+            app.add_middleware(Guard, keys=self._config.keys)
 
     def _routes(self) -> list[Route]:
         oversight = self._oversight
@@ -88,7 +98,7 @@ class Gateway:
 
     @cached_property
     def _description(self) -> dict[str, Any]:
-        return describe(self._routes(), keyed=bool(self._key))
+        return describe(self._routes(), keyed=bool(self._config.keys))
 
     async def _chat(self, request: Request) -> Response:
         return await self._generate(request, await _read(request, ChatBody), ChatReply)
@@ -98,23 +108,27 @@ class Gateway:
 
     async def _generate(self, request: Request, body: Generation, shape: type[Reply]) -> Response:
         model = self._model(body.model)
-        accepted, messages = await self._open(model, body)
+        accepted, messages = await self._open(request, model, body)
         # Serve has put an id in this header if the client sent none, and repeats it in the response.
         reply = shape(request.headers["x-request-id"], model.name, accepted, body.stream_options)
         if body.stream:
             return EventStream(messages, reply.chunks)
-        return json_response(reply.whole(await _whole(messages)))
+        return await whole_response(reply, messages)
 
     async def _skill(self, kind: type[SkillBody], request: Request) -> Response:
         body = await _read(request, kind)
-        _, messages = await self._open(self._model(body.model) if body.model else await self._vision_model(), body)
+        model = self._model(body.model) if body.model else await self._vision_model()
+        _, messages = await self._open(request, model, body)
         if body.stream:
             return EventStream(messages, lambda output: output.deltas[0].frames, says_done=False)
         (result,) = (await _whole(messages)).deltas[0].frames
         return json_response(result | {"request_id": request.headers["x-request-id"]})
 
-    async def _open(self, model: Model, body: Generation | SkillBody) -> tuple[Accepted, AsyncGenerator[Any, None]]:
-        call = body.to_call()
+    async def _open(
+        self, request: Request, model: Model, body: Generation | SkillBody
+    ) -> tuple[Accepted, AsyncGenerator[Any, None]]:
+        salt = scoped_salt(request, body.cache_salt, self._config.cache_scope == "server")
+        call = replace(body.to_call(), cache_salt=salt)
         hint = hint_for(call)  # while each image is still named by its URL
         await self._media.fill(call.prompts[0], model.lobby.fetching)
         messages = model.generate(call, hint)
@@ -139,14 +153,15 @@ class Gateway:
         return json_response({"prompt": await self._model(body.model).ask("detokenize", body.tokens)})
 
     async def _list_models(self, request: Request) -> Response:
-        return json_response({"object": "list", "data": await asyncio.gather(*map(self._card, self._models.values()))})
+        return json_response({"object": "list", "data": await asyncio.gather(*map(self._card, self._by_name))})
 
     async def _describe_model(self, request: Request) -> Response:
-        return json_response(await self._card(self._model(request.path_params["name"])))
+        return json_response(await self._card(request.path_params["name"]))
 
-    async def _card(self, model: Model) -> dict[str, Any]:
+    async def _card(self, name: str) -> dict[str, Any]:
+        model = self._model(name)
         context = min((report.info.max_model_len for report in await model.reports()), default=None)
-        card = {"id": model.name, "object": "model", "created": self._created, "owned_by": "degas"}
+        card = {"id": name or model.name, "object": "model", "created": self._created, "owned_by": "degas"}
         return card | {"max_model_len": context}
 
     async def _vision_model(self) -> Model:
@@ -163,10 +178,10 @@ class Gateway:
     def _model(self, name: str | None) -> Model:
         if not name and len(self._models) == 1:
             (name,) = self._models
-        if name not in self._models:
+        if name not in self._by_name:
             fault = f"the model {name[:200]!r} is not served here" if name else "the request names no model"
-            raise ApiError(404, f"{fault}; use {' or '.join(self._models)}", "model", "model_not_found")
-        return self._models[name]
+            raise ApiError(404, f"{fault}; use {' or '.join(self._by_name)}", "model", "model_not_found")
+        return self._by_name[name]
 
 
 async def _whole(messages: AsyncGenerator[Output, None]) -> Output:
@@ -175,14 +190,4 @@ async def _whole(messages: AsyncGenerator[Output, None]) -> Output:
 
 
 async def _read(request: Request, kind: type[AnyBody]) -> AnyBody:
-    parts, size = [], 0
-    # Read to the end even when there is too much: a client that is still sending would not see the error.
-    async for part in request.stream():
-        size += len(part)
-        if size <= MAX_BODY_BYTES:
-            parts.append(part)
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"the request's body has {size:,} bytes but may have {MAX_BODY_BYTES:,}")
-    if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
-        raise ApiError(415, f"the request's body is encoded with {encoding}; send it as it is")
-    return parse(kind, b"".join(parts))
+    return parse(kind, await read_body(request))

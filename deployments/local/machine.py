@@ -5,9 +5,15 @@ import importlib.util
 import runpy
 from pathlib import Path
 
+from engine.devices.nvidia import old_driver
+from engine.errors import DegasError
+
 
 def count_gpus() -> int:
-    """The driver heeds CUDA_VISIBLE_DEVICES. Counting makes no context, and so takes no memory on a card."""
+    """The driver heeds CUDA_VISIBLE_DEVICES. Counting makes no context, and so takes no memory on a card.
+
+    Raises DegasError if there are cards but their driver is too old for torch.
+    """
     if not torch_has_cuda():
         return 0
     try:
@@ -15,9 +21,17 @@ def count_gpus() -> int:
     except OSError:
         return 0
     count = ctypes.c_int()
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) else count.value
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return 0
+    if count.value and (cause := old_driver(_cuda_of_torch())):
+        raise DegasError(f"the GPU cannot be used: {cause}, or use --device cpu")
+    return count.value
 
 
 def torch_has_cuda() -> bool:
+    return bool(_cuda_of_torch())
+
+
+def _cuda_of_torch() -> str | None:
     spec = importlib.util.find_spec("torch")
-    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"])
+    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] if spec and spec.origin else None

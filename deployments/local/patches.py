@@ -3,8 +3,8 @@
 They reach into Ray's private modules, so check them when Ray changes.
 """
 
+import importlib
 import os
-import re
 from typing import Any
 
 import ray
@@ -12,33 +12,17 @@ from ray._private.authentication import http_token_authentication
 from ray.serve._private import client, haproxy, replica
 
 from deployments.local.environment import HOST_VARIABLE
-
-_DECODED = ("x-request-id", "x-session-id", "serve-multiplexed-model-id", "serve_multiplexed_model_id")
+from deployments.variables import HAPROXY_MODULE
 
 
 def apply() -> None:
     """Before a worker does anything: once for all forks, or in a worker that is no fork."""
     client.CLIENT_POLLING_INTERVAL_S = 0.1  # how late `serve.run` may see that all is up
-    _notice_hang_ups()
-    _drop_unreadable_headers()
+    importlib.import_module(HAPROXY_MODULE)
     _leave_dns_alone()
     _bind_haproxy_to_the_public_host()
     _bind_grpc_to_the_node()
     _bind_haproxy_metrics_to_loopback()
-
-
-def _notice_hang_ups() -> None:
-    """With splicing on, HAProxy often misses that a client has left while it waits for a reply's first byte."""
-    haproxy.HAPROXY_CONFIG_TEMPLATE = re.sub(r" *option splice-\w+\n", "", haproxy.HAPROXY_CONFIG_TEMPLATE)
-
-
-def _drop_unreadable_headers() -> None:
-    """Serve decodes these before a gateway sees the request, and answers 500 if one is not UTF-8."""
-    rules = "".join(
-        f"    http-request del-header {name} if {{ req.fhdr({name}) -m reg [^[:print:]] }}\n" for name in _DECODED
-    )
-    frontend = "frontend http_frontend\n"
-    haproxy.HAPROXY_CONFIG_TEMPLATE = haproxy.HAPROXY_CONFIG_TEMPLATE.replace(frontend, frontend + rules)
 
 
 def _leave_dns_alone() -> None:

@@ -17,7 +17,7 @@ def warm_up(url: str, config: ServerConfig) -> None:
 
     It is only tokenized, which leaves no mark in the metrics or the prefix cache. Each engine has rehearsed by itself.
     """
-    headers = {"Authorization": f"Bearer {config.api_key}"} if config.api_key else {}
+    headers = {"Authorization": f"Bearer {config.keys[0]}"} if config.keys else {}
     for model in config.models:
         if model.bounds[0]:
             body = {"model": model.name, "messages": [{"role": "user", "content": "Hello"}]}

@@ -1,6 +1,7 @@
 """What all request bodies share: null means absent, unknown fields are ignored, and refused ones are named."""
 
 import codecs
+import re
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic_core
@@ -13,6 +14,10 @@ MAX_BODY_BYTES = 32 * 2**20
 MAX_VALUES = 2**21  # each takes up to a hundred bytes once it is parsed
 MAX_DEPTH = 200  # the parser's own
 MAX_FIELDS = 1024  # in one of the API's own objects
+MAX_HALVES = 2**16  # of surrogate pairs, that are mended in one body
+
+_HIGH, _LOW = rb"[89ab][0-9a-f]{2}", rb"[c-f][0-9a-f]{2}"
+_HALF = re.compile(rb"\\u(?i:d(?:%b(?!\\ud%b)|%b(?<!\\ud%b.{6})))" % (_HIGH, _LOW, _LOW, _HIGH))
 
 _Item = TypeVar("_Item")
 # An error for each of a million wrong items would stall the gateway.
@@ -55,10 +60,15 @@ class Part(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return (
-            {name: value for name, value in few(data).items() if value is not None} if isinstance(data, dict) else data
-        )
+    def _sift(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        given = {name: value for name, value in few(data).items() if value is not None}
+        for name in [name for name in given if name in cls.refused]:
+            advice, harmless = cls.refused[name]
+            if given.pop(name) not in harmless:
+                raise pydantic_core.PydanticCustomError("refused", advice, {"name": name})
+        return given
 
 
 class Body(Part):
@@ -74,20 +84,32 @@ def parse(kind: type[AnyBody], raw: bytes) -> AnyBody:
         many = f"{marks:,} commas, colons and opening brackets"
         raise RequestError(f"the request's JSON has {many} but may have {MAX_VALUES:,}; split the request")
     try:
-        data = pydantic_core.from_json(raw.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        data = _decoded(raw.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         if "recursion limit" in str(error):
             raise RequestError(f"the request's JSON is nested more than {MAX_DEPTH} levels deep; flatten it") from None
         raise RequestError(f"the request's body is not valid JSON in UTF-8: {error}") from None
     if not isinstance(data, dict):
         raise RequestError("the request's body must be a JSON object")
-    for name in kind.refused.keys() & data.keys():
-        if data[name] is not None and data[name] not in kind.refused[name].harmless:
-            raise RequestError(f"{name} is not supported; {kind.refused[name].advice}", name)
     try:
         return kind.model_validate(data)
     except ValidationError as invalid:
         first = invalid.errors(include_url=False, include_input=False)[0]
-        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in first["loc"]).lstrip(".")
+        refused = first["type"] == "refused"
+        steps = (*first["loc"], first["ctx"]["name"]) if refused else first["loc"]
+        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps).lstrip(".")
         cause = first["msg"].removeprefix("Value error, ")
-        raise RequestError(f"{place}: {cause}" if place else cause, place or None) from None
+        joint = " is not supported; " if refused else ": "
+        raise RequestError(f"{place}{joint}{cause}" if place else cause, place or None) from None
+
+
+def _decoded(raw: bytes) -> Any:
+    """A client that cuts text by UTF-16 units can leave half of an emoji, which becomes U+FFFD."""
+    try:
+        return pydantic_core.from_json(raw, allow_inf_nan=False)
+    except ValueError as error:
+        if "hex escape" not in str(error) or b"\0" in raw:
+            raise
+    # Escaped backslashes wait as a byte that JSON cannot hold, so that each one left begins an escape.
+    mended = _HALF.sub(rb"\\ufffd", raw.replace(b"\\\\", b"\0\0"), MAX_HALVES).replace(b"\0", b"\\")
+    return pydantic_core.from_json(mended, allow_inf_nan=False)

@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field
+from pydantic import AliasChoices, Field, field_validator
 
 from deployments.calls import Call, Conversation
-from deployments.schemas.body import Body, Items, Refusal
-from deployments.schemas.generation import Generation, TokenLimit, Whole
+from deployments.schemas.body import Body, Items, Part, Refusal
+from deployments.schemas.generation import Generation, ReplyLimit, Whole
+from deployments.schemas.refusals import OF_A_CHAT, OF_A_DIALOGUE
 from deployments.schemas.shapes import MESSAGE, TOOL, TOOL_CHOICE
 from engine.errors import RequestError
 from engine.layout import MAX_LOGPROBS
@@ -17,8 +18,22 @@ MAX_TOOLS = 1024
 Messages = Items[Annotated[dict[str, Any], MESSAGE]]
 
 
+class Reasoning(Part):
+    """SGLang's way to say what `reasoning_effort` says."""
+
+    refused: ClassVar[dict[str, Refusal]] = {
+        "max_tokens": Generation.refused["thinking_token_budget"],
+        "exclude": Refusal(OF_A_CHAT["include_reasoning"].advice, (False,)),
+    }
+
+    effort: str | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+
+
 class Dialogue(Body):
     """The fields that decide a conversation's prompt."""
+
+    refused: ClassVar[dict[str, Refusal]] = OF_A_DIALOGUE
 
     messages: Messages = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[Annotated[dict[str, Any], TOOL]] = Field(default_factory=list, max_length=MAX_TOOLS)
@@ -28,10 +43,24 @@ class Dialogue(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+
+    @field_validator("reasoning", mode="before")
+    @classmethod
+    def _as_object(cls, reasoning: Any) -> Any:
+        """Photon takes true or false. With true, its Moondream thinks in a chat, which Degas's does not."""
+        if reasoning is True:
+            raise ValueError("true is not supported; use reasoning_effort, or for Moondream /v1/query")
+        return {"enabled": False} if reasoning is False else reasoning
 
     def conversation(self) -> Conversation:
-        effort = self.reasoning_effort
-        thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+        if any(message.get("tools") for message in self.messages):
+            raise RequestError("tools in a message are not supported; give them at the top of the body", "messages")
+        thinking: dict[str, Any] = {}
+        if effort := (self.reasoning and self.reasoning.effort) or self.reasoning_effort:
+            thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        elif self.reasoning and self.reasoning.enabled is not None:
+            thinking = {"enable_thinking": self.reasoning.enabled}
         return Conversation(
             self.messages,
             self.tools,
@@ -44,36 +73,20 @@ class Dialogue(Body):
 
 
 class ChatBody(Generation, Dialogue):
-    refused: ClassVar[dict[str, Refusal]] = Generation.refused | {
-        "audio": Refusal("replies are text"),
-        "modalities": Refusal("replies are text", (["text"], [])),
-        "functions": Refusal("use tools", ([],)),
-        "function_call": Refusal("use tool_choice", ("none",)),
-        "moderation": Refusal("Degas runs no moderation model"),
-        "web_search_options": Refusal("offer a search function in tools"),
-        "echo": Refusal("use /v1/completions", (False,)),
-        "chat_template": Refusal("the model's own template is always used"),
-        "add_special_tokens": Refusal("the chat template adds them", (False,)),
-        "documents": Refusal("put them in a message, or in chat_template_kwargs", ([],)),
-    }
+    refused: ClassVar[dict[str, Refusal]] = Generation.refused | Dialogue.refused | OF_A_CHAT
 
-    max_tokens: TokenLimit | None = Field(None, ge=1)
-    max_completion_tokens: TokenLimit | None = Field(None, ge=1)
+    max_tokens: ReplyLimit = None
+    max_completion_tokens: ReplyLimit = None
+    n_predict: ReplyLimit = None
     logprobs: bool = False
     top_logprobs: Whole = Field(0, ge=0, le=MAX_LOGPROBS)
 
     def culprit(self, field: str | None) -> str | None:
-        if field == "max_tokens" and self.max_completion_tokens:
-            return "max_completion_tokens"
-        if field == "grammar" and not self.response_format and not self.structured_outputs:
+        if field == "grammar" and not self._constraints():
             return "tools"
         return "messages" if field == "prompt" else super().culprit(field)
 
     def to_call(self) -> Call:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        return self._call(
-            [self.conversation()],
-            max_tokens=self.max_completion_tokens or self.max_tokens,
-            logprobs=self.top_logprobs if self.logprobs else None,
-        )
+        return self._call([self.conversation()], logprobs=self.top_logprobs if self.logprobs else None)

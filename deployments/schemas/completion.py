@@ -41,7 +41,8 @@ class CompletionBody(Generation):
         return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
 
     def to_call(self) -> Call:
-        if self.max_tokens == 0 and not self.echo:
-            raise RequestError("max_tokens is 0, which asks for nothing without echo", "max_tokens")
+        if self._setting("max_tokens") == 0 and not self.echo:
+            name = self._winner("max_tokens")
+            raise RequestError(f"{name} is 0, which asks for nothing without echo", name)
         prompts = [Text(each, self.add_special_tokens) if isinstance(each, str) else each for each in self.prompt]
-        return self._call(prompts, max_tokens=self.max_tokens, logprobs=self.logprobs, echo=self.echo)
+        return self._call(prompts, logprobs=self.logprobs, echo=self.echo)

@@ -1,13 +1,14 @@
 """The fields that chat and text completions share. The engine checks the ranges of those it reads."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
 from deployments.calls import Call, Prompt
 from deployments.schemas.body import Body, Items, Part, Refusal, few
-from deployments.schemas.structure import ResponseFormat, StructuredOutputs
+from deployments.schemas.refusals import OF_ANY_GENERATION
+from deployments.schemas.structure import MAX_GRAMMAR_CHARACTERS, ResponseFormat, StructuredOutputs
 from engine.errors import RequestError
 from engine.layout import MAX_BIASES
 from engine.request import Grammar, SamplingParams
@@ -17,6 +18,20 @@ MAX_CHOICES = 2048
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
+# The names of one setting. The first that is given wins.
+_NAMES = {
+    "max_tokens": ("n_predict", "max_completion_tokens", "max_tokens"),
+    "n": ("n_cmpl", "n"),
+    "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
+}
+_SHORTHANDS = {
+    "json_schema": "json",
+    "regex": "regex",
+    "grammar": "grammar",
+    "ebnf": "grammar",
+}  # of structured_outputs
+_ANY_OBJECT = StructuredOutputs.model_validate({"json_object": True}).to_grammar()
+
 
 def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
@@ -24,12 +39,20 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _unlimited(value: Any) -> Any:
+    return None if _not_boolean(value) == -1 else value
+
+
 def _listed(value: Any) -> Any:
     return ([value] if value else []) if isinstance(value, str) else value
 
 
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
-TokenLimit = Annotated[Whole, Field(ge=0, le=2**31 - 1)]  # the router reads it before the engine has checked it
+# Bounded here, since the router reads it before the engine has checked it. -1 is llama.cpp's word for no limit.
+_Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+_Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
+TokenLimit = Annotated[_Count | None, BeforeValidator(_unlimited, json_schema_input_type=_Count | Literal[-1])]
+ReplyLimit = Annotated[_Positive | None, BeforeValidator(_unlimited, json_schema_input_type=_Positive | Literal[-1])]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[Items[_Stop], Field(max_length=MAX_STOPS)]
@@ -44,31 +67,13 @@ class StreamOptions(Part):
 
 
 class Generation(Body):
-    # These are vLLM's. Ignoring one would change the reply without a word.
-    refused: ClassVar[dict[str, Refusal]] = {
-        "guided_json": Refusal("use structured_outputs.json"),
-        "guided_regex": Refusal("use structured_outputs.regex"),
-        "guided_choice": Refusal("use structured_outputs.choice"),
-        "guided_grammar": Refusal("use structured_outputs.grammar"),
-        "best_of": Refusal("ask for n choices with logprobs, and pick one", (1,)),
-        "use_beam_search": Refusal("sample n choices instead", (False,)),
-        "length_penalty": Refusal("it belongs to beam search", (1,)),
-        "bad_words": Refusal("use logit_bias", ([],)),
-        "logits_processors": Refusal("use logit_bias or structured_outputs", ([],)),
-        "prompt_logprobs": Refusal("use echo and logprobs in /v1/completions"),
-        "prompt_embeds": Refusal("send text or token ids"),
-        "truncate_prompt_tokens": Refusal("shorten the prompt with the help of /tokenize"),
-        "include_stop_str_in_output": Refusal("a reply ends before its stop string", (False,)),
-        "skip_special_tokens": Refusal("special tokens are always left out of the text", (True,)),
-        "return_token_ids": Refusal("use /tokenize", (False,)),
-        "return_tokens_as_token_ids": Refusal("use /tokenize", (False,)),
-        "priority": Refusal("requests run in their order of arrival", (0,)),
-    }
+    refused: ClassVar[dict[str, Refusal]] = OF_ANY_GENERATION
 
     n: Whole = Field(1, ge=1, le=MAX_N)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    max_tokens: TokenLimit | None = None
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
     min_tokens: Whole = 0
     temperature: Number | None = None
     top_p: Number | None = None
@@ -90,6 +95,14 @@ class Generation(Body):
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     cache_salt: str = Field("", max_length=1024)
+    # As SGLang and llama.cpp name some of the above.
+    json_schema: Any = None
+    regex: str = ""
+    grammar: str = Field("", max_length=MAX_GRAMMAR_CHARACTERS)
+    ebnf: str = Field("", max_length=MAX_GRAMMAR_CHARACTERS)
+    n_predict: TokenLimit = None
+    n_cmpl: Whole | None = Field(None, ge=1, le=MAX_N)
+    repeat_penalty: Number | None = None
 
     def to_call(self) -> Call:
         """Raises RequestError if the fields contradict each other."""
@@ -98,27 +111,32 @@ class Generation(Body):
     def culprit(self, field: str | None) -> str | None:
         """The field of this body that the engine knows as `field`."""
         if field == "grammar":
-            return "structured_outputs" if self.structured_outputs else "response_format"
-        return field
+            return next(iter(self._constraints()), "response_format")
+        return self._winner(field) if field in _NAMES else field
 
-    def _call(
-        self, prompts: Sequence[Prompt], *, max_tokens: int | None, logprobs: int | None, echo: bool = False
-    ) -> Call:
-        if (choices := len(prompts) * self.n) > MAX_CHOICES:
+    def _winner(self, field: str) -> str:
+        return next((name for name in _NAMES[field] if getattr(self, name) is not None), field)
+
+    def _setting(self, field: str) -> Any:
+        return getattr(self, self._winner(field))
+
+    def _call(self, prompts: Sequence[Prompt], *, logprobs: int | None, echo: bool = False) -> Call:
+        n = self._setting("n")
+        if (choices := len(prompts) * n) > MAX_CHOICES:
             raise RequestError(
                 f"the request asks for {choices:,} choices but may have {MAX_CHOICES:,}; split it", "prompt"
             )
         params = SamplingParams(
-            max_tokens=max_tokens,
+            max_tokens=self._setting("max_tokens"),
             min_tokens=self.min_tokens,
             temperature=self.temperature,
             top_k=self.top_k,
             top_p=self.top_p,
             min_p=self.min_p,
-            seed=self.seed,
+            seed=None if self.seed == -1 else self.seed,  # as in vLLM and llama.cpp
             presence_penalty=self.presence_penalty,
             frequency_penalty=self.frequency_penalty,
-            repetition_penalty=self.repetition_penalty,
+            repetition_penalty=self._setting("repetition_penalty"),
             logit_bias=self.logit_bias,
             allowed_token_ids=self.allowed_token_ids,
             grammar=self._grammar(),
@@ -128,12 +146,24 @@ class Generation(Body):
             logprobs=logprobs,
             prompt_logprobs=echo and logprobs is not None,
         )
-        return Call(prompts, params, self.n, self.stream, echo, self.cache_salt)
+        return Call(prompts, params, n, self.stream, echo, self.cache_salt)
+
+    def _constraints(self) -> list[str]:
+        """The fields that ask for one."""
+        names = [name for name in ("structured_outputs", *_SHORTHANDS) if getattr(self, name) not in (None, "")]
+        return names + ["response_format"] * bool(self.response_format and self.response_format.type != "text")
 
     def _grammar(self) -> Grammar | None:
-        grammar = self.response_format.to_grammar() if self.response_format else None
-        if self.structured_outputs is None:
-            return grammar
-        if grammar:
-            raise RequestError("give either response_format or structured_outputs, not both", "structured_outputs")
-        return self.structured_outputs.to_grammar()
+        formatted = self.response_format.to_grammar() if self.response_format else None
+        if not (names := [name for name in self._constraints() if name != "response_format"]):
+            return formatted
+        # llama.cpp's clients ask for an object, and give its schema beside that.
+        if formatted and not (names == ["json_schema"] and formatted == _ANY_OBJECT):
+            names.insert(0, "response_format")
+        if len(names) > 1:
+            raise RequestError(f"give either {names[0]} or {names[1]}, not both", names[1])
+        if self.structured_outputs:
+            return self.structured_outputs.to_grammar()
+        if self.json_schema == {}:
+            return _ANY_OBJECT
+        return StructuredOutputs.model_validate({_SHORTHANDS[names[0]]: getattr(self, names[0])}).to_grammar()

@@ -32,6 +32,7 @@ _PART = _either(
     _object({"type": {"const": "text"}, "text": _TEXT}),
     _object({"type": {"const": "image_url"}, "image_url": _either(_IMAGE, _URL)}),
     _object({"type": {"const": "refusal"}, "refusal": _TEXT}),
+    _object({"type": {"enum": ["thinking", "reasoning", "redacted_thinking"]}}, thinking=_TEXT, text=_TEXT),
 )
 _CALL = _object({"function": _object({"name": _TEXT}, arguments=_either(_TEXT, {"type": "object"}))}, id=_TEXT)
 _NAME = _TEXT | {"pattern": f"^{NAME.pattern}$"}

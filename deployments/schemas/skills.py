@@ -6,7 +6,8 @@ from pydantic import Field, StrictFloat
 
 from deployments.calls import Call, Skill
 from deployments.schemas.body import Body, Items, Part, Refusal
-from deployments.schemas.generation import Number, TokenLimit, Whole
+from deployments.schemas.generation import Number, ReplyLimit, Whole
+from deployments.schemas.refusals import FINE_TUNES
 from deployments.schemas.shapes import SPATIAL_REF, URL
 from engine.request import SamplingParams
 
@@ -20,9 +21,11 @@ _SpatialRefs = Annotated[Items[Annotated[Items[StrictFloat], SPATIAL_REF]], Fiel
 
 
 class SkillSettings(Part):
+    refused: ClassVar[dict[str, Refusal]] = FINE_TUNES
+
     temperature: Number | None = None
     top_p: Number | None = None
-    max_tokens: TokenLimit | None = Field(default=None, ge=1)
+    max_tokens: ReplyLimit = None
     max_objects: Whole | None = Field(default=None, ge=1, le=MAX_OBJECTS)
     seed: Whole | None = None
 
@@ -31,7 +34,7 @@ class SkillBody(Body):
     """A subclass in SKILL_BODIES is a route, and its docstring is that route's summary."""
 
     skill: ClassVar[str]
-    refused: ClassVar[dict[str, Refusal]] = {"variant": Refusal("serve the fine-tuned model's own folder", ("",))}
+    refused: ClassVar[dict[str, Refusal]] = FINE_TUNES
 
     detail: Literal["auto", "low", "high", "original"] = "auto"
     settings: SkillSettings = Field(default_factory=SkillSettings)

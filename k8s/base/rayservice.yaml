@@ -48,6 +48,7 @@ spec:
                 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
                 - {name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH, value: "1073741824"}
                 - {name: RAY_worker_niceness, value: "0"}
+                - {name: RAY_preload_python_modules, value: deployments.ray_compat.haproxy}
                 # HAProxy reloads when a gateway comes or goes, and cuts the older streams after this long.
                 - {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "300"}
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
@@ -63,6 +64,8 @@ spec:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
                 - {name: serve, containerPort: 8000}
+              volumeMounts: # each model is checked here before any replica starts
+                - {name: cache, mountPath: /cache}
               resources:
                 requests: {cpu: "1", memory: 4Gi}
                 limits: {memory: 4Gi}
@@ -81,6 +84,9 @@ spec:
                 periodSeconds: 5
                 timeoutSeconds: 5
                 failureThreshold: 10
+          volumes:
+            - name: cache
+              emptyDir: {}
 
     workerGroupSpecs:
       # One replica to a pod. The overlays patch this group, so it stays the first.

@@ -11,3 +11,8 @@ patches:
         value:
           name: cache
           persistentVolumeClaim: {claimName: degas-cache}
+      - op: replace
+        path: /spec/rayClusterConfig/headGroupSpec/template/spec/volumes/0
+        value:
+          name: cache
+          persistentVolumeClaim: {claimName: degas-cache}

@@ -117,10 +117,11 @@ class Inline:
     async def decisions(self):
         return None
 
-    async def ask(self, target, body=None, headers=(), on_data=lambda: None):
+    async def ask(self, target, body=None, headers=(), on_data=lambda: None, client="127.0.0.1", method=None):
         path, _, query = target.partition("?")
         raw, start, parts = body if isinstance(body, bytes) else json.dumps(body).encode(), {}, []
-        scope = {"type": "http", "method": "GET" if body is None else "POST", "path": path}
+        scope = {"type": "http", "method": method or ("GET" if body is None else "POST"), "path": path}
+        scope["client"] = client, 50000
         named = [(name.encode(), value.encode()) for name, value in {"x-request-id": "1", **dict(headers)}.items()]
 
         async def receive():

@@ -1,5 +1,6 @@
 """Request bodies, without a server."""
 
+import itertools
 import json
 
 import pytest
@@ -37,6 +38,82 @@ def test_refused_field_passes_only_with_a_value_that_asks_for_nothing(kind, offi
         with pytest.raises(RequestError, match=f"{name} is not supported") as caught:
             call(kind, least | {name: "something"})
         assert caught.value.field == name
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+GBNF = 'root ::= "a"'
+LLAMA_DEFAULTS = {  # with the settings that only tune a sampler which is off
+    **{"n_predict": -1, "seed": -1, "grammar": "", "typical_p": 1.0, "repeat_last_n": 64, "min_keep": 0, "n_probs": 0},
+    **{"mirostat": 0, "mirostat_tau": 5.0, "dry_multiplier": 0.0, "dry_base": 1.75, "xtc_probability": 0.0},
+    **{"xtc_threshold": 0.1, "dynatemp_range": 0.0, "top_n_sigma": -1.0, "cache_prompt": True, "lora": []},
+}
+
+
+@pytest.mark.parametrize(("kind", "official", "least"), BODIES)
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"json_schema": SCHEMA}, {"structured_outputs": {"json": SCHEMA}}),
+        ({"json_schema": json.dumps(SCHEMA)}, {"structured_outputs": {"json": SCHEMA}}),
+        ({"json_schema": SCHEMA, "response_format": {"type": "json_object"}}, {"structured_outputs": {"json": SCHEMA}}),
+        ({"json_schema": {}}, {"response_format": {"type": "json_object"}}),
+        ({"grammar": GBNF, "response_format": {"type": "text"}}, {"structured_outputs": {"grammar": GBNF}}),
+        ({"ebnf": GBNF}, {"structured_outputs": {"grammar": GBNF}}),
+        ({"regex": "a+"}, {"structured_outputs": {"regex": "a+"}}),
+        ({"n_predict": 5, "n_cmpl": 2, "repeat_penalty": 1.1}, {"max_tokens": 5, "n": 2, "repetition_penalty": 1.1}),
+        ({"max_completion_tokens": 5, "max_tokens": 9}, {"max_tokens": 5}),
+        ({"max_tokens": -1, "max_completion_tokens": -1, "thinking_token_budget": -1}, {}),
+        (LLAMA_DEFAULTS, {}),
+    ],
+)
+def test_other_servers_fields_ask_what_ours_do(kind, official, least, theirs, ours):
+    assert call(kind, least | theirs) == call(kind, least | ours)
+    assert (call(kind, least | theirs) == call(kind, least)) == (not ours)
+
+
+@pytest.mark.parametrize(
+    ("fields", "field"),
+    [
+        ({"thinking_token_budget": 0}, "thinking_token_budget"),
+        ({"reasoning": {"max_tokens": 100}}, "reasoning.max_tokens"),
+        ({"reasoning": True}, "reasoning"),
+        ({"mirostat": 2}, "mirostat"),
+        ({"lora_path": "mine"}, "lora_path"),
+        ({"max_tokens": -2}, "max_tokens"),
+        ({"json_schema": SCHEMA, "grammar": GBNF}, "grammar"),
+        ({"regex": "a", "response_format": {"type": "json_object"}}, "regex"),
+        ({"messages": [{"role": "system", "content": "a", "tools": [{"function": {"name": "f"}}]}]}, "messages"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_its_field(fields, field):
+    with pytest.raises(RequestError) as caught:
+        call(ChatBody, BODIES[0][2] | fields)
+    assert caught.value.field == field
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "variables"),
+    [
+        (False, {"enable_thinking": False}),
+        ({"enabled": True}, {"enable_thinking": True}),
+        ({"effort": "low"}, {"enable_thinking": True, "reasoning_effort": "low"}),
+    ],
+)
+def test_reasoning_reaches_the_template(reasoning, variables):
+    assert call(ChatBody, BODIES[0][2] | {"reasoning": reasoning}).prompts[0].template_kwargs == variables
+
+
+def test_engines_complaint_is_laid_to_the_name_that_the_client_used():
+    body = parse(ChatBody, json.dumps(BODIES[0][2] | {"ebnf": "?", "n_predict": 9, "repeat_penalty": 0}).encode())
+    culprits = [body.culprit(field) for field in ("grammar", "max_tokens", "repetition_penalty")]
+    assert culprits == ["ebnf", "n_predict", "repeat_penalty"]
+
+
+def test_half_of_a_surrogate_pair_becomes_a_replacement_character_and_nothing_else_changes():
+    for pieces in itertools.product([r"\ud83d", r"\uDE00", r"\\", "ud83d", r"\u00e9", r"\ud7ff"], repeat=4):
+        raw = f'{{"prompt": "{"".join(pieces)}"}}'
+        meant = json.loads(raw)["prompt"].encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        assert parse(CompletionBody, raw.encode()).prompt == [meant]
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,10 @@ import re
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
 from deployments import document, settings
+from deployments.cli import main
 from deployments.config import ModelConfig, ServerConfig
 from deployments.variables import CLUSTER_VARIABLES
 from engine.config import EngineConfig
@@ -57,13 +59,16 @@ def read(tmp_path):
         FILE,
         FILE.replace("\n", "\r\n").encode("utf-8-sig"),
         FILE.encode("utf-16"),
-        FILE.encode("utf-16-be"),
-        FILE.encode("utf-32"),
+        f"\ufeff{FILE}".encode("utf-16-be"),
         FILE.replace("\n", "\r"),
         FILE.replace("\n", "  \n\n   \n").rstrip(),
         f"---\n{FILE}---\n",
         FILE.replace("4096", "04096").replace("8080", "8_080"),
         FILE.replace("ttft: 2", "ttft: 2e0").replace("false", "no"),
+        re.sub(r": (\d+|false)$", r': "\1"', FILE, flags=re.MULTILINE),
+        FILE.replace("max_model_len", "max-model-len").replace("port:", "PORT:"),
+        FILE.replace("[images.example.com]", "images.example.com").replace("größer", "[größer]"),
+        FILE.replace("    max_model_len", "    device: AUTO\n    pipeline_depth: '2'\n    max_model_len"),
     ],
 )
 def test_file_means_the_same_however_it_was_saved(read, data):
@@ -74,10 +79,12 @@ def test_file_means_the_same_however_it_was_saved(read, data):
     ("old", "new", "complaint"),
     [
         ("port:", "prot:", "unknown key 'prot'; did you mean port?"),
-        ("max_model_len", "max-model-len", "models[0]: unknown key 'max-model-len'; did you mean max_model_len?"),
+        ("port: 8080", "port: 1\nPort: 2", "the key port is given twice, in two spellings"),
         ("port: 8080", "replicas: 2", "the key replicas belongs in an entry of models"),
         ("min_replicas: 0", "port: 1", "models[1]: the key port belongs at the top"),
-        ("8080", "'8080'", "port is the text '8080' but must be a whole number"),
+        ("8080", "'80 # 80'", "port is the text '80 # 80' but must be a whole number"),
+        ("4096", "'4.096'", "max_model_len is the text '4.096' but must be a whole number"),
+        ("min_replicas: 0", "device: GPU", "device is the text 'GPU' but must be one of auto, cuda"),
         ("4096", "true", "max_model_len is True but must be a whole number"),
         ("4096", "4,096", "max_model_len is the text '4,096'"),
         ("4096", "0", "max_model_len is 0 but must be a whole number above 0"),
@@ -86,7 +93,12 @@ def test_file_means_the_same_however_it_was_saved(read, data):
         ("größer", "3.10", "served_model_name is 3.1 but must be text; put it in quotes"),
         ("ttft: 2", "ttft: 2s", "target_ttft is the text '2s' but must be a number"),
         ("ttft: 2", "ttft: -1", "target_ttft is -1.0 but must be a number of seconds above 0"),
-        ("[images.example.com]", "images.example.com", "allowed_media_domains is the text"),
+        ("[images.example.com]", "[[a]]", "allowed_media_domains is a list but must be text, or a list of texts"),
+        ("port: 8080", "allowed_origins: app.example", "allowed_origins has 'app.example' but each must be a scheme"),
+        ("port: 8080", "allowed_hosts: http://a.example", "allowed_hosts has 'http://a.example' but each"),
+        ("port: 8080", "api_key: []", "api_key is empty"),
+        ("port: 8080", "api_key: [a, '']", "api_key (or DEGAS_API_KEY) must be visible"),
+        ("größer", "[größer, owner/small]", "two models are named 'owner/small'"),
         ("port: 8080", "api_key:", "api_key is empty"),
         ("target_ttft: 2", "min_replicas: 1", "the key 'min_replicas' is given twice, on lines 11 and 12"),
         ("target_ttft: 2", "replicas: 2", "replicas fixes the number of replicas but min_replicas asks"),
@@ -97,7 +109,6 @@ def test_file_means_the_same_however_it_was_saved(read, data):
         ("port: ", "port:\xa0", "line 1 has a no-break space"),
         ("8080", "!!python/name:os.getcwd", "line 1 is not valid YAML"),
         ("target_ttft: 2", "<<: {replicas: 1}", "the key '<<' is given twice, on lines 8 and 12"),
-        ("port:", "PORT:", "unknown key 'PORT'; did you mean port?"),
         ("größer", '"\\ud800"', "served_model_name holds a line break, a tab or an invisible character"),
         ("[images.example.com]", "[images.example.com\u200b]", "allowed_media_domains holds"),
         ("8080", "!!float 1" + ":1" * 200, "does not fit its tag"),
@@ -116,7 +127,20 @@ def test_mistake_is_refused_with_its_key_or_line_named(read, old, new, complaint
         read(FILE.replace(old, new))
 
 
-@pytest.mark.parametrize("key", ["*s3cret", "!s3cret", "[s3cret]", "s3cret: x", "s3cret x", "31337"])
+@pytest.mark.parametrize(
+    "key",
+    [
+        "*s3cret",
+        "!s3cret",
+        "[s3cret, 31337]",
+        "[a, *s3cret]",
+        "\n- a\n- *s3cret",
+        "\n- !s3cret",
+        "s3cret: x",
+        "s3cret x",
+        "31337",
+    ],
+)
 def test_no_complaint_repeats_the_api_key(read, key):
     with pytest.raises(DegasError) as refusal:
         read(f"api_key: {key}\n{FILE}")
@@ -127,14 +151,47 @@ def test_api_key_comes_from_the_flag_then_the_file_then_the_environment_and_is_i
     monkeypatch.setenv("DEGAS_API_KEY", "third")
     keyed = f"api_key: second\n{FILE}"
     configs = [read(keyed, api_key="first"), read(keyed), read(FILE)]
-    assert [each.api_key for each in configs] == ["first", "second", "third"]
-    assert not any(each.api_key in repr(each) for each in configs)
+    assert [each.keys for each in configs] == [("first",), ("second",), ("third",)]
+    assert not any(each.keys[0] in repr(each) for each in configs)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "complaint"), [("cp1252", "line 10 is not UTF-8"), ("utf-32", "line 1 has a control character")]
+)
+def test_file_in_another_encoding_is_refused_with_the_remedy(read, encoding, complaint):
+    with pytest.raises(DegasError, match=f"{complaint}; save the file as plain text in UTF-8"):
+        read(FILE.encode(encoding))
+
+
+def test_several_keys_and_names_come_alike_from_flags_file_builder_and_environment(read, monkeypatch):
+    from deployments.builder import _config
+    from deployments.local import supervisor
+
+    configs = []
+    monkeypatch.setattr(supervisor, "serve", lambda config, *_: configs.append(config))
+    for command in (
+        "serve --api-key k,1 --served-model-name x a/b --api-key k2 --served-model-name y --allowed-origins http://o",
+        'serve a/b --api-key k,1 k2 --served-model-name x y --allowed-origins ["http://o"]',
+    ):
+        assert CliRunner().invoke(main, command.split()).exit_code == 0
+    rest = {"allowed_origins": "http://o", "models": "[{model: a/b, served_model_name: [x, y]}]"}
+    keyed = rest | {"api_key": "['k,1', k2]"}
+    configs += [read("".join(f"{key}: {value}\n" for key, value in keyed.items())), _config(keyed)]
+    monkeypatch.setenv("DEGAS_API_KEY", "k,1\nk2\n")
+    configs.append(_config(rest))
+    found = [(each.keys, each.models[0].names, each.allowed_origins) for each in configs]
+    assert found == [(("k,1", "k2"), ("x", "y"), ("http://o",))] * 5
 
 
 def test_a_blank_key_in_the_environment_is_refused_rather_than_taken_for_none(read, monkeypatch):
     monkeypatch.setenv("DEGAS_API_KEY", "")
     with pytest.raises(DegasError, match="api_key"):
         read(FILE)
+
+
+@pytest.mark.parametrize("revision", ["2025-06-21", "1.10", "0123456", "12e4567"])
+def test_revision_is_taken_as_typed(read, revision):
+    assert read(f"models: [{{model: a/b, revision: {revision}}}]").models[0].engine.revision == revision
 
 
 def test_model_folder_is_found_beside_the_file_and_keeps_its_name(read, tmp_path):
@@ -155,4 +212,4 @@ def test_builder_takes_the_files_keys_as_values_as_text_or_as_a_path(read, tmp_p
 def test_deploying_page_has_examples_that_are_valid_and_lists_the_clusters_variables():
     file, serve_config = map(document.load, re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL))
     assert len(settings.parse(file).models) == 2 and settings.parse(serve_config["applications"][0]["args"]).models
-    assert dict(re.findall(r"^\| `(RAY_\w+)` \| (\w+) \|", PAGE, re.MULTILINE)) == CLUSTER_VARIABLES
+    assert dict(re.findall(r"^\| `(RAY_\w+)` \| ([\w.]+) \|", PAGE, re.MULTILINE)) == CLUSTER_VARIABLES

@@ -127,6 +127,7 @@ def test_schema_names_every_route_and_what_it_forbids_is_refused(run, servers):
             shape = field.get("anyOf", [field])[0]
             assert not shape.keys() & {"ge", "le"}
             for beyond in [shape["minimum"] - 1, shape["maximum"] + 1] if "maximum" in shape else []:
+                beyond -= {"const": -1, "type": "integer"} in field["anyOf"] and beyond == -1
                 assert run(server.ask(path, least | {name: beyond})).json["error"]["param"] == name
                 bounds += 1
     assert bounds > 40

@@ -1,0 +1,1 @@
+"""What leans on private parts of Ray. Check each file when its version changes."""

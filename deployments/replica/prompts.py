@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 from deployments.calls import Call, Conversation, Prompt, Skill, Text
 from deployments.replica.pixels import Pixels
 from deployments.replica.scores import offsets
-from engine.constraints.grammar import GrammarCompiler
-from engine.errors import DegasError, RequestError
+from engine.constraints.limits import check_size
+from engine.errors import DegasError, RequestError, context_exceeded
 from engine.messages import EngineInfo
 from engine.request import Grammar, SamplingParams, Visual
 from engine.skills.catalogue import prepare_skill
@@ -54,9 +54,8 @@ class Prompts:
     def __init__(self, tokenizer: Tokenizer, info: EngineInfo, pixels: Pixels | None) -> None:
         self._tokenizer, self._info, self._pixels = tokenizer, info, pixels
         self._prompter = prompter.Prompter(tokenizer, info)
-        self._grammars = GrammarCompiler(tokenizer.path, info.vocab, info.end_tokens)
-        # Apart, so that slow grammars, images and bulk tokenizing never hold up a prompt.
-        self._readers, self._checkers = ThreadPoolExecutor(2, "prompts"), ThreadPoolExecutor(4, "grammars")
+        # Apart, so that images and bulk tokenizing never hold up a prompt.
+        self._readers = ThreadPoolExecutor(2, "prompts")
         self._viewers = ThreadPoolExecutor(_IMAGE_THREADS, "images")
         self._clerk = ThreadPoolExecutor(1, "tokens")  # for /tokenize and /detokenize
         self._outside_arena = asyncio.Semaphore(2 * _IMAGE_THREADS)  # calls whose crops are not stored yet
@@ -64,21 +63,11 @@ class Prompts:
 
     async def prepare(self, call: Call) -> list[Prepared]:
         """Raises RequestError or NoRoomError. The caller must `release` the result."""
-        loop = asyncio.get_running_loop()
         if _has_images(call.prompts[0]):
-            prepared = [await self._prepare_images(call)]
-        elif len(call.prompts) + len(call.params.allowed_token_ids or ()) < 16 and _fits(call.prompts, _SMALL):
-            prepared = self._prepare(call)
-        else:
-            prepared = await loop.run_in_executor(self._readers, self._prepare, call)
-        try:
-            for grammar in {each.params.grammar for each in prepared if each.params.grammar}:
-                if not self._grammars.cached(grammar):
-                    await loop.run_in_executor(self._checkers, self._grammars.check, grammar)
-        except BaseException:
-            self.release(prepared)
-            raise
-        return prepared
+            return [await self._prepare_images(call)]
+        if len(call.prompts) + len(call.params.allowed_token_ids or ()) < 16 and _fits(call.prompts, _SMALL):
+            return self._prepare(call)
+        return await asyncio.get_running_loop().run_in_executor(self._readers, self._prepare, call)
 
     def release(self, prepared: Sequence[Prepared]) -> None:
         for each in prepared:
@@ -118,6 +107,8 @@ class Prompts:
         params = call.params if generates else replace(call.params, max_tokens=1)
         for prompt in call.prompts:
             encoded = self._encode(prompt, params.grammar)
+            if encoded.grammar:  # the engine finds its other faults
+                check_size(encoded.grammar)
             request = self._prompter.request(encoded, params, cache_salt=call.cache_salt)
             tokens, format = encoded.tokens, encoded.format if isinstance(prompt, Conversation) else None
             echo = self._echo(prompt, tokens) if call.echo else None
@@ -131,11 +122,8 @@ class Prompts:
             return prompter.Prompt(prompt, grammar, ReplyFormat(), prompt)
         # Tokenizing takes a hundred times the text's size in memory.
         if not _fits([_without_images(prompt)], self._most_characters):
-            raise RequestError(
-                f"prompt has over {self._most_characters:,} characters but the model's context is "
-                f"{self._info.max_model_len:,} tokens; shorten it",
-                "prompt",
-            )
+            complaint = f"prompt has over {self._most_characters} characters; shorten it"
+            raise context_exceeded(self._info.max_model_len, complaint, "prompt")
         if isinstance(prompt, Text):
             tokens = self._tokenizer.encode(prompt.text, add_special_tokens=prompt.add_special_tokens)
             return prompter.Prompt(tokens, grammar, ReplyFormat(), tokens)

@@ -9,7 +9,7 @@ from engine.layout import mask_words
 
 
 class AllowedTokens:
-    matcher = grammar = None
+    grammar = position = None
 
     def __init__(self, tokens: Sequence[int], vocab: int) -> None:
         bits = np.zeros(mask_words(vocab) * 32, dtype=bool)

@@ -1,141 +1,101 @@
-"""Compiles JSON Schemas, regular expressions and grammars, through llguidance."""
+"""Has each schema, regular expression or grammar compiled once, in a process of its own, and keeps it."""
 
-import json
-import random
-import re
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
-import llguidance
-import numpy as np
-from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
-
-from engine.constraints.matching import CompiledGrammar, GrammarConstraint, brief
+from engine.constraints.limits import check_size
+from engine.constraints.matching import CompiledGrammar, GrammarConstraint
+from engine.constraints.process import ForkServer
 from engine.errors import RequestError
-from engine.layout import mask_words
 from engine.request import Grammar
 
-MAX_GRAMMAR_CHARACTERS = 256 * 1024
-MAX_GBNF_CHARACTERS = 32 * 1024  # it is translated in Python, which holds the GIL
-MAX_SCHEMA_KEYS = 4000  # compiling takes time in the square of an object's optional properties
-CACHED_GRAMMARS = 64
+CACHED_GRAMMARS, CACHED_BYTES = 64, 2**30  # of those that no reply uses
+MOST_COMPILING = 16  # slow ones give way to quick ones, so it takes this many to hold another up
+MOST_GRAMMARS = 256  # in use; a further one waits
 
-_TRIAL_TOKENS = 24
-_STACK_BYTES, _STACK_LOCK = 512 * 2**20, threading.Lock()
-_GBNF, _KEY = re.compile(r"^[ \t]*[\w-]+\s*::=", re.MULTILINE), re.compile(r'"\s*:')
+_LOOK_SECONDS = 0.002
 
-# One space may follow a comma or a colon, as models like to write it. Nothing else can pad a reply.
-JSON_OPTIONS: Any = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "lenient": False,
-    "coerce_one_of": False,
-}
-# Sets of tokens that llguidance can allow in one go. Its own have two lengths; more make the masks near the end
-# of a bounded string a quarter cheaper.
-_STRING = r'[^"\\\x00-\x1F\x7F]'
-_SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_STRING}{{1,{most}}}" for most in (4, 6, 8, 10, 14, 20, 30)), f"{_STRING}+"]
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_NAMES = {"json": "JSON schema", "regex": "regular expression", "grammar": "grammar"}
+_fork_server = lru_cache(maxsize=1)(ForkServer)  # the next engine of the same model need not read the tokenizer again
 
 
 class GrammarCompiler:
-    """Compiles for one tokenizer. Any thread may call it; the slow parts release the GIL."""
+    """Compiles for one tokenizer. Any thread may call it, and only `compile` and `check` wait."""
 
     def __init__(self, tokenizer_json: Path, vocab: int, end_tokens: Sequence[int]) -> None:
-        self._cache: OrderedDict[Grammar, CompiledGrammar] = OrderedDict()
+        self._server = _fork_server(tokenizer_json, vocab, tuple(end_tokens))
         self._lock = threading.Lock()
-        self._tokenizer, self._refusal = None, "it names no end token"
-        try:
-            if end_tokens:
-                text = tokenizer_json.read_text(encoding="utf-8-sig")
-                self._tokenizer = llguidance.LLTokenizer(
-                    text, n_vocab=vocab, eos_token=list(end_tokens), slices=_SLICES
-                )
-        except (OSError, ValueError) as error:
-            self._refusal = f"its tokenizer cannot be read for that: {brief(str(error))}"
+        self._queued: OrderedDict[Grammar, CompiledGrammar] = OrderedDict()
+        self._compiling: dict[Grammar, CompiledGrammar] = {}
+        self._compiled: OrderedDict[Grammar, CompiledGrammar] = OrderedDict()  # the latest used last
+        self._listeners: dict[Grammar, list[Callable[[], None]]] = {}
 
     def check(self, grammar: Grammar) -> None:
         """Raise RequestError if the grammar is invalid, unsupported or too large."""
         self.compile(grammar)
 
-    def cached(self, grammar: Grammar) -> CompiledGrammar | None:
-        """Quick enough for the loop's thread."""
-        with self._lock:
-            if not (compiled := self._cache.pop(grammar, None)) or compiled.spoiled:
-                return None
-            self._cache[grammar] = compiled
-            return compiled
-
     def compile(self, grammar: Grammar) -> CompiledGrammar:
-        if not (compiled := self.cached(grammar)):
-            compiled = _on_a_deep_stack(partial(self._build, grammar))
-            with self._lock:
-                self._cache[grammar] = compiled
-                if len(self._cache) > CACHED_GRAMMARS:
-                    self._cache.popitem(last=False)
-        return compiled
-
-    def _build(self, grammar: Grammar) -> CompiledGrammar:
-        if self._tokenizer is None:
-            raise RequestError(f"this model cannot give structured output: {self._refusal}", "grammar")
-        name, source = _NAMES[grammar.kind], grammar.source
-        gbnf = grammar.kind == "grammar" and len(source) > MAX_GBNF_CHARACTERS and _GBNF.search(source)
-        if len(source) > (most := MAX_GBNF_CHARACTERS if gbnf else MAX_GRAMMAR_CHARACTERS):
-            raise RequestError(f"the {name} has {len(source):,} characters but may have {most:,}", "grammar")
-        if (keys := len(_KEY.findall(source))) > MAX_SCHEMA_KEYS:
-            raise RequestError(f"the {name} has {keys:,} JSON keys but may have {MAX_SCHEMA_KEYS:,}", "grammar")
+        constraint = self.start(grammar, (settled := threading.Event()).set)
+        compiled = constraint.grammar
         try:
-            matcher = LLMatcher(self._tokenizer, _translated(grammar), log_level=0, limits=_LIMITS)
-        except Exception as error:  # llguidance's GBNF reader raises plain Exception
-            raise RequestError(f"the {name} is invalid: {brief(str(error))}", "grammar") from None
-        compiled = CompiledGrammar(matcher, self._tokenizer.vocab_size)
-        if failure := brief(matcher.get_error()) or _trial(compiled.start(), self._tokenizer):
-            raise RequestError(f"the {name} cannot be used: {failure}", "grammar")
+            self.tend()
+            while not settled.wait(_LOOK_SECONDS):
+                self.tend()
+        finally:
+            del constraint
+            self.tend()
+        if compiled.failure:
+            raise RequestError(compiled.failure, "grammar")
         return compiled
 
+    def start(self, grammar: Grammar, settled: Callable[[], None]) -> GrammarConstraint:
+        """A new reply. `settled` is called, here or in `tend`, once its grammar has compiled or has a failure."""
+        check_size(grammar)
+        with self._lock:
+            if (found := self._compiled.pop(grammar, None)) and not found.failure:
+                self._compiled[grammar] = found
+                settled()
+                return found.start()
+            if not (found := self._compiling.get(grammar) or self._queued.get(grammar)):
+                found = self._queued[grammar] = CompiledGrammar(grammar, self._server)
+            self._listeners.setdefault(grammar, []).append(settled)
+            return found.start()
 
-def _trial(constraint: GrammarConstraint, tokenizer: llguidance.LLTokenizer) -> str | None:
-    """A grammar that allows nothing, or is too complex, fails only once it is followed."""
-    mask, draw = np.zeros(mask_words(tokenizer.vocab_size), np.int32), random.Random(0)
-    for _ in range(_TRIAL_TOKENS):
-        if failure := constraint.fill(mask):
-            return failure
-        allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(bool)
-        allowed[tokenizer.eos_tokens] = False
-        if not len(tokens := allowed.nonzero()[0]):
-            break
-        constraint.advance(int(tokens[draw.randrange(len(tokens))]))
-    return None
+    def tend(self) -> None:
+        """Hear of the grammars that have compiled, stop those that nobody waits for, and start the next."""
+        with self._lock:
+            for grammar, each in list(self._compiling.items()):
+                if not each.in_use or each.hear(0):
+                    self._settle(grammar, self._compiling.pop(grammar))
+            idle = [grammar for grammar, each in self._compiled.items() if not each.in_use]
+            room = MOST_GRAMMARS - len(self._compiled) + len(idle)
+            while self._queued and len(self._compiling) < min(MOST_COMPILING, room):
+                grammar, each = self._queued.popitem(last=False)
+                if each.in_use:
+                    each.compile()
+                    self._compiling[grammar] = each
+                else:
+                    self._settle(grammar, each)
+            size = 0
+            for rank, grammar in enumerate(reversed(idle)):
+                size += self._compiled[grammar].size
+                if rank >= CACHED_GRAMMARS or size > CACHED_BYTES:
+                    self._compiled.pop(grammar).close()
 
+    def close(self) -> None:
+        with self._lock:
+            for each in [*self._queued.values(), *self._compiling.values(), *self._compiled.values()]:
+                each.failure = "the engine was closed"
+                each.close()
+            self._compiling |= self._queued  # so that whoever waits in `compile` is told
+            self._queued.clear()
 
-def _on_a_deep_stack(build: Callable[[], CompiledGrammar]) -> CompiledGrammar:
-    """llguidance recurses along references, and an overflow of its stack would end the process."""
-    with ThreadPoolExecutor(1, "degas-grammar") as thread:
-        with _STACK_LOCK:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                future = thread.submit(build)
-            finally:
-                threading.stack_size(usual)
-        return future.result()
-
-
-def _translated(grammar: Grammar) -> str:
-    if grammar.kind == "json":
-        definition = LLMatcher.grammar_from_json_schema(grammar.source, overrides=JSON_OPTIONS)
-        lark = "start: %json " + json.dumps(json.loads(definition)["grammars"][0]["json_schema"])
-    elif grammar.kind == "regex":
-        lark = f"start: /{llguidance.regex_to_lark(grammar.source, 'd')}/"
-    else:
-        lark = any_to_lark(grammar.source)
-    # Forcing would tokenize fixed text, and turn a literal that spells a special token into that token.
-    return lark + '\n%llguidance {"no_forcing": true}\n'
+    def _settle(self, grammar: Grammar, settled: CompiledGrammar) -> None:
+        if settled.compiled:
+            self._compiled[grammar] = settled
+        else:
+            settled.close()
+        for listener in self._listeners.pop(grammar):
+            listener()

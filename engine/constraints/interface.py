@@ -1,14 +1,22 @@
 """What the loop needs of a constraint."""
 
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+if TYPE_CHECKING:
+    from engine.constraints.matching import CompiledGrammar, Position
+
 
 class Constraint(Protocol):
-    matcher: Any  # llguidance's, if that alone makes the mask; otherwise None
-    grammar: Any  # the compiled grammar whose lexer that matcher shares
+    @property
+    def grammar(self) -> "CompiledGrammar | None":
+        """Who makes its masks, if they are not to hand at once."""
+
+    @property
+    def position(self) -> "Position | None":
+        """Its place in that grammar."""
 
     def advance(self, token: int) -> None:
         """Take in a committed token. Each comes once, and the one that ends the reply never does."""

@@ -1,54 +1,175 @@
-"""A compiled grammar, and one reply's way through it."""
+"""A grammar in its process, and one reply's way through it."""
 
-from time import thread_time
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from time import perf_counter
 
 import numpy as np
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-_MASK_SECONDS_PER_TOKEN = 2e-7  # of the vocabulary; thrice what a grammar takes that is parsed letter by letter
-_MASK_CREDIT_SECONDS = 0.2
+from engine.constraints import limits
+from engine.constraints.process import MOST_MASKS, ForkServer, GrammarProcess, Order
+from engine.request import Grammar
+
+
+@dataclass(slots=True, eq=False)
+class Position:
+    """How far a reply has come. All its tokens are kept, so that a new process can catch up."""
+
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    sent: int = 0  # of the tokens, to the present process
+    mask: NDArray[np.int32] | None = None  # for the next token
+    error: str | None = None
+
+    @property
+    def ready(self) -> bool:
+        return self.mask is not None or self.error is not None
 
 
 class CompiledGrammar:
-    """Despite its name, llguidance's `deep_copy` shares the lexer, which is built as it is used, behind a lock.
+    """Its replies share a process, and with it a lexer that grows as they use it.
 
-    So each reply makes the masks of the next cheaper, but the masks of one grammar are filled one at a time. And a
-    lexer that has outgrown its limits fails in every copy, for good.
+    So a process that ends at a limit may only have been used up, and a new one takes over. A reply fails only if its
+    mask is the first that a new process is asked for, and ends that too.
     """
 
-    def __init__(self, matcher: LLMatcher, vocab: int) -> None:
-        self.mask_seconds = vocab * _MASK_SECONDS_PER_TOKEN  # what one may take on average
-        self.spoiled = False  # a reply has failed, so later ones should have it compiled anew
-        self._matcher = matcher
+    def __init__(self, grammar: Grammar, server: ForkServer) -> None:
+        self.compiled = False  # at least once
+        self.failure: str | None = None  # for good
+        self.size = 0  # bytes
+        self.patience = 0.0  # seconds that the loop may still wait for its masks
+        self._grammar, self._server = grammar, server
+        self._process: GrammarProcess | None = None
+        self._compiling = self._fresh = False
+        self._asked: Sequence[Position] = ()  # of the process, and not answered yet
+        self._lent: Sequence[Position] = ()  # their masks are lines of the process's file
+        self._ids = itertools.count()
+        self._positions: dict[int, Position] = {}
+        self._ended: deque[int] = deque()
+
+    @property
+    def in_use(self) -> bool:
+        return len(self._positions) > len(self._ended)
 
     def start(self) -> "GrammarConstraint":
-        return GrammarConstraint(self, self._matcher.deep_copy())
+        position = Position(next(self._ids))
+        self._positions[position.id] = position
+        return GrammarConstraint(self, position)
+
+    def end(self, position: Position) -> None:
+        """The garbage collector may call this at any time, on any thread."""
+        self._ended.append(position.id)
+
+    def compile(self) -> None:
+        """Begins to. `hear` learns of the outcome."""
+        costs = limits.COMPILE_SECONDS, limits.MASK_SECONDS, limits.GRAMMAR_BYTES
+        try:
+            self._process = GrammarProcess(self._server, Order(self._grammar, not self.compiled, *costs))
+            self._compiling = self._fresh = True
+        except OSError as error:
+            self.failure = f"no process could be started for the {limits.name_of(self._grammar)}: {error}"
+
+    def ask(self, positions: Sequence[Position]) -> bool:
+        """Have the masks made that `positions` lack, once the process is free. Returns whether any is lacking."""
+        if not (lacking := [each for each in positions if each.mask is None and each.error is None]):
+            return False
+        if not self._process and not self.failure:
+            self.compile()
+        if not self._process:
+            for each in lacking:
+                each.error = self.failure
+            return False
+        if not self._compiling and not self._asked:
+            self._send(self._process, lacking[:MOST_MASKS])
+        return True
+
+    def hear(self, timeout: float) -> bool:
+        """Take in the process's answer. Returns False if it is still at work after `timeout`."""
+        if not (process := self._process) or not (self._compiling or self._asked):
+            return True
+        try:
+            if not (answer := process.answer(timeout)):
+                return False
+            (error, self.size), lost = answer, False
+        except (EOFError, ConnectionError):
+            error, lost = None, True
+        if self._compiling:
+            self._compiling = False
+            self.failure = self._over_limit("to compile", limits.COMPILE_SECONDS) if lost else error
+            self.compiled |= not self.failure
+        else:
+            if lost and self._fresh and not process.masks_done:
+                error = self._over_limit("for one token", limits.MASK_SECONDS)
+            self._take_masks(process, error)
+        if lost or self.failure:
+            self.close()
+        return True
+
+    def serve(self, positions: Sequence[Position], timeout: float) -> bool:
+        """Whether all of `positions` are ready within `timeout`."""
+        deadline = perf_counter() + timeout
+        while self.hear(max(0, deadline - perf_counter())):
+            if not self.ask(positions):
+                return True
+        return all(each.ready for each in positions)
+
+    def close(self) -> None:
+        """End the process. If a mask is asked for later, another starts."""
+        if self._process:
+            self._process.close()
+        self._process, self._compiling, self._asked = None, False, ()
+        for each in list(self._positions.values()):
+            each.sent = 0
+
+    def _send(self, process: GrammarProcess, positions: Sequence[Position]) -> None:
+        for each in self._lent:
+            if each.mask is not None:
+                each.mask = each.mask.copy()
+        self._lent, replies, ended = (), [], []
+        for each in positions:
+            replies.append((each.id, each.tokens[each.sent :]))
+        while self._ended:
+            ended.append(self._positions.pop(self._ended.popleft()).id)
+        try:
+            process.ask((replies, ended))
+            self._asked = positions
+        except ConnectionError:
+            self.close()
+
+    def _take_masks(self, process: GrammarProcess, error: str | None) -> None:
+        done = process.masks_done
+        if error:
+            self._asked[done].error = error
+        self._lent, self._asked, self._fresh = self._asked[:done], (), False
+        for each, mask in zip(self._lent, process.masks, strict=False):
+            each.mask, each.sent = mask, len(each.tokens)
+
+    def _over_limit(self, when: str, seconds: float) -> str:
+        most = f"{seconds:g} s or {limits.GRAMMAR_BYTES >> 20} MB"
+        return f"the {limits.name_of(self._grammar)} is too complex: it needs over {most} {when}; simplify it"
 
 
 class GrammarConstraint:
-    def __init__(self, grammar: CompiledGrammar, matcher: LLMatcher) -> None:
-        self.grammar, self.matcher = grammar, matcher
-        self._credit = _MASK_CREDIT_SECONDS
+    """One reply. Its grammar is in use for as long as this lives."""
+
+    def __init__(self, grammar: CompiledGrammar, position: Position) -> None:
+        self.grammar, self.position = grammar, position
+
+    def __del__(self) -> None:
+        self.grammar.end(self.position)
 
     def advance(self, token: int) -> None:
-        if not self.matcher.consume_token(token):  # the next mask says why
-            self.grammar.spoiled = True
+        self.position.tokens.append(token)
+        self.position.mask = None
 
     def fill(self, mask: NDArray[np.int32]) -> str | None:
-        began = thread_time()
-        self.matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-        if self.matcher.is_error():
-            self.grammar.spoiled = True
-            return f"the grammar cannot go on: {brief(self.matcher.get_error())}"
-        # Every stream waits for this mask, so a grammar may not be slow for long.
-        allowed = self.grammar.mask_seconds
-        self._credit = min(self._credit + allowed, _MASK_CREDIT_SECONDS) - (thread_time() - began)
-        if self._credit < 0:
-            return f"the grammar is too ambiguous: its masks take over {1000 * allowed:.0f} ms each; simplify it"
-        return None
-
-
-def brief(error: str) -> str:
-    """One of llguidance's messages, as one line for the user."""
-    return " ".join(error.replace("<non-verbose/>", "").split())[:400]
+        """Waits for the mask if it is not ready, so the loop calls it only when it is."""
+        position = self.position
+        while position.mask is None and position.error is None:
+            self.grammar.serve([position], 1)
+        if position.error is None:
+            mask[:] = position.mask
+        return position.error

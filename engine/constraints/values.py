@@ -13,7 +13,7 @@ class WithoutValues:
 
     def __init__(self, inner: Constraint, spec: RegionSpec) -> None:
         self._inner, self._spec = inner, spec
-        self.matcher, self.grammar = inner.matcher, inner.grammar
+        self.grammar, self.position = inner.grammar, inner.position
 
     def advance(self, token: int) -> None:
         self._inner.advance(plain_token(token, self._spec))

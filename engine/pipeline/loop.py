@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from time import perf_counter
 
-from engine.constraints.masks import MaskFiller
+import torch
+
+from engine import layout
+from engine.constraints.masks import catch_up, fill_masks, is_ready
 from engine.constraints.workshop import Workshop
 from engine.messages import EngineInfo, Finish, Results, Stats
 from engine.pipeline.packing import Packer
@@ -12,11 +15,11 @@ from engine.pipeline.programs import Launches, Programs
 from engine.pipeline.slot import Slot
 from engine.pipeline.timeline import Marks, Timeline
 from engine.request import Request, resolve
-from engine.scheduler.job import Job
+from engine.scheduler.job import Job, Row
 from engine.scheduler.plan import Plan
 from engine.scheduler.scheduler import Scheduler
 
-_GRAMMAR_WAIT = 0.002  # how long a tick with nothing else to do waits for a grammar
+_GRAMMAR_WAIT = 0.002  # how long a tick with nothing else to do waits for a grammar or a late mask
 
 
 @dataclass(slots=True)
@@ -45,7 +48,8 @@ class Loop:
         self._launches = launches
         self._compute, self._transfer = programs.device.compute, programs.device.transfer
         self._packer = Packer(programs.limits, info.vocab)
-        self._filler = MaskFiller(parallel=info.device != "cpu")  # there, the forward has the cores
+        self._nothing = programs.device.pinned((1,), torch.int32).fill_(layout.NOTHING)
+        self._held: list[Row] = []  # they sit steps out until their masks have come
         self.free_slots = list(programs.slots)
         self._in_flight: Step | None = None
         self._steps = self._crops = 0
@@ -67,7 +71,7 @@ class Loop:
 
     def abort(self, request: int) -> None:
         """Unknown and finished requests are ignored."""
-        self.workshop.jobs.pop(request, None)
+        self.workshop.abort(request)
         self.scheduler.abort(request)
         if not self.scheduler.has_work:
             self.timeline.rest()
@@ -79,6 +83,8 @@ class Loop:
         ahead = self._launch()  # the device has work before the host does any
         if self._in_flight:
             self._commit(self._in_flight, results)
+        if self._held:
+            self._release_held(0 if ahead or results else _GRAMMAR_WAIT)
         if ahead and ahead.plan.masked:
             self._finalize(ahead, results)
         if ahead and self.depth == 1:
@@ -90,6 +96,8 @@ class Loop:
         else:
             self.phases.enter("idle")
             self.timeline.rest()
+            self._held.clear()
+            self.workshop.tend()
         return results or None
 
     def stats(self) -> Stats:
@@ -102,6 +110,7 @@ class Loop:
             eager_steps=self._steps if self._launches.eager else 0,
             zombie_rows=scheduler.zombie_rows,
             preemptions=scheduler.preemptions,
+            displacements=scheduler.displacements,
             encoded_crops=self._crops,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self.workshop.jobs),
@@ -119,6 +128,7 @@ class Loop:
     def _take_compiled(self, results: Results) -> None:
         for job, error in self.workshop.collect(0 if self.scheduler.has_work else _GRAMMAR_WAIT):
             if error is None:
+                results.compiled.append(job.id)
                 self._enqueue(job)
             else:
                 results.finishes.append(Finish(job.id, "error", error))
@@ -168,14 +178,32 @@ class Loop:
         self.phases.enter("masks")
         slot, masked = step.slot, step.plan.masked
         constraints = [None if row.zombie else row.job.constraint for _, row in masked]
-        for line, error in self._filler.fill(constraints, slot.masks.host).items():
+        errors, late = fill_masks(constraints, slot.masks.host, step.plan.entries, step.marks.forwarded.synchronize)
+        for line, error in errors.items():
             self.scheduler.finish(masked[line][1].job, "error", results, error)
+        for line in late:
+            self._hold(*masked[line])
         slot.masks.queue(self._transfer, len(masked))
         self._transfer.record(slot.masks_landed)
         self._compute.wait(slot.masks_landed)
         step.marks.resumed_at = perf_counter()
         self._compute.record(step.marks.resumed)
         self._sample(step)
+
+    def _hold(self, entry: int, row: Row) -> None:
+        """The sampler passes the entry by, so the row stays as it was, and a later step runs the same position."""
+        self._compute.copy(self.programs.entries[entry, layout.ACTION : layout.ACTION + 1], self._nothing)
+        row.sit_out()
+        self._held.append(row)
+
+    def _release_held(self, timeout: float) -> None:
+        """Only once the steps that they sat out are committed."""
+        self.phases.enter("masks")
+        rows = [row for row in self._held if not row.zombie]
+        catch_up((row.job.constraint for row in rows), timeout)
+        for row in rows:
+            row.held = not is_ready(row.job.constraint)
+        self._held = [row for row in rows if row.held]
 
     def _sample(self, step: Step) -> None:
         slot, launches, entries = step.slot, self._launches.slots[step.slot], step.plan.entries

@@ -1,30 +1,25 @@
 import json
 import random
 import re
-import subprocess
-import sys
+import string
 from contextlib import closing
-from itertools import accumulate, chain, count, repeat
-from unittest.mock import Mock
 
 import jsonschema
-import llguidance
 import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 from engine.config import EngineConfig
 from engine.constraints import grammar as grammar_module
-from engine.constraints import masks, matching
-from engine.constraints.allowed import AllowedTokens
-from engine.constraints.grammar import MAX_GRAMMAR_CHARACTERS, GrammarCompiler
-from engine.constraints.masks import MaskFiller
+from engine.constraints.composed import Composed, Part
+from engine.constraints.grammar import GrammarCompiler
+from engine.constraints.limits import MAX_GRAMMAR_CHARACTERS
 from engine.errors import RequestError
 from engine.layout import mask_words
 from engine.models.hub import locate
 from engine.pipeline.startup import start
 from engine.request import Grammar, Request, SamplingParams
-from tests.engine.scenarios import play_together
+from tests.engine.scenarios import byte_tokenizer, play_together
 
 MODEL, VOCAB, END = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 2
 
@@ -41,7 +36,8 @@ def tokenizer(tokenizer_json):
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer_json):
-    return GrammarCompiler(tokenizer_json, VOCAB, [END])
+    with closing(GrammarCompiler(tokenizer_json, VOCAB, [END])) as compiler:
+        yield compiler
 
 
 def random_schema(draw, depth=2):
@@ -91,12 +87,16 @@ def test_every_reply_that_stops_validates_against_its_schema(tokenizer, device):
         jsonschema.validate(json.loads(text), SCHEMAS[id], format_checker=jsonschema.FormatChecker([]))
 
 
+def tokens_of(mask):
+    return np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+
+
 def walk(compiler, grammar, choose, steps=40):
     """The tokens that come of letting `choose` pick among the allowed ones."""
     constraint, mask, tokens = compiler.compile(grammar).start(), np.zeros(mask_words(VOCAB), np.int32), []
     while len(tokens) < steps:
         assert constraint.fill(mask) is None
-        if (token := choose(np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist())) == END:
+        if (token := choose(tokens_of(mask))) == END:
             break
         constraint.advance(token)
         tokens.append(token)
@@ -128,148 +128,104 @@ def test_regex_lark_and_gbnf_each_hold_a_reply_to_their_language(compiler, token
         assert re.fullmatch(r"(yes|no)[0-9]", tokenizer.decode(walk(compiler, grammar, random.Random(seed).choice)))
 
 
+def composed(grammar, function=None):
+    return Composed("grammar", 'start: "secret" inner\n', (Part("inner", grammar, function),))
+
+
+@pytest.mark.parametrize("wrap", [lambda grammar: grammar, composed], ids=["alone", "composed"])
 @pytest.mark.parametrize(
     ("grammar", "cause"),
     [
-        (Grammar("json", "{"), "JSON schema is invalid"),
-        (Grammar("json", '{"type": "array", "uniqueItems": true}'), "uniqueItems"),
-        (Grammar("json", '{"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}'), "uniqueItems"),
+        (Grammar("json", "{"), "not valid JSON"),
         (Grammar("json", '{"$ref": "#/$defs/missing"}'), "missing"),
-        (Grammar("json", '{"$ref": "other.json"}'), "other.json"),
-        (Grammar("json", '{"type": "integer", "minimum": 2, "maximum": 1}'), "minimum"),
-        (Grammar("json", '{"items":' * 3000 + "{}" + "}" * 3000), "recursion"),
-        (Grammar("regex", "(a"), "unclosed"),
+        (Grammar("regex", "(a"), "^the regular expression is invalid: unclosed group$"),
         (Grammar("regex", r"(a)\1"), "backreference"),
-        (Grammar("regex", "a" * (MAX_GRAMMAR_CHARACTERS + 1)), "may have"),
+        (Grammar("regex", r"a\b"), "word boundaries"),
+        (Grammar("regex", r"[^\s\S]"), "no token can follow"),
+        (Grammar("regex", "a" * (MAX_GRAMMAR_CHARACTERS + 1)), "has 262,145 characters but may have 262,144"),
         (Grammar("regex", "\ud800"), "surrogate"),
-        (Grammar("grammar", "start: missing"), "missing"),
-        (Grammar("grammar", "start: " + "(" * 20_000 + '"a"' + ")" * 20_000), "grammar"),
-        (Grammar("grammar", "root ::= " + "(" * 20_000 + '"a"' + ")" * 20_000), "grammar"),
-        (Grammar("grammar", "root ::= " + "(" * 9000 + '"a"' + ")" * 9000), "recursion"),
+        (Grammar("grammar", 'start: "\ud800"'), "surrogate"),
+        (Grammar("grammar", "start: a\na: missing"), '^the grammar is invalid in line 2: unknown name: "missing"$'),
+        (Grammar("grammar", "root ::= missing"), "GBNF.*missing"),
+        (Grammar("grammar", "start: " + "(" * 20_000 + '"a"' + ")" * 20_000), "deeply"),
+        (Grammar("grammar", "root ::= " + "(" * 9000 + '"a"' + ")" * 9000), "deeply"),
     ],
     ids=lambda value: value if isinstance(value, str) else value.kind,
 )
-def test_a_grammar_that_cannot_be_used_is_refused_with_its_cause(compiler, grammar, cause):
-    with pytest.raises(RequestError, match=cause):
-        compiler.check(grammar)
+def test_a_grammar_that_cannot_be_used_is_refused_in_its_callers_terms(compiler, wrap, grammar, cause):
+    with pytest.raises(RequestError, match=cause) as caught:
+        compiler.check(wrap(grammar))
+    assert not re.search(r"secret|inner|start: /|%|lexer|Bias|verbose|\d \|", str(caught.value))
 
 
-def test_compiled_grammars_are_kept_within_a_bound(compiler, monkeypatch):
-    built, build = [], compiler._build
-    monkeypatch.setattr(compiler, "_build", lambda grammar: (built.append(grammar.source), build(grammar))[1])
+def test_a_fault_in_a_tools_schema_names_the_tool(compiler):
+    with pytest.raises(RequestError, match=r"^the parameters of search: "):
+        compiler.check(composed(Grammar("json", '{"$ref": "#/$defs/missing"}'), "search"))
+
+
+@pytest.mark.parametrize("rule", ["start:", "root ::="])
+def test_a_long_run_of_blank_lines_costs_a_grammar_nothing(compiler, tokenizer, rule):
+    grammar = Grammar("grammar", "\n" * 120_000 + f'{rule} "a"' + "\n" * 120_000)
+    assert tokenizer.decode(walk(compiler, grammar, min)) == "a"
+
+
+def test_compiled_grammars_are_kept_within_a_count_and_a_size(compiler, monkeypatch):
+    def first_compiled(sources):
+        found = [compiler.compile(Grammar("regex", source)) for source in sources]
+        return [found.index(each) for each in found]
+
     monkeypatch.setattr(grammar_module, "CACHED_GRAMMARS", 2)
-    compiler._cache.clear()
-    for source in "abacab":
-        compiler.compile(Grammar("regex", source))
-    assert built == list("abcb")
+    assert first_compiled("abacab") == [0, 1, 0, 3, 0, 5]
+    monkeypatch.setattr(grammar_module, "CACHED_BYTES", 0)
+    assert first_compiled("xx") == [0, 1]
 
 
-@pytest.mark.parametrize(
-    ("grammar", "cause"),
-    [
-        (Grammar("json", json.dumps({"properties": {str(at): {} for at in range(12_000)}})), "may have 4,000"),
-        (Grammar("grammar", "root ::= " + " | ".join(f'"{at}"' for at in range(20_000))), "may have 32,768"),
-    ],
-    ids=["properties", "gbnf"],
-)
-def test_a_grammar_that_would_stall_other_streams_is_refused_before_it_runs(compiler, grammar, cause):
-    with pytest.raises(RequestError, match=cause):
-        compiler.check(grammar)
+@pytest.mark.parametrize("name", ["r", "T"])
+def test_a_long_chain_of_references_compiles(compiler, tokenizer, name):
+    rules = [f"{name}{at}: {name}{at + 1}" for at in range(12_000)]
+    grammar = Grammar("grammar", "\n".join([f"start: {name}0", *rules, f'{name}12000: "a"']))
+    assert tokenizer.decode(walk(compiler, grammar, min)) == "a"
 
 
-def test_a_grammar_whose_masks_stay_slow_is_refused_but_one_slow_mask_is_forgiven(compiler, monkeypatch):
-    def masks_take(*seconds):
-        ticks = accumulate(chain.from_iterable((0, each) for each in chain(seconds, repeat(seconds[-1]))))
-        monkeypatch.setattr(matching, "thread_time", lambda: next(ticks))
+def test_a_counted_repeat_of_words_can_be_followed(compiler, tokenizer):
+    tokens = tokenizer.encode(" ".join(["The café by the harbour opens before sunrise"] * 6)).ids
+    upcoming, comma = iter([*tokens, END]), tokenizer.token_to_id(",")
 
-    masks_take(0.15, 0.003)
-    compiler.check(Grammar("regex", "[a-y]+"))
-    masks_take(0.033)
-    with pytest.raises(RequestError, match="masks take over 10 ms"):
-        compiler.check(Grammar("regex", "[a-x]+"))
+    def next_token(allowed):
+        token = next(upcoming)
+        assert token in allowed and comma not in allowed
+        return token
 
-
-def test_long_chains_of_references_do_not_overflow_the_stack(tokenizer_json):
-    """In a process of its own, which an overflow would end."""
-    code = """if True:
-        import json, sys
-        from pathlib import Path
-        import numpy as np
-        from engine.constraints.grammar import GrammarCompiler
-        from llguidance import LLExecutor
-        from engine.errors import RequestError
-        from engine.request import Grammar
-
-        links = {str(at): {"allOf": [{"$ref": f"#/$defs/{at + 1}"}]} for at in range(1300)} | {"1300": {}}
-        grammars = [Grammar("json", json.dumps({"$ref": "#/$defs/0", "$defs": links}))]
-        for name, link in [("r", "{}"), ("T", "{}"), ("T", '"a" {}?')]:
-            rules = [f"{name}{at}: " + link.format(f"{name}{at + 1}") for at in range(12_000)]
-            grammars.append(Grammar("grammar", "\\n".join([f"start: {name}0", *rules, f'{name}12000: "a"'])))
-        compiler = GrammarCompiler(Path(sys.argv[1]), 49152, [2])
-        for grammar in grammars:
-            try:
-                replies, masks = [compiler.compile(grammar).start() for _ in range(3)], np.zeros((2, 1536), np.int32)
-                matchers = [(replies[line].matcher, line) for line in range(2)]
-                LLExecutor(2).unsafe_compute_mask_ptr(matchers, masks.ctypes.data, 4 * 1536, 2)  # on small stacks
-                print(replies[2].fill(masks[0]))
-            except RequestError as error:
-                print("refused", error)
-    """
-    lines = subprocess.check_output([sys.executable, "-c", code, tokenizer_json], text=True).splitlines()
-    assert len(lines) == 4 and lines[:3] == ["None"] * 3
+    assert walk(compiler, Grammar("regex", r"(\w+\s?){1,500}"), next_token, steps=100) == tokens
 
 
-def test_masks_filled_side_by_side_equal_those_filled_in_turn_and_a_failure_stays_on_its_line(compiler):
-    def constraints():
-        found = [compiler.compile(Grammar("regex", f"[a-{chr(98 + line % 5)}]+")).start() for line in range(12)]
-        found[3].advance(END + 20)  # not a letter
-        return [*found, None, AllowedTokens([7], VOCAB)]
-
-    together, in_turn = (np.zeros((16, mask_words(VOCAB)), np.int32) for _ in range(2))
-    filler = MaskFiller(parallel=True)
-    filler._threads = 2
-    errors = filler.fill(constraints(), together)
-    assert filler._executor and errors == MaskFiller(parallel=False).fill(constraints(), in_turn)
-    assert list(errors) == [3] and np.array_equal(together, in_turn) and (together[[3, 12]] == -1).all()
-
-
-def ways_of_filling(constraints, steps):
-    """For each step, whether it went to llguidance's threads."""
-    filler, lines, ways = MaskFiller(parallel=True), np.zeros((len(constraints), mask_words(VOCAB)), np.int32), []
-    filler._threads, filler._executor = 2, Mock(wraps=llguidance.LLExecutor(2))
-    for _ in range(steps):
-        filler._executor.reset_mock()
-        assert not filler.fill(constraints, lines)
-        ways.append(filler._executor.unsafe_compute_mask_ptr.called)
-    return ways
+def test_replies_that_use_up_their_shared_lexer_all_go_on(compiler, tokenizer):
+    grammar, draw = compiler.compile(Grammar("regex", ".*[aeiou].{30}!")), random.Random(0)
+    replies, mask, processes = [grammar.start() for _ in range(24)], np.zeros(mask_words(VOCAB), np.int32), set()
+    texts, end = [""] * len(replies), tokenizer.token_to_id("!")
+    words = [token for word, token in sorted(tokenizer.get_vocab().items()) if word.isascii() and word.isalpha()]
+    while len(processes) < 2:
+        for index, reply in enumerate(replies):
+            assert reply.fill(mask) is None
+            reply.advance(token := draw.choice(words))
+            texts[index] += tokenizer.decode([token])
+        processes.add(grammar._process)
+        assert len(texts[0]) < 1000, "the lexer was never used up"
+    for reply, text in zip(replies, texts, strict=True):  # the new process knows where each one is
+        reply.advance(end)
+        assert reply.fill(mask) is None
+        assert (END in tokens_of(mask)) == bool(re.fullmatch(".*[aeiou].{30}", text))
 
 
-def test_the_masks_of_one_grammar_are_filled_in_turn_since_they_share_its_lock(compiler):
-    assert ways_of_filling([compiler.compile(Grammar("regex", "a+")).start() for _ in range(12)], 1) == [False]
-
-
-def test_after_a_slow_step_masks_are_timed_one_by_one_and_then_go_side_by_side_again(compiler, monkeypatch):
-    monkeypatch.setattr(masks, "perf_counter", count().__next__)
-    constraints = [compiler.compile(Grammar("regex", letter + "+")).start() for letter in "ab" * 6]
-    assert ways_of_filling(constraints, 10) == [True, *[False] * 8, True]
-
-
-def test_a_lexer_that_earlier_replies_have_outgrown_fails_no_later_request(tokenizer, compiler, monkeypatch):
-    monkeypatch.setattr(
-        grammar_module, "_LIMITS", llguidance.LLParserLimits(max_lexer_states=3000, verbose_errors=False)
-    )
-    grammar, draw = Grammar("regex", "[ab]*a[ab]{20}c"), random.Random(0)
-    mask, letters = np.zeros(mask_words(VOCAB), np.int32), [tokenizer.token_to_id(each) for each in "ab"]
-
-    def error_of_a_reply():
-        constraint = compiler.compile(grammar).start()
-        for _ in range(20):
-            constraint.advance(draw.choice(letters))
-            if error := constraint.fill(mask):
-                return error
-
-    first = compiler.compile(grammar)
-    error = next(filter(None, (error_of_a_reply() for _ in range(1000))))
-    assert re.fullmatch(r"the grammar cannot go on: .*too many states: \d+ >= 3000", error)
-    assert first.start().fill(mask), "copies no longer share their lexer"
-    assert error_of_a_reply() is None
+def test_tokens_that_the_tokenizer_has_and_the_model_lacks_are_never_allowed(tmp_path):
+    tokenizer = Tokenizer.from_str(byte_tokenizer().to_str())
+    vocab = tokenizer.get_vocab_size()
+    tokenizer.add_special_tokens(["<pad>"])
+    tokenizer.add_tokens([f"word{at}" for at in range(40)])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    with closing(GrammarCompiler(tmp_path / "tokenizer.json", vocab, [vocab - 1])) as compiler:
+        masks = np.zeros((2, mask_words(vocab)), np.int32)
+        assert compiler.compile(Grammar("regex", "[a-z0-9]+")).start().fill(masks[0]) is None
+        assert "".join(map(tokenizer.id_to_token, tokens_of(masks))) == string.digits + string.ascii_lowercase
+        with pytest.raises(RequestError, match="no token can follow"):
+            compiler.check(Grammar("grammar", "start: <pad>"))

@@ -1,0 +1,207 @@
+"""The processes in which llguidance runs, since a thread could be neither stopped nor kept within memory.
+
+`python -m engine.constraints.worker FD TOKENIZER VOCAB END...` is the fork server. It reads the tokenizer once. Then,
+for each socket and file that it is handed over FD, it forks the process of one grammar. Each ends when its socket
+closes, and a grammar's also when it passes a limit. `engine.constraints.process` has the messages.
+"""
+
+import gc
+import mmap
+import os
+import pickle
+import random
+import resource
+import select
+import signal
+import socket
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from ctypes import addressof, c_char
+from multiprocessing.connection import Connection
+from pathlib import Path
+from time import process_time
+
+import psutil
+from llguidance import LLMatcher, LLTokenizer
+
+from engine.constraints.process import HEADER_BYTES, Answer, Ask, Order
+from engine.constraints.translation import dead_end, has_outgrown_lexer, matcher_of
+from engine.errors import RequestError
+from engine.layout import mask_words
+
+_TRIAL_TOKENS = 24
+_STACK_BYTES = 128 * 2**20  # llguidance recurses along references
+# Work that takes longer than this gives way to all other work on the machine.
+_PROMPT_SECONDS, _PROMPT_SECONDS_PER_MASK, _NICENESS = 0.25, 0.002, 19
+_LOOK_SECONDS = 0.05
+
+# Sets of tokens that llguidance can allow in one go. Its own have two lengths; more make the masks near the end
+# of a bounded string a quarter cheaper.
+_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_STRING}{{1,{most}}}" for most in (4, 6, 8, 10, 14, 20, 30)), f"{_STRING}+"]
+
+
+class Worker:
+    """Compiles one grammar, and follows each of its replies with a copy of the matcher.
+
+    The copies share a lexer, which is built as it is used, so each reply makes the masks of the next cheaper.
+    """
+
+    def __init__(self, tokenizer: LLTokenizer, vocab: int, engine: Connection, memory: mmap.mmap) -> None:
+        self._tokenizer, self._vocab, self._engine, self._memory = tokenizer, vocab, engine, memory
+        self._order: Order = pickle.loads(memory[HEADER_BYTES : HEADER_BYTES + _header(memory)[0]])
+        self._mask_bytes = 4 * mask_words(vocab)
+        self._first_size = _size()
+        self._matchers: dict[int, LLMatcher] = {}
+        self._compiler = ThreadPoolExecutor(1)  # kept, since the limit on memory allows for its stack
+
+    def run(self) -> None:
+        try:
+            self._start = self._compile()
+        except RequestError as error:
+            return self._answer(str(error))
+        self._answer(None)
+        allowed = process_time() + _PROMPT_SECONDS
+        while True:
+            ask: Ask = pickle.loads(self._engine.recv_bytes())
+            self._answer(self._fill(*ask))
+            allowed += _PROMPT_SECONDS_PER_MASK * len(ask[0])
+            if process_time() > allowed:
+                os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
+
+    def _compile(self) -> LLMatcher:
+        """On another thread, so that this one sees a hang-up, and keeps its priority for the masks."""
+        threading.stack_size(_STACK_BYTES)
+        thread = self._compiler.submit(threading.get_native_id).result()
+        _limit_memory(self._order.most_bytes)
+        signal.setitimer(signal.ITIMER_PROF, self._order.compile_seconds)  # its signal ends the process
+        compiled = self._compiler.submit(self._build)
+        (hang_up := select.poll()).register(self._engine, select.POLLIN)
+        while wait([compiled], _LOOK_SECONDS).not_done:
+            if hang_up.poll(0):
+                os._exit(0)
+            if process_time() > _PROMPT_SECONDS and sys.platform == "linux":
+                os.setpriority(os.PRIO_PROCESS, thread, _NICENESS)
+        return compiled.result()
+
+    def _build(self) -> LLMatcher:
+        start = matcher_of(self._order.grammar, self._tokenizer)
+        if self._order.trial:
+            self._try(start.deep_copy())
+        return start
+
+    def _try(self, matcher: LLMatcher) -> None:
+        """A grammar that allows nothing fails only once it is followed."""
+        draw, ends = random.Random(0), sum(1 << token for token in set(self._tokenizer.eos_tokens))
+        for _ in range(_TRIAL_TOKENS):
+            allowed = self._allowed(matcher)
+            if matcher.is_error() or not allowed:
+                raise RequestError(dead_end(self._order.grammar, matcher))
+            if not (allowed := allowed & ~ends):
+                return
+            first = draw.randrange(self._vocab)
+            later = allowed >> first << first or allowed
+            matcher.consume_token((later & -later).bit_length() - 1)
+
+    def _allowed(self, matcher: LLMatcher) -> int:
+        """The mask as one number, without the tokens that the tokenizer has but the model lacks."""
+        return int.from_bytes(matcher.compute_bitmask(), "little") & (1 << self._vocab) - 1
+
+    def _fill(self, replies: list[tuple[int, list[int]]], ended: list[int]) -> str | None:
+        """Writes a mask for each reply, as far as the first that has none, and says why."""
+        for id in ended:
+            self._matchers.pop(id, None)
+        memory, size, matchers = self._memory, self._mask_bytes, self._matchers
+        done, masks = _header(memory), addressof(c_char.from_buffer(memory, HEADER_BYTES))
+        whole = self._tokenizer.vocab_size == self._vocab
+        for line, (id, tokens) in enumerate(replies):
+            signal.setitimer(signal.ITIMER_PROF, self._order.mask_seconds)
+            if not (matcher := matchers.get(id)):
+                matcher = matchers[id] = self._start.deep_copy()
+            for token in tokens:
+                matcher.consume_token(token)
+            if whole:
+                matcher.unsafe_compute_mask_ptr(masks + line * size, size)
+            elif allowed := self._allowed(matcher):
+                memory[(at := HEADER_BYTES + line * size) : at + size] = allowed.to_bytes(size, "little")
+            else:
+                return dead_end(self._order.grammar, matcher)
+            if matcher.is_error():
+                if has_outgrown_lexer(matcher):
+                    os._exit(0)  # as at any other limit: the engine goes on with a new process
+                return dead_end(self._order.grammar, matcher)
+            done[0] = line + 1
+        return None
+
+    def _answer(self, error: str | None) -> None:
+        answer: Answer = error, _size() - self._first_size
+        self._engine.send_bytes(pickle.dumps(answer))
+
+
+def _header(memory: mmap.mmap) -> memoryview:
+    return memoryview(memory)[:HEADER_BYTES].cast("i")
+
+
+def _size() -> int:
+    """The most bytes that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _limit_memory(more: int) -> None:
+    """An allocation beyond it fails, at which llguidance aborts."""
+    hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+    most = psutil.Process().memory_info().vms + more
+    resource.setrlimit(resource.RLIMIT_AS, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
+
+
+def _read_tokenizer(path: Path, vocab: int, ends: list[int]) -> LLTokenizer | str:
+    """Or why there is none."""
+    if not ends:
+        return "it names no end token"
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        with suppress(ValueError):  # llguidance pads a tokenizer to the model's vocabulary, but will not cut one
+            return LLTokenizer(text, n_vocab=vocab, eos_token=ends, slices=_SLICES)
+        return LLTokenizer(text, eos_token=ends, slices=_SLICES)
+    except (OSError, ValueError) as error:
+        return f"its tokenizer cannot be read for that: {str(error)[:200]}"
+
+
+def _work(tokenizer: LLTokenizer | str, vocab: int, engine: Connection, file: int) -> None:
+    with suppress(OSError):  # if the machine runs short, this process should go before the engine does
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # an abort at a limit is the request's error, not the operator's
+    try:
+        if isinstance(tokenizer, str):
+            raise RequestError(f"this model cannot give structured output: {tokenizer}")
+        Worker(tokenizer, vocab, engine, mmap.mmap(file, 0)).run()
+    except (EOFError, ConnectionError, MemoryError):
+        pass
+    except Exception as error:
+        cause = str(error) if isinstance(error, RequestError) else f"structured output failed: {error!r:.200}"
+        engine.send_bytes(pickle.dumps((cause, 0)))
+
+
+def main() -> None:
+    engine, vocab = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[3])
+    tokenizer = _read_tokenizer(Path(sys.argv[2]), vocab, list(map(int, sys.argv[4:])))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # no child needs waiting for
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    gc.freeze()  # a collection would copy the pages that the children share
+    while descriptors := socket.recv_fds(engine, 1, 2)[1]:
+        with suppress(OSError):  # without a child the socket closes, which fails that grammar alone
+            if not os.fork():
+                try:
+                    engine.close()
+                    _work(tokenizer, vocab, Connection(descriptors[0]), descriptors[1])
+                finally:
+                    os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,171 @@
+"""Whatever one grammar costs, the loop and the other requests go on."""
+
+import random
+import time
+from contextlib import closing
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from engine.constraints import grammar as grammar_module
+from engine.constraints import limits
+from engine.constraints.matching import CompiledGrammar
+from engine.request import Grammar, Request, SamplingParams
+from tests.engine.pipeline.harness import blocking, strict_loop
+from tests.engine.scenarios import (
+    END,
+    assert_nothing_held,
+    assert_same,
+    byte_tokenizer,
+    play,
+    play_together,
+    scenario,
+)
+
+pytest.importorskip("llguidance")
+
+LETTERS = Grammar("regex", "[a-z]{40}")
+SLOW_TO_COMPILE = "(?i)" + r"[\s\S]" * 40_000
+# Its masks are cheap as far as the x.
+EXPLODING = Grammar("regex", "[0-9]{30}x" + "a?b?" * 60_000 + "|[A-Z]{60}")
+
+
+def request(id, grammar=None, begins="", **settings):
+    params = SamplingParams(**{"max_tokens": 70, "seed": id, "grammar": grammar, "ignore_eos": not grammar} | settings)
+    return Request(id, [1, 2, 3, 4 + id], params, resumed=byte_tokenizer().encode(begins).ids)
+
+
+def grammar_processes(loop):
+    return set(psutil.Process(loop.workshop.compiler._server._process.pid).children())
+
+
+def tick_until(loop, condition):
+    deadline = time.monotonic() + 60
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        loop.tick()
+    return found
+
+
+@pytest.fixture
+def loop():
+    with closing(strict_loop()) as loop:
+        yield loop
+
+
+@pytest.fixture
+def late_masks(monkeypatch):
+    """Most times that the loop looks for a grammar's masks, they have not come."""
+    serve, draw = CompiledGrammar.serve, random.Random(0)
+    return lambda: monkeypatch.setattr(CompiledGrammar, "serve", lambda *args: draw.random() < 0.3 and serve(*args))
+
+
+def constrained(seed):
+    """A scenario in which every other request that can have a grammar has one, and penalties that count each token."""
+    found = scenario(seed)
+    arrivals = list(found.arrivals)
+    for index, arrival in list(enumerate(arrivals))[::2]:
+        settings = {"grammar": LETTERS, "allowed_token_ids": None, "ignore_eos": False, "frequency_penalty": 1.0}
+        params = replace(arrival.request.params, **settings)
+        arrivals[index] = replace(arrival, request=replace(arrival.request, params=params))
+    return arrivals, found.settings
+
+
+@pytest.mark.parametrize(("seed", "depth"), [(1, 2), (2, 2), (3, 1)])
+def test_rows_that_sit_steps_out_get_the_tokens_that_they_would_have_had(late_masks, seed, depth):
+    arrivals, settings = constrained(seed)
+    expected = blocking(arrivals)
+    late_masks()
+    loop, held = strict_loop(seed, **settings | {"pipeline_depth": depth}), []
+    hold = loop._hold
+    loop._hold = lambda entry, row: (held.append(row), hold(entry, row))
+    assert_same(play(loop, arrivals), expected)
+    assert held
+    assert_nothing_held(loop)
+
+
+def test_a_late_row_that_is_sampled_all_the_same_is_caught(late_masks):
+    expected = play_together(loop := strict_loop(), request(0, LETTERS))
+    late_masks()
+    loop._hold = lambda entry, row: (row.sit_out(), loop._held.append(row))
+    with pytest.raises((AssertionError, IndexError)):  # the second from running past its pages
+        assert_same(play_together(loop, request(0, LETTERS)), expected)
+
+
+def test_others_finish_while_a_grammar_gives_no_mask_and_it_goes_on_even_if_its_process_is_killed(loop):
+    requests = [request(0, LETTERS), request(1, Grammar("regex", "[0-9]{40}")), request(2)]
+    expected, before = play_together(strict_loop(), *requests), grammar_processes(loop)
+    loop.add(requests[0])
+    tokens = {0: [], 1: [], 2: []}
+
+    def tick_up_to(counts):
+        for _ in range(20_000):
+            if all(len(tokens[id]) >= count for id, count in counts.items()):
+                return
+            if results := loop.tick():
+                for id, token in zip(results.requests, results.tokens, strict=True):
+                    tokens[id].append(token)
+
+    tick_up_to({0: 5})
+    (process,) = grammar_processes(loop) - before
+    process.suspend()
+    try:
+        loop.add(requests[1])
+        loop.add(requests[2])
+        tick_up_to({1: 41, 2: 70})
+        assert [len(tokens[id]) for id in (1, 2)] == [41, 70] and len(tokens[0]) < 10
+    finally:
+        process.kill()
+    tick_up_to({0: 41})
+    assert tokens == {id: reply.tokens for id, reply in expected.items()}
+
+
+@pytest.mark.parametrize("limit", [{"MASK_SECONDS": 0.2}, {"MASK_SECONDS": 600, "GRAMMAR_BYTES": 100 * 2**20}])
+def test_a_mask_past_a_limit_ends_its_reply_alone_even_among_replies_of_the_same_grammar(loop, monkeypatch, limit):
+    for name, value in limit.items():
+        monkeypatch.setattr(limits, name, value)
+    replies = play_together(loop, request(0, EXPLODING, "1" * 29), request(1, EXPLODING, "A"), request(2))
+    assert replies[0].reason == "error" and "MB for one token; simplify it" in replies[0].error
+    assert (len(replies[1].tokens), replies[1].tokens[-1], replies[2].reason) == (60, END, "length")
+    assert_nothing_held(loop)
+
+
+def test_compiling_ends_at_its_limit(loop, monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.1)
+    (reply,) = play_together(loop, request(0, Grammar("regex", SLOW_TO_COMPILE))).values()
+    assert reply.error == "the regular expression is too complex: it needs over 0.1 s or 512 MB to compile; simplify it"
+
+
+def test_slow_compiles_hold_up_no_other_run_once_and_stop_when_their_last_request_leaves(loop, monkeypatch):
+    monkeypatch.setattr(limits, "COMPILE_SECONDS", 600)
+    before = grammar_processes(loop)
+    for id in range(5):
+        loop.add(request(id, Grammar("regex", SLOW_TO_COMPILE + str(id % 4))))
+    tick_until(loop, lambda: len(grammar_processes(loop) - before) >= 4)
+    slow = grammar_processes(loop) - before
+    loop.add(request(9, LETTERS))
+    assert tick_until(loop, loop.tick).compiled == [9] and len(grammar_processes(loop) - before) == 5
+    for id in range(4):
+        loop.abort(id)
+    tick_until(loop, lambda: len(slow & grammar_processes(loop)) == 1)
+    loop.abort(4)
+    assert psutil.wait_procs(slow, timeout=30)[1] == []
+
+
+def test_more_grammars_than_may_have_a_process_take_turns(loop, monkeypatch):
+    monkeypatch.setattr(grammar_module, "MOST_GRAMMARS", 2)
+    for id in range(5):
+        loop.add(request(id, Grammar("regex", f"{id}{{9}}")))
+    running, finishes = [], []
+    while loop.has_work:
+        finishes += results.finishes if (results := loop.tick()) else []
+        running.append(loop.stats().running)
+    assert max(running) == 2 and [each.reason for each in finishes] == ["stop"] * 5
+
+
+def test_a_fork_server_that_was_killed_is_replaced(loop):
+    process = loop.workshop.compiler._server._process
+    process.kill()
+    process.wait()
+    assert play_together(loop, request(0, LETTERS))[0].reason == "stop"

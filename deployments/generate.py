@@ -77,8 +77,12 @@ def generate(
         _check_skill(skill, len(images), sampling | {"system": system, "raw": raw})
     if draw:
         _check_drawing(draw, skill, images)
-    if prompt == "-":
-        prompt = sys.stdin.read()
+    try:
+        if prompt == "-":
+            prompt = sys.stdin.read()
+        f"{prompt}{system}".encode()  # Python keeps an undecodable byte as half of a surrogate pair
+    except UnicodeError:
+        raise DegasError(f"the prompt is not {sys.stdin.encoding} text; convert it, with iconv for one") from None
     pictures = [_read(path) for path in images]
 
     with _load(model, progress := Stopwatch(), options) as llm:
@@ -106,19 +110,19 @@ def _load(model: str, progress: Stopwatch, settings: dict[str, Any]) -> "LLM":
     """What can be refused without torch is refused before the seconds that its import takes."""
     from deployments.local.machine import count_gpus
     from deployments.placement import NO_GPU
-    from engine.models.hub import locate
+    from engine.frontend.vetting import vet
     from engine.pipeline.memory import ENGINE_BYTES, check_memory
 
-    device = EngineConfig(model, **settings).device
-    if device == "cuda" and not count_gpus():
+    config = EngineConfig(model, **settings)
+    if config.device == "cuda" and not count_gpus():
         raise DegasError(NO_GPU)
     check_memory({"the engine": ENGINE_BYTES}, "free some")
-    folder = locate(model, weights=device != "simulated", progress=progress)
+    folder = vet(config, progress).download(progress).model
     progress("starting the engine")
 
     from engine.llm import LLM
 
-    return LLM(folder, progress=progress, **settings)
+    return LLM(folder, progress=progress, **settings | {"revision": None})  # the folder is that revision
 
 
 def _check_skill(skill: str, images: int, flags: dict[str, Any]) -> None:

@@ -1,13 +1,14 @@
 """Gathers a request's tokens into the reply that the Python API gives."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
+from engine.frontend.output import OutputProcessor
 from engine.messages import Logprobs, Reason
 from engine.request import Request
 from engine.skills.reader import Json, Reader
-from engine.text.reply import Delta, ReplyParser, ToolCall, assemble
-from engine.text.transcript import Transcript
+from engine.text.reply import Delta, ToolCall, assemble
 
 
 @dataclass(frozen=True)
@@ -28,28 +29,36 @@ class Draft:
     """A reply in the making."""
 
     request: Request
-    transcript: Transcript
-    parser: ReplyParser
+    output: OutputProcessor
     deltas: list[Delta] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
-    reply: Reply | None = None
+    ended: bool = False
+    error: str | None = None  # the engine's
+
+    @property
+    def reply(self) -> Reply | None:
+        """Made by whoever asks for it, so that no step waits while a reply is checked against its schema."""
+        return self._reply if self.ended else None
 
     def add(self, token: int, logprobs: Logprobs | None) -> bool:
         """Whether the text has ended the reply, which the engine does not know."""
         if logprobs:
             self.logprobs.append(logprobs)
-        if text := self.transcript.add(token):
-            self.deltas += self.parser.feed(text)
-        return bool(self.transcript.reason or self.parser.done)
+        self.deltas += self.output.add(token)
+        return self.output.reason is not None
 
     def finish(self, reason: Reason, error: str | None = None) -> None:
-        self.deltas += self.parser.finish(self.transcript.finish(reason))
-        message, reason = assemble(self.deltas), self.transcript.reason or reason
-        self.reply = Reply(
+        self.deltas += self.output.finish(reason)
+        self.error, self.ended = error, True
+
+    @cached_property
+    def _reply(self) -> Reply:
+        message, error = assemble(self.deltas), self.error or self.output.fault()
+        return Reply(
             text=message.content,
-            token_ids=self.transcript.tokens,
-            finish_reason="tool_calls" if message.tool_calls and reason == "stop" else reason,
+            token_ids=self.output.tokens,
+            finish_reason=self.output.reason if self.output.reason and not error else "error",
             prompt_token_ids=list(self.request.prompt),
             logprobs=self.logprobs,
             prompt_logprobs=self.prompt_logprobs,

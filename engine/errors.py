@@ -1,5 +1,7 @@
 """The errors that a user can mend. Their messages are shown as they are, without a traceback."""
 
+INVALID_REPLY = "invalid_reply"  # the code for a finished reply that breaks its schema
+
 
 class DegasError(Exception):
     """The engine cannot start or go on: a model that cannot be loaded, a missing device, too little memory."""

@@ -3,20 +3,23 @@
 import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from engine.config import EngineConfig
 from engine.drafts import AnyDraft, Draft, Reply, SkillDraft
 from engine.driver import Driver
-from engine.errors import RequestError
-from engine.models.hub import Progress, locate, quiet
+from engine.errors import INVALID_REPLY, RequestError
+from engine.frontend.output import OutputProcessor, engine_params
+from engine.frontend.plain import plain, plain_params
+from engine.frontend.vetting import vet
+from engine.models.hub import Progress, quiet
 from engine.pipeline.startup import start
 from engine.request import SamplingParams
 from engine.skills.catalogue import prepare_skill
+from engine.text.length import Allowance
 from engine.text.reply import ReplyFormat
-from engine.text.tokenizer import Tokenizer
-from engine.text.transcript import Transcript
 from engine.vision import prompter
 
 Prompt = str | Sequence[int]
@@ -31,9 +34,9 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], *, progress: Progress = quiet, **settings: Any) -> None:
-        config = EngineConfig(os.fspath(model), **settings)
-        self._tokenizer = Tokenizer(locate(config.model, weights=False, progress=progress))
-        self._driver = Driver(start(config, progress))
+        vetted = vet(EngineConfig(os.fspath(model), **settings), progress)
+        self._tokenizer = vetted.tokenizer
+        self._driver = Driver(start(vetted.download(progress), progress))
         self._close = weakref.finalize(self, self._driver.close)
         self.info = self._driver.info
         self._prompter = prompter.Prompter(self._tokenizer, self.info)
@@ -43,6 +46,7 @@ class LLM:
 
         If any prompt or setting is invalid, RequestError is raised before anything runs.
         """
+        prompts = plain(prompts, 0)
         return self._batch([prompts] if isinstance(prompts, str) else prompts, params, self._completion)
 
     def chat(
@@ -53,6 +57,7 @@ class LLM:
         `options` are tools, tool_choice, parallel_tool_calls, chat_template_kwargs, add_generation_prompt and
         continue_final_message. The url of an image_url part is a data URL, a file's bytes or a PIL image.
         """
+        conversations = plain(conversations, 0)
         single = not isinstance(conversations, list | tuple) or any(isinstance(c, Mapping) for c in conversations)
         return self._batch([conversations] if single else conversations, params, partial(self._answer, **options))
 
@@ -84,6 +89,7 @@ class LLM:
         self.close()
 
     def _batch(self, inputs: Sequence[Any], params: Params, draft: Callable[..., Draft]) -> list[Reply]:
+        params = plain(params, 0)
         each = params if isinstance(params, Sequence) else [params] * len(inputs)
         if len(each) != len(inputs):
             raise RequestError(f"there are {len(inputs):,} prompts but {len(each):,} params; give one, or one for each")
@@ -97,7 +103,9 @@ class LLM:
                 self._driver.check(drafts[-1])
             except RequestError as error:
                 where = f"item {index} of the batch: " if len(makers) > 1 else ""
-                raise RequestError(f"{where}{error}", error.field) from None
+                raise RequestError(f"{where}{error}", error.field, error.code) from None
+        for draft in drafts:  # so that a long batch shares the rows with other threads' calls
+            draft.request = replace(draft.request, group=drafts[0].request.id)
         try:
             self._driver.add(drafts)
             for waited in drafts:
@@ -108,31 +116,36 @@ class LLM:
         return [each.reply for each in drafts]
 
     def _completion(self, prompt: Prompt, params: SamplingParams | None) -> Draft:
+        prompt = plain(prompt, 0)
         if not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             kind = type(prompt).__name__
             raise RequestError(f"a prompt is text or a list of token ids, not {kind}; a batch is a list of those")
         params = _or_default(params)
-        tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else list(prompt)
+        if isinstance(prompt, str):
+            Allowance(self.info.max_model_len).spend(len(prompt))
+        tokens = self._tokenizer.encode(prompt) if isinstance(prompt, str) else plain(list(prompt), 1)
         return self._draft(prompter.Prompt(tokens, params.grammar, ReplyFormat(), tokens), params)
 
     def _answer(self, messages: Conversation, params: SamplingParams | None, **options: Any) -> Draft:
         params = _or_default(params)
-        return self._draft(self._prompter.chat(messages, grammar=params.grammar, **options), params)
+        return self._draft(self._prompter.chat(plain(messages, 0), grammar=params.grammar, **options), params)
 
     def _skill(self, call: Any) -> SkillDraft:
+        if isinstance(call, Mapping):
+            call = {name: value if name == "image_url" else plain(value) for name, value in call.items()}
         request, reader = prepare_skill(self._prompter, call, id=next(self._driver.ids))
         return SkillDraft(request, reader())
 
     def _draft(self, prompt: prompter.Prompt, params: SamplingParams) -> Draft:
         request = self._prompter.request(prompt, params, id=next(self._driver.ids))
-        transcript = Transcript(self._tokenizer, request.params, self.info.end_tokens, prompt.continues)
-        return Draft(request, transcript, prompt.format.parser())
+        output = OutputProcessor(self._tokenizer, request.params, self.info.end_tokens, prompt.continues, prompt.format)
+        return Draft(replace(request, params=engine_params(request.params, prompt.format)), output)
 
 
 def _or_default(params: object) -> SamplingParams:
     if not isinstance(params, SamplingParams | None):
         raise RequestError(f"params must be a SamplingParams, not {type(params).__name__}")
-    return params or SamplingParams()
+    return plain_params(params) if params else SamplingParams()
 
 
 class Stream(Iterator[str]):
@@ -163,7 +176,7 @@ class Stream(Iterator[str]):
             elif reply:
                 self._closed = True
                 if reply.error:
-                    raise RequestError(reply.error)
+                    raise RequestError(reply.error, code=None if self._draft.error else INVALID_REPLY)
             else:
                 self._driver.step()
         raise StopIteration

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from engine import layout
-from engine.errors import RequestError
+from engine.errors import RequestError, context_exceeded
 from engine.messages import EngineInfo
 from engine.models.automata import is_value
 
@@ -101,19 +101,22 @@ def resolve(request: Request, info: EngineInfo) -> Request:
     if not length:
         raise RequestError("prompt is empty; it needs at least one token", "prompt")
     if length >= context:
-        raise RequestError(
-            f"prompt has {length:,} tokens but the model's context is {context:,}, reply included; shorten it",
-            "prompt",
-        )
+        complaint = f"prompt has {length} tokens, which leaves no room for a reply; shorten it"
+        raise context_exceeded(context, complaint, "prompt")
     params = _filled(params, _OFF | info.sampling_defaults | {"max_tokens": context - length})
     _check_params(params, info.vocab)
     assert params.max_tokens is not None
     if length + params.max_tokens > context:
-        raise RequestError(
-            f"prompt has {length:,} tokens and max_tokens is {params.max_tokens:,}, but the model's context is "
-            f"{context:,}; shorten the prompt or ask for at most {context - length:,}",
-            "max_tokens",
+        complaint = (
+            f"prompt has {length} tokens and max_tokens is {params.max_tokens}; "
+            f"shorten the prompt or ask for at most {context - length}"
         )
+        raise context_exceeded(context, complaint, "max_tokens")
+    if length + params.min_tokens > context and request.params.max_tokens is None:
+        complaint = (
+            f"prompt has {length} tokens and min_tokens is {params.min_tokens}; shorten the prompt or ask for fewer"
+        )
+        raise context_exceeded(context, complaint, "min_tokens")
     if params.min_tokens > params.max_tokens:
         raise RequestError(
             f"min_tokens is {params.min_tokens:,} but the reply may have {params.max_tokens:,}", "min_tokens"
@@ -125,6 +128,8 @@ def resolve(request: Request, info: EngineInfo) -> Request:
     if not isinstance(request.cache_salt, str):
         raise RequestError("cache_salt must be a string", "cache_salt")
     _check_vision(request, params, info)
+    if params.grammar and (params.stop or params.stop_token_ids):
+        params = replace(params, stop=(), stop_token_ids=())  # all is constrained or thinking, which no stop may cut
     return request if params is request.params else replace(request, params=params)
 
 

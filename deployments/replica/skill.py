@@ -7,6 +7,8 @@ from engine.skills.reader import Json
 
 
 class SkillChoice:
+    unchecked = False  # no skill has a JSON Schema
+
     def __init__(self, index: int, prompt: Prepared, stream: bool) -> None:
         assert prompt.reader
         self.index, self.prompt = index, prompt
@@ -15,6 +17,9 @@ class SkillChoice:
         self._reader, self._stream = prompt.reader(), stream
         self._tokens: list[int] = []
         self._frames: list[Json] = []
+
+    def fault(self) -> None:
+        return None
 
     def replay(self, progress: Progress) -> None:
         for token in progress.tokens:

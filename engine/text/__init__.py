@@ -1,6 +1,6 @@
 """Text on its way to and from the engine. Nothing here imports torch.
 
 In: `Tokenizer.encode` for a prompt, or `chat.prepare_chat` for a conversation.
-Out: a `Transcript` turns a reply's tokens into text, and a `ReplyParser` sorts a chat's text into content,
-thinking and tool calls.
+Out: a `Detokenizer` turns a reply's tokens into text, and a `ReplyParser` sorts a chat's text into content,
+thinking and tool calls. `engine.frontend.output` joins the two.
 """

@@ -3,16 +3,18 @@
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from engine.errors import RequestError
 from engine.request import Grammar
 from engine.text.conversation import ImagePart, read_messages
+from engine.text.fitting import fit
 from engine.text.length import Allowance
 from engine.text.reply import THINK_CLOSE, THINK_OPEN, ReplyFormat, Thinking
 from engine.text.template import ChatTemplate, Json
-from engine.text.tokenizer import Tokenizer
-from engine.text.tools import chosen_tools, fit_to_template, read_tools
+from engine.text.tokenizer import Tokenizer, whole
+from engine.text.tools import arguments_schema, chosen_tools, read_tools
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 _DEEPEST = 100
@@ -22,8 +24,8 @@ _DEEPEST = 100
 class ChatPrompt:
     tokens: list[int]
     grammar: Grammar | None  # for SamplingParams, in place of the one given; it has not been compiled yet
-    format: ReplyFormat  # `format.parser()` makes the parser for one reply
-    continues: Sequence[int]  # for the Transcript
+    format: ReplyFormat  # for the OutputProcessor, as is the next
+    continues: Sequence[int]
 
 
 def prepare_chat(
@@ -58,34 +60,42 @@ def prepare_chat(
         images.append(image)
         return slot
 
-    conversation = read_messages(messages, take_image, "") if show_images else read_messages(messages)
-    offered = read_tools(tools)
-    functions, choice = chosen_tools(offered, tool_choice)
-    _check_plain([conversation, offered, variables], Allowance(context))
-    conversation, shown, style = fit_to_template(template, conversation, offered if functions else [])
-    begun = conversation[-1]["content"] if continue_final_message else None
-    if show_images:
-        conversation = [message | {"content": _parts(message["content"], slot)} for message in conversation]
+    def for_template(turns: list[Json]) -> list[Json]:
+        return [turn | {"content": _parts(turn["content"], slot)} for turn in turns] if show_images else turns
 
-    conversation, shown, variables = _escaped([conversation, shown, variables], tokenizer.escape)
+    conversation = read_messages(messages, take_image, "") if show_images else read_messages(messages)
+    conversation, offered, variables = _as_json([conversation, read_tools(tools), variables], Allowance(context))
+    functions, choice = chosen_tools(offered, tool_choice)
+    variables = _escaped(variables, tokenizer.escape)
+    variables["add_generation_prompt"] = add_generation_prompt and not continue_final_message
+    conversation, shown, style = fit(
+        template,
+        conversation,
+        offered if functions else [],
+        lambda turns, listed: template.render(for_template(turns), listed, variables, context),
+    )
+    begun = conversation[-1]["content"] if continue_final_message else None
+
+    conversation, shown = _escaped([for_template(conversation), shown], tokenizer.escape)
     if continue_final_message:
         text = _render_unfinished(template, conversation, shown, variables, context)
     else:
-        text = template.render(
-            conversation, shown, variables | {"add_generation_prompt": add_generation_prompt}, context
-        )
+        text = template.render(conversation, shown, variables, context)
     if show_images:
         text = show_images(text, images)
     tokens = tokenizer.encode(text, add_special_tokens=False)  # a template writes its own BOS
 
+    forced = choice in ("required", "named")
     format = ReplyFormat(
         thinking=_thinking(template.source(bool(shown)), text, begun),
         style=style,
         functions=frozenset(function["name"] for function in functions),
-        constrained=choice in ("required", "named"),
+        constrained=forced,
         parallel=parallel_tool_calls and choice != "named",
+        answer=None if forced else grammar,
+        schemas=tuple((each["name"], arguments_schema(each)) for each in functions) if forced or grammar else (),
     )
-    if grammar or format.constrained:
+    if grammar or forced:
         from engine.text.lark import reply_grammar  # all else works where llguidance is not installed
 
         grammar = reply_grammar(format, functions, grammar, tokenizer.added_tokens)
@@ -122,20 +132,26 @@ def _thinking(source: str, prompt: str, begun: str | None) -> Thinking:
     return "begun" if end.endswith(THINK_OPEN) else "never" if end.endswith(THINK_CLOSE) else "optional"
 
 
-def _check_plain(value: Any, allowance: Allowance, depth: int = 0) -> None:
-    """A template gets only JSON's types: the sandbox cannot know which methods of other objects are safe."""
+def _as_json(value: Any, allowance: Allowance, depth: int = 0) -> Any:
+    """A copy for the template, in JSON's types: the sandbox cannot know which methods of other objects are safe."""
     if depth > _DEEPEST:
         raise RequestError(f"the messages or tools are nested more than {_DEEPEST} levels deep; flatten them")
+    if hasattr(value, "tolist"):  # numpy's numbers and arrays
+        value = value.tolist()
     if isinstance(value, str):
         allowance.spend(len(value))
-    elif isinstance(value, dict | list | tuple):
+        return whole(value)
+    if isinstance(value, dict | list | tuple):
         allowance.spend(len(value) * depth)  # some templates indent their JSON
-        for each in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_plain(each, allowance, depth + 1)
-    elif isinstance(value, int):
+        inner = partial(_as_json, allowance=allowance, depth=depth + 1)
+        if isinstance(value, dict):
+            return {inner(key): inner(each) for key, each in value.items()}
+        return list(map(inner, value))
+    if isinstance(value, int):
         allowance.spend(value.bit_length() // 3)
     elif value is not None and not isinstance(value, float):
         raise RequestError(f"the messages or tools hold a {type(value).__name__}, but may hold only JSON's types")
+    return value
 
 
 def _escaped(value: Any, escape: Callable[[str], str]) -> Any:

@@ -21,6 +21,7 @@ _TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "ref
 IMAGE_PARTS = ("image_url", "input_image", "image")
 DETAILS = ("auto", "low", "high", "original")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_THINKING_PARTS = ("thinking", "reasoning", "redacted_thinking")
 
 
 class ImagePart(NamedTuple):
@@ -59,14 +60,15 @@ def _message(message: Any, where: str, take_image: TakeImage | None, between_par
     if not isinstance(role, str) or role not in ROLES:
         raise _invalid(f"{where}.role", f"is {role!r} but must be one of {', '.join(ROLES)}")
     content = message.get("content")
-    texts = _texts(message.get("refusal") if content is None else content, f"{where}.content", take_image)
+    thoughts: list[str] | None = [] if role == "assistant" else None
+    texts = _texts(message.get("refusal") if content is None else content, f"{where}.content", take_image, thoughts)
     result: Json = {"role": ROLES[role], "content": between_parts.join(texts)}
     for key in ("name", "tool_call_id"):
         if message.get(key):
             result[key] = _string(message[key], f"{where}.{key}")
     if role != "assistant":
         return result
-    if reasoning := next((message[key] for key in _REASONING if message.get(key)), None):
+    if reasoning := next((message[key] for key in _REASONING if message.get(key)), "\n".join(thoughts or ())):
         result["reasoning_content"] = result["thinking"] = _string(reasoning, f"{where}.reasoning_content")
     older = message.get("function_call")
     if calls := message.get("tool_calls") or (older and [{"function": older}]):
@@ -76,13 +78,25 @@ def _message(message: Any, where: str, take_image: TakeImage | None, between_par
     return result
 
 
-def _texts(content: Any, where: str, take_image: TakeImage | None) -> list[str]:
+def _texts(content: Any, where: str, take_image: TakeImage | None, thoughts: list[str] | None) -> list[str]:
+    """The text of parts of thinking goes to `thoughts`. Without that list they are refused."""
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
         raise _invalid(where, "must be a string, a list of parts, or null")
-    texts = [_part(part, f"{where}[{index}]", take_image) for index, part in enumerate(content)]
-    return [text for text in texts if text is not None]
+    texts = []
+    for index, part in enumerate(content):
+        if thoughts is not None and isinstance(part, Mapping) and part.get("type") in _THINKING_PARTS:
+            thoughts += filter(None, _thought(part, f"{where}[{index}]"))
+        elif (text := _part(part, f"{where}[{index}]", take_image)) is not None:
+            texts.append(text)
+    return texts
+
+
+def _thought(part: Mapping[str, Any], where: str) -> list[str]:
+    """Anthropic's shape has a string, Mistral's a list of text parts. One that is redacted has nothing to read."""
+    key = next((key for key in ("thinking", "reasoning") if key in part), "text")
+    return _texts(part.get(key), f"{where}.{key}", None, None)
 
 
 def _part(part: Any, where: str, take_image: TakeImage | None) -> str | None:
@@ -126,7 +140,7 @@ def _arguments(arguments: Any) -> Any:
     if not arguments or not isinstance(arguments, str):
         return arguments or {}
     try:
-        parsed = json.loads(arguments)
+        parsed = json.loads(arguments, strict=False)
     except (ValueError, RecursionError):
         return arguments
     return parsed if isinstance(parsed, dict) else arguments

@@ -12,6 +12,7 @@ class Detokenizer:
     """Gives whole characters only. `starts_text` is false where the tokens continue a text."""
 
     def __init__(self, tokenizer: Tokenizer, *, starts_text: bool) -> None:
+        self.dropped = 0  # characters that the tokens spell before the text begins
         self._bytes = tokenizer.shown_bytes
         self._decode = _Utf8Decoder("replace").decode
         self._strip = starts_text and tokenizer.strips_first_space
@@ -19,8 +20,8 @@ class Detokenizer:
     def add(self, token: int) -> str:
         text = self._decode(self._bytes(token))
         if self._strip and text:
-            self._strip = False
-            return text.removeprefix(" ")
+            self._strip, self.dropped = False, int(text[0] == " ")
+            return text[self.dropped :]
         return text
 
     def flush(self) -> str:
@@ -36,6 +37,10 @@ class StopStrings:
         self._stops = stops
         self._held = ""
         self._starts = [0] * len(stops)  # in what is held, where each may have begun; these only move on
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
 
     def add(self, text: str, *, armed: bool = True) -> str:
         """The text that is now safe to send. A stop string that ends while not `armed` is ordinary text."""

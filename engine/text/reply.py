@@ -1,11 +1,12 @@
 """Sorting a chat reply's text into content, thinking and tool calls, the same however the text is split."""
 
-import json
 import re
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, TypeVar
 
+from engine.request import Grammar
+from engine.text.arguments import arguments_of, as_written, parsed
 from engine.text.conversation import MAX_CALLS
 from engine.text.detokenizer import unfinished
 
@@ -14,7 +15,7 @@ CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 MAX_FORCED_CALLS = 32  # a model that may write nothing but calls can go on until its context is full
 
 # tagged: <tool_call>{"name": ..., "arguments": ...}</tool_call>, as Qwen and Hermes write it.
-# bare: a reply that is just {"name": ..., "parameters": ...}, as Llama 3 writes it.
+# bare: just {"name": ..., "parameters": ...}, as Llama 3 writes it.
 CallStyle = Literal["tagged", "bare"]
 Thinking = Literal["never", "optional", "begun"]  # begun: the prompt holds the opening tag
 Kind = Literal["content", "reasoning", "call", "arguments"]
@@ -33,6 +34,7 @@ class Delta(NamedTuple):
     kind: Kind
     text: str
     call: int = 0  # which of the reply's calls, from 0
+    at: int = 0  # where in the reply's text it begins; a call that is sent whole has the place of its opening
 
 
 class ToolCall(NamedTuple):
@@ -55,6 +57,13 @@ class ReplyFormat:
     functions: frozenset[str] = frozenset()  # with none, no call is looked for
     constrained: bool = False  # a grammar makes sure that the reply is well-formed calls
     parallel: bool = True
+    answer: Grammar | None = None  # what the content follows; a grammar then makes the reply that, or calls
+    schemas: tuple[tuple[str, str], ...] = ()  # where a grammar binds calls: each function's name and JSON Schema
+
+    @property
+    def parsed(self) -> bool:
+        """Whether a reply can hold anything but content."""
+        return bool(self.functions) or self.thinking != "never"
 
     @property
     def most_calls(self) -> int:
@@ -68,7 +77,7 @@ def assemble(deltas: Iterable[Delta]) -> Message:
     """The whole reply, for a caller who does not stream."""
     pieces: dict[str, list[str]] = {"content": [], "reasoning": []}
     calls: list[tuple[str, list[str]]] = []
-    for kind, text, call in deltas:
+    for kind, text, call, _ in deltas:
         if kind == "call":
             calls.append((text, []))
         else:
@@ -87,9 +96,12 @@ class ReplyParser:
     def __init__(self, format: ReplyFormat) -> None:
         self.calls = 0  # if there are any, a finish reason of `stop` becomes `tool_calls`
         self.done = False  # the last call is complete: the rest is dropped, and need not be generated
+        self.inside = format.thinking == "begun"  # the text so far ends within thinking or a call
         self._format = format
+        self._only_calls = format.constrained  # if so, anything else is a call's frame that was cut short
         self._text = ""  # not yet read
-        self._ended = False
+        self._read = 0  # characters before those
+        self._ended = self._cut_short = False
         self._deltas: list[Delta] = []
         self._reading = self._reply()
 
@@ -100,9 +112,9 @@ class ReplyParser:
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def finish(self, text: str = "") -> list[Delta]:
+    def finish(self, text: str = "", *, cut_short: bool = False) -> list[Delta]:
         """Takes the last text, if there is any, and gives up all that was held back."""
-        self._ended = True
+        self._ended, self._cut_short = True, cut_short
         return self.feed(text)
 
     def _reply(self) -> _Reading[None]:
@@ -116,17 +128,43 @@ class ReplyParser:
             yield
 
     def _thoughts(self) -> _Reading[None]:
-        if self._format.thinking == "optional":
+        format = self._format
+        if format.thinking == "optional":
             space = yield from self._skip(_SPACE)
             if not (yield from self._take(THINK_OPEN)):
-                self._text = space + self._text
+                self._unread(space)
                 return
+        self.inside = True
         yield from self._skip(_SPACE)
-        yield from self._send_until(THINK_CLOSE, "reasoning")
-        yield from self._skip("\n")
+        free = format.functions and not format.constrained and not format.answer  # a grammar would close the tag
+        if not (free and (yield from self._ends_in_calls())):
+            yield from self._send_until("reasoning", THINK_CLOSE)
+            yield from self._skip("\n")
+        self.inside = False
+
+    def _ends_in_calls(self) -> _Reading[bool]:
+        """Read thoughts up to the first that looks like a call. It is one only if the model never closes the tag."""
+        opener, first = (CALL_OPEN, "{") if self._format.style == "tagged" else ("{", '"')
+        while (held := (yield from self._send_until("reasoning", THINK_CLOSE, opener))).endswith(opener):
+            held += yield from self._skip(_SPACE + "[")
+            if self._text.startswith(first):
+                held += yield from self._hold_until(THINK_CLOSE)
+                break
+            self._send("reasoning", held)
+        rest = ReplyParser(replace(self._format, thinking="never"))
+        if not self._text and not self._cut_short and not held.endswith(THINK_CLOSE):
+            rest.finish(held)
+        self._unread(held)
+        return bool(rest.calls)
 
     def _tagged_calls(self) -> _Reading[None]:
-        while opening := (yield from self._send_until(CALL_OPEN, "content")):
+        if self._format.answer:  # its strings may spell anything, so only its start can be a call
+            if not (yield from self._take(CALL_OPEN)):
+                return
+            self._unread(CALL_OPEN)
+            self._only_calls = True
+        while opening := (yield from self._send_until("content", CALL_OPEN)):
+            self.inside = True
             opening += yield from self._skip(_SPACE + "[")  # SmolLM2 puts a list between the tags
             if not (yield from self._calls(opening, ",]")):
                 continue
@@ -139,7 +177,17 @@ class ReplyParser:
                 return
 
     def _bare_calls(self) -> _Reading[None]:
-        yield from self._calls((yield from self._skip(_SPACE)), ";,")
+        if self._format.answer:
+            yield from self._calls((yield from self._skip(_SPACE)), ";")
+            return
+        yield from self._calls((yield from self._skip(_SPACE + "[")), ";,]")
+        while not self.done and (opening := (yield from self._send_until("content", "{"))):
+            after = yield from self._skip(_SPACE)
+            if self._text.startswith('"'):
+                self._unread("{" + after)
+                yield from self._calls(opening[:-1], ";,")
+            else:  # prose or code, which should not be held back
+                self._send("content", opening + after)
 
     def _calls(self, opening: str, separators: str) -> _Reading[bool]:
         """Read calls in a row. False if one was malformed, which went out as content after its `opening`."""
@@ -155,7 +203,8 @@ class ReplyParser:
     def _call(self, opening: str) -> _Reading[bool]:
         pieces: list[str] = []
         nested: list[str] = []  # the pieces of the values inside the call's object
-        streaming, whole = False, False
+        streaming, whole, at = False, False, self._read - len(opening)
+        self.inside = True
         depth, in_string = 0, False
         while depth or (not pieces and self._text.startswith("{")):
             while not self._text and not self._ended:
@@ -167,11 +216,12 @@ class ReplyParser:
             if not piece:
                 break
             if mark in ("{", "[") and depth == 1:  # keep the key apart from its value
-                self._text, piece = mark + self._text, piece[:-1]
+                self._unread(mark)
+                piece = piece[:-1]
                 pieces.append(piece)
                 if self._format.constrained and not nested and (name := self._name("".join(pieces) + "{}}")):
                     streaming = True
-                    self._begin(name)
+                    self._begin(name, at)
                 piece = self._cut(1)
             inside = depth > 1
             in_string ^= mark == '"'
@@ -182,12 +232,13 @@ class ReplyParser:
                 if streaming:
                     self._send("arguments", piece)
             whole = not depth
+        self.inside = False
         if streaming:
             return True
         text = "".join(pieces)
-        if whole and (name := self._name(text)) and (arguments := _as_written(text, "".join(nested))):
-            self._begin(name)
-            self._send("arguments", arguments)
+        if whole and (name := self._name(text)) and (arguments := as_written(text, "".join(nested))):
+            self._begin(name, at)
+            self._deltas.append(Delta("arguments", arguments, self.calls - 1, at))
             return True
         self._send("content", opening + text)
         return False
@@ -207,32 +258,42 @@ class ReplyParser:
 
     def _name(self, text: str) -> str | None:
         """The function that `text` calls, if it is a well-formed call."""
-        call = _parsed(text)
+        call = parsed(text)
         if not call or not isinstance(name := call.get("name"), str) or name not in self._format.functions:
             return None
-        if self._format.style == "bare" and not call.keys() & {"parameters", "arguments"}:
-            return None  # without a tag, an object that merely has a name is an answer
-        return None if _arguments(call) is None else name
+        if self._format.style == "bare" and ("description" in call or not call.keys() & {"parameters", "arguments"}):
+            return None  # without a tag, an object that merely names or describes a function is an answer
+        return None if arguments_of(call) is None else name
 
-    def _begin(self, name: str) -> None:
+    def _begin(self, name: str, at: int) -> None:
         self.calls += 1
-        self._deltas.append(Delta("call", name, self.calls - 1))
+        self._only_calls |= self._format.answer is not None
+        self._deltas.append(Delta("call", name, self.calls - 1, at))
 
-    def _send_until(self, tag: str, kind: Kind) -> _Reading[str]:
-        """Gives the tag with the space before it, neither of which is sent; nothing if the reply ends first."""
+    def _send_until(self, kind: Kind, *tags: str) -> _Reading[str]:
+        """Gives the first tag with the space before it, neither of which is sent; nothing if the reply ends first."""
         space: list[str] = []
         while True:
-            start = self._text.find(tag)
-            last = start < 0 and self._ended
-            text = self._cut(start if start >= 0 else len(self._text) if last else unfinished(self._text, tag))
-            words = text if last else text.rstrip(_SPACE)
+            start, tag = min(((at, tag) for tag in tags if (at := self._text.find(tag)) >= 0), default=(-1, ""))
+            last = not tag and self._ended
+            if not tag:
+                start = len(self._text) if last else min(unfinished(self._text, each) for each in tags)
+            words = self._cut(start if last else len(self._text[:start].rstrip(_SPACE)))
             if words or last:
                 self._send(kind, "".join(space) + words)
                 space.clear()
-            space.append(text[len(words) :])
-            if start >= 0 or last:
+            space.append(self._cut(start - len(words)))
+            if tag or last:
                 return "".join(space) + self._cut(len(tag))
             yield
+
+    def _hold_until(self, tag: str) -> _Reading[str]:
+        """Gives all before the tag, or before the reply's end."""
+        pieces = []
+        while (start := self._text.find(tag)) < 0 and not self._ended:
+            pieces.append(self._cut(unfinished(self._text, tag)))
+            yield
+        return "".join(pieces) + self._cut(len(self._text) if start < 0 else start)
 
     def _skip(self, characters: str) -> _Reading[str]:
         """Read as many of these characters as there are."""
@@ -247,41 +308,23 @@ class ReplyParser:
         """Read the tag, if it comes next."""
         while len(self._text) < len(tag) and tag.startswith(self._text) and not self._ended:
             yield
+        if self._cut_short and self._format.answer and tag.startswith(self._text):
+            self._cut(len(tag))  # half a tag is not the start of the answer
         return self._text.startswith(tag) and bool(self._cut(len(tag)))
 
     def _cut(self, count: int) -> str:
         text, self._text = self._text[:count], self._text[count:]
+        self._read += len(text)
         return text
 
+    def _unread(self, text: str) -> None:
+        self._text = text + self._text
+        self._read -= len(text)
+
     def _send(self, kind: Kind, text: str) -> None:
+        """`text` is what was read last."""
+        if not text or (kind == "content" and self._only_calls):
+            return
         if self._deltas and self._deltas[-1].kind == kind:
             text = self._deltas.pop().text + text
-        if text:
-            self._deltas.append(Delta(kind, text, self.calls - 1 if kind == "arguments" else 0))
-
-
-def _parsed(text: str) -> dict[str, Any] | None:
-    try:
-        value = json.loads(text, parse_constant=int)  # int() refuses NaN and Infinity, as JSON does
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def _arguments(call: dict[str, Any] | None) -> dict[str, Any] | None:
-    """Models mix up the two keys, leave out empty arguments, and sometimes put the JSON in a string."""
-    arguments = (call or {}).get("arguments", (call or {}).get("parameters"))
-    if isinstance(arguments, str):
-        return _parsed(arguments)
-    return {} if arguments is None else arguments if isinstance(arguments, dict) else None
-
-
-def _as_written(call: str, written: str) -> str | None:
-    """The call's arguments, in the model's own spelling if `written` is just them. None if JSON cannot hold them."""
-    try:
-        arguments = _arguments(_parsed(call))
-        if arguments is None:
-            return None
-        return written if _parsed(written) == arguments else json.dumps(arguments, allow_nan=False)
-    except (ValueError, RecursionError):
-        return None
+        self._deltas.append(Delta(kind, text, self.calls - 1 if kind == "arguments" else 0, self._read - len(text)))

@@ -9,7 +9,7 @@ from typing import Any
 
 import tokenizers
 
-from engine.errors import DegasError, RequestError
+from engine.errors import DegasError
 from engine.models.folder import read_json, special_tokens
 from engine.text.template import ChatTemplate
 from engine.text.vocabulary import steps, strips_first_space, token_bytes
@@ -63,13 +63,8 @@ class Tokenizer:
 
         A special token spelled in `text` becomes that token, unless it went through `escape`.
         """
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            half = f"U+{ord(text[error.start]):04X}"
-            raise RequestError(f"the text holds {half}, half of a surrogate pair; send whole characters") from None
         backend = self._escaping if self._mark in text else self._plain
-        return backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return backend.encode_batch_fast([whole(text)], add_special_tokens=add_special_tokens)[0].ids
 
     def escape(self, text: str) -> str:
         """`text` such that `encode` finds no control token in it, nor one that begins at its end."""
@@ -95,6 +90,11 @@ class Tokenizer:
         normalizer = {"type": "Sequence", "normalizers": [unmark, *steps(layout.get("normalizer"))]}
         changes = {"normalizer": normalizer, "truncation": None, "padding": None}
         return tokenizers.Tokenizer.from_str(json.dumps(layout | changes))
+
+
+def whole(text: str) -> str:
+    """With U+FFFD for each half of a surrogate pair that stands alone, as in an emoji that a client has cut."""
+    return text if text.isascii() else text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 
 def _as_transformers_loads(layout: dict[str, Any], config: dict[str, Any]) -> None:

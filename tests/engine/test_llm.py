@@ -6,9 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 from engine import LLM, DegasError, Grammar, RequestError, SamplingParams
+from engine.text.tokenizer import Tokenizer
 from tests.engine.models.folders import SMOLLM2, save_model
 from tests.engine.text.folders import PLAIN, qwen
 
@@ -35,7 +37,7 @@ def stats(llm):
 
 
 def test_importing_the_package_and_its_text_layer_loads_no_torch():
-    modules = "engine, engine.config, engine.models.hub, engine.text.chat, engine.text.transcript"
+    modules = "engine, engine.config, engine.models.hub, engine.text.chat, engine.frontend.output"
     code = f"import sys, {modules}; from engine import SamplingParams; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
@@ -100,7 +102,7 @@ def test_logprobs_of_a_reply_equal_those_of_the_same_tokens_as_a_prompt(llm):
         ("", GREEDY, "prompt is empty"),
         ([400], GREEDY, "prompt holds 400"),
         (7, GREEDY, "a prompt is text or a list of token ids"),
-        ("dog " * 300, GREEDY, "prompt has"),
+        ("dog " * 300, GREEDY, "This model.* prompt has"),
         ("dog", SamplingParams(top_p=2), "top_p is 2"),
         ("dog", {"top_p": 1}, "params must be a SamplingParams"),
         pytest.param("dog", SamplingParams(grammar=Grammar("regex", "(")), "the regular", marks=needs_grammars),
@@ -166,3 +168,62 @@ def test_smollm2_answers_follows_a_schema_and_calls_a_tool():
     assert json.loads(formatted.text) == {"city": "Paris"}
     assert (called.text, called.finish_reason) == ("", "tool_calls")
     assert called.tool_calls == [("get_weather", '{"city": "Paris"}')]
+
+
+def test_numpy_numbers_and_arrays_equal_pythons_own(llm):
+    numbers = {"max_tokens": 6, "min_tokens": 1, "temperature": 0.5, "top_k": 9, "seed": 1, "logprobs": 1}
+    lists = {"stop": ["zz"], "stop_token_ids": [3, 4], "allowed_token_ids": list(range(3, 90))}
+    own = SamplingParams(**numbers, **lists, logit_bias={7: 2.0}, ignore_eos=True)
+    held = {name: np.float32(value) if value == 0.5 else np.int64(value) for name, value in numbers.items()}
+    held |= {name: np.array(value) for name, value in lists.items()}
+    theirs = SamplingParams(**held, logit_bias={np.int32(7): np.float16(2)}, ignore_eos=np.True_)
+    ids = np.array([[5, 6, 7], [8, 9, 10]])
+    expected = llm.generate(ids.tolist(), own)
+    for prompts in (ids, list(ids), [list(row) for row in ids]):
+        replies = llm.generate(prompts, theirs)
+        assert replies == expected and json.dumps(replies[0].prompt_token_ids) == "[5, 6, 7]"
+    assert llm.generate(np.array(["fox", "dog"]), own) == llm.generate(["fox", "dog"], own)
+    assert llm.chat(HELLO, own, chat_template_kwargs={"budget": np.int64(3)}) == llm.chat(HELLO, own)
+    with pytest.raises(RequestError, match=r"max_tokens is 1\.5 but must be a whole number"):
+        llm.generate("fox", SamplingParams(max_tokens=np.float64(1.5)))
+
+
+def test_half_an_emoji_is_read_as_the_replacement_character(llm):
+    assert llm.generate("a \ud83d", GREEDY) == llm.generate("a \ufffd", GREEDY)
+
+
+@pytest.mark.parametrize("text", ["dog " * 2000, "d" * 2**21], ids=["tokens", "characters"])
+def test_full_context_keeps_its_code_in_a_batch(llm, text):
+    for ask in (lambda: llm.generate(["a", text]), lambda: llm.chat([HELLO, [{"role": "user", "content": text}]])):
+        with pytest.raises(RequestError, match=f"maximum context length is {llm.info.max_model_len} tokens") as caught:
+            ask()
+        assert caught.value.code == "context_length_exceeded"
+
+
+@needs_grammars
+def test_no_stop_cuts_constrained_text(llm):
+    params = SamplingParams(grammar=Grammar("regex", "a:b:c"), stop=[":"], stop_token_ids=llm._tokenizer.encode(":"))
+    (reply,) = llm.generate("fox", params)
+    assert (reply.text, reply.finish_reason) == ("a:b:c", "stop")
+
+
+def test_stop_token_does_not_end_thinking(llm, tmp_path, monkeypatch):
+    monkeypatch.setattr(llm._tokenizer, "template", Tokenizer(qwen(tmp_path)).template)
+    colon = llm._tokenizer.encode(":")
+    params = SamplingParams(max_tokens=3, allowed_token_ids=colon, stop_token_ids=colon)
+    thinking, answering = (llm.chat(HELLO, params, chat_template_kwargs={"must_think": each})[0] for each in (1, 0))
+    assert (thinking.reasoning, thinking.finish_reason) == (":::", "length")
+    assert (answering.text, answering.token_ids, answering.finish_reason) == ("", colon, "stop")
+
+
+@needs_grammars
+def test_reply_that_breaks_its_schema_is_an_error_and_leaves_its_batch_alone(llm):
+    twice = {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    tokens = {token: 100 for text in ('"', ",", "]") for token in llm._tokenizer.encode(text)}
+    params = SamplingParams(temperature=0, max_tokens=40, grammar=Grammar("json", json.dumps(twice)))
+    params = replace(params, logit_bias={token: 100 - 30 * rank for rank, token in enumerate(tokens)})
+    failed, other = llm.generate(["fox", "dog"], [params, GREEDY])
+    assert (json.loads(failed.text), failed.finish_reason, other.finish_reason) == (["", ""], "error", "length")
+    with pytest.raises(RequestError, match="does not fit") as caught:
+        list(llm.stream("fox", params))
+    assert (str(caught.value), caught.value.code) == (failed.error, "invalid_reply")

@@ -1,4 +1,5 @@
 import math
+import re
 
 import pytest
 
@@ -60,3 +61,13 @@ def test_a_bad_setting_is_refused_by_name(settings):
     with pytest.raises(RequestError, match=name) as caught:
         resolve(Request(0, [1], SamplingParams(**settings)), INFO)
     assert caught.value.field == name
+
+
+@pytest.mark.parametrize(
+    ("length", "settings"), [(50, {}), (1429, {}), (10, {"max_tokens": 41}), (10, {"min_tokens": 41})]
+)
+def test_a_full_context_is_told_as_litellm_and_langchain_know_it(length, settings):
+    with pytest.raises(RequestError, match=r"^This model's maximum context length is 50 tokens\.") as caught:
+        resolve(Request(0, [1] * length, SamplingParams(**settings)), INFO)
+    assert caught.value.code == "context_length_exceeded"
+    assert not re.search(r"\b429\b", str(caught.value))  # LiteLLM would take it for a rate limit

@@ -4,6 +4,7 @@ import json
 import re
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
@@ -111,3 +112,10 @@ def test_real_smolvlm_sees_the_picture_and_encodes_it_once_for_two_questions():
         (shape,) = llm.skills(call | {"question": "What shape is this?"})
         assert llm._driver._loop.stats().encoded_crops == 1
     assert "red" in colour["answer"].lower() and "circle" in shape["answer"].lower()
+
+
+def test_numpy_settings_and_references_equal_pythons_own(moondream):
+    call = {"skill": "query", "question": "Why?", "image_url": noise(), "detail": "low"}
+    own = {"spatial_refs": [[0.25, 0.5]], "settings": {"max_tokens": 3, "seed": 1}}
+    held = {"spatial_refs": np.float32([[0.25, 0.5]]), "settings": {"max_tokens": np.int64(3), "seed": np.uint8(1)}}
+    assert moondream.skills(call | held) == moondream.skills(call | own)

@@ -73,9 +73,9 @@ def test_tools_give_transformers_ids_where_the_template_knows_them(load, oracle,
 def test_template_extensions_work_as_in_transformers(tmp_path, oracle):
     template = """
     {% for message in messages %}
-        {% if loop.first %}{% continue %}{% endif %}
+        {% if loop.first %}{{ message.content }}{% continue %}{% endif %}
         {% generation %}{{ message | tojson(indent=1, sort_keys=true) }}{% endgeneration %}
-        {% break %}
+        {% if loop.last %}{% break %}{% endif %},
     {% endfor %}
     {{ strftime_now('%Y') }}{{ eos_token }}{{ documents }}{{ tools }}
     """
@@ -90,9 +90,10 @@ def test_template_file_wins_over_the_config(tmp_path):
 
 
 def test_named_template_for_tools_is_used_only_with_tools(tmp_path):
-    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": folders.TAGGED}]
+    named = [{"name": "default", "template": "{{ messages[0].content }}"}]
+    named.append({"name": "tool_use", "template": folders.TAGGED})
     tokenizer = Tokenizer(folders.qwen(tmp_path, named))
-    assert prompt(tokenizer, HELLO) == "plain"
+    assert prompt(tokenizer, HELLO) == "Hello"
     assert "Tools:" in prompt(tokenizer, HELLO, tools=[tool()])
 
 
@@ -133,6 +134,31 @@ def test_client_shapes_equal_the_plain_ones_and_are_left_unchanged(load):
     for kind in ("qwen", "llama", "plain"):
         assert prompt(load(kind), sent) == prompt(load(kind), plain)
     assert sent == before
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "thinking", "thinking": "Hm", "signature": "c2ln"},
+        {"type": "thinking", "thinking": [{"type": "text", "text": "Hm"}]},
+        {"type": "reasoning", "reasoning": "Hm"},
+        {"type": "reasoning", "text": "Hm"},
+    ],
+)
+def test_assistants_part_of_thinking_is_its_reasoning(load, part):
+    parts = [part, {"type": "redacted_thinking", "data": "AAAA"}, {"type": "text", "text": "Hi"}]
+    expected = prompt(load("qwen"), [*HELLO, say("assistant", "Hi", reasoning_content="Hm"), *HELLO])
+    assert prompt(load("qwen"), [*HELLO, say("assistant", parts), *HELLO]) == expected
+
+
+def test_half_an_emoji_anywhere_in_a_chat_becomes_the_replacement_character(load):
+    def prepared(text):
+        asked = say("assistant", text, tool_calls=[call("1", "weather", json.dumps({text: text}))])
+        offered = tool(description=text)
+        offered["function"]["parameters"]["properties"]["city"]["enum"] = [text]
+        return prepare_chat(load("qwen"), [say("user", text), asked], tools=[offered], tool_choice="required")
+
+    assert prepared("a\ud83d") == prepared("a\ufffd")
 
 
 @pytest.mark.parametrize("kind", ["qwen", "plain", "llama", "pieces", "pieces-normalized", "smollm2"])
@@ -205,7 +231,8 @@ def test_thinking_follows_the_end_of_the_prompt(load, kind, begun, kwargs, think
         ({"messages": [say("robot", "hi")]}, "role is 'robot'"),
         ({"messages": [say("user", 3)]}, "content must be a string"),
         ({"messages": [say("user", [{"type": "image_url"}])]}, "'image_url', but this model takes only text"),
-        ({"messages": [say("user", "\udc00")]}, "surrogate"),
+        ({"messages": [say("user", [{"type": "thinking"}])]}, "'thinking', but this model takes only text"),
+        ({"messages": [say("assistant", [{"type": "thinking", "thinking": 1}])]}, "thinking must be a string"),
         ({"messages": [say("assistant", "", tool_calls=[{}])]}, r"tool_calls\[0\] must be an object"),
         ({"tools": [{"type": "web_search"}]}, r"tools\[0\] must be"),
         ({"tools": [tool('a"b')]}, "name must be"),
@@ -224,7 +251,7 @@ def test_bad_input_is_named(load, options, complaint):
 
 
 def test_variable_that_a_template_writes_for_each_message_cannot_swell_the_prompt(tmp_path):
-    tokenizer = Tokenizer(folders.qwen(tmp_path, template="{% for m in messages %}{{ eos_token }}{% endfor %}"))
-    assert prompt(tokenizer, HELLO * 2, chat_template_kwargs={"eos_token": "ab"}) == "abab"
-    with pytest.raises(RequestError, match="1,048,576 characters"):
+    tokenizer = Tokenizer(folders.qwen(tmp_path, "{% for m in messages %}{{ m.content + eos_token }}{% endfor %}"))
+    assert prompt(tokenizer, HELLO * 2, chat_template_kwargs={"eos_token": "ab"}) == "HelloabHelloab"
+    with pytest.raises(RequestError, match="1048576 characters"):
         prepare_chat(tokenizer, HELLO * 100, chat_template_kwargs={"eos_token": "a" * 20_000})

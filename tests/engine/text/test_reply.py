@@ -1,15 +1,20 @@
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.text.reply import Delta, Message, ReplyFormat, assemble
+from engine.request import Grammar
+from engine.text.reply import Message, ReplyFormat, assemble
 
 NAMES = frozenset({"f", "g"})
 TAGGED, BARE = ReplyFormat("optional", "tagged", NAMES), ReplyFormat("never", "bare", NAMES)
 F, G = '{"name": "f", "arguments": {"x": [1, "}\\"</tool_call>"]}}', '{"name": "g", "parameters": {}}'
 CALL_F, CALL_G = ("f", '{"x": [1, "}\\"</tool_call>"]}'), ("g", "{}")
+ANY_JSON = Grammar("json", "{}")
+RAW = '{"name": "f", "arguments": {"code": "a\n\tb"}}'
+DESCRIBED = '{"name": "g", "description": "Goes.", "parameters": {}}'
 seeded = settings(derandomize=True, deadline=None, max_examples=400)
 
 
@@ -17,9 +22,10 @@ def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-def parse(format, pieces):
-    parser = format.parser()
-    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish()
+def parse(format, pieces, cut_short=False):
+    parser, text = format.parser(), "".join(pieces)
+    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish(cut_short=cut_short)
+    assert all(text.startswith(delta.text, delta.at) for delta in deltas if delta.kind in ("content", "reasoning"))
     assert all(delta.text for delta in deltas)
     message = assemble(deltas)
     assert parser.calls == len(message.tool_calls)
@@ -47,7 +53,28 @@ def parse(format, pieces):
         (ReplyFormat(functions=NAMES, constrained=True), tagged(F) + "\n\nThe", "", "", [CALL_F]),
         (BARE, f" {F}; {G}", "", "", [CALL_F, CALL_G]),
         (BARE, '{"type": "function", "name": "g", "parameters": {}}', "", "", [CALL_G]),
-        (BARE, f"Like {G}", f"Like {G}", "", []),
+        (BARE, f"[{F}, {G}]", "", "", [CALL_F, CALL_G]),
+        (BARE, f"I will look it up.\n\n{G}", "I will look it up.", "", [CALL_G]),
+        (BARE, f'Of {{x}} and {{"a": 1}}: {F}; {G}', 'Of {x} and {"a": 1}:', "", [CALL_F, CALL_G]),
+        (BARE, f"I have {DESCRIBED}", f"I have {DESCRIBED}", "", []),
+        (BARE, f'See {{"a": {G}}}', f'See {{"a": {G}}}', "", []),
+        (TAGGED, tagged(RAW), "", "", [("f", '{"code": "a\\n\\tb"}')]),
+        (BARE, RAW, "", "", [("f", '{"code": "a\\n\\tb"}')]),
+        (TAGGED, f"<think>\nI need f.\n{tagged(F)}\n{tagged(G)}", "", "I need f.", [CALL_F, CALL_G]),
+        (TAGGED, f"<think>Use <tool_call> now.{tagged(G)}", "", "Use <tool_call> now.", [CALL_G]),
+        (TAGGED, f"<think>{tagged(G)} No.\n</think>Hi", "Hi", f"{tagged(G)} No.", []),
+        (TAGGED, "<think>So <tool_call>{oops", "", "So <tool_call>{oops", []),
+        (ReplyFormat("begun", "bare", NAMES), f"I need g. {G}", "", "I need g.", [CALL_G]),
+        (
+            replace(TAGGED, answer=ANY_JSON),
+            f"[{tagged(G)!r}, <tool_call>{G}]",
+            f"[{tagged(G)!r}, <tool_call>{G}]",
+            "",
+            [],
+        ),
+        (replace(TAGGED, answer=ANY_JSON), tagged(G), "", "", [CALL_G]),
+        (replace(BARE, answer=ANY_JSON), f"[{G}]", f"[{G}]", "", []),
+        (replace(BARE, answer=ANY_JSON), G, "", "", [CALL_G]),
         (BARE, '{"name": "g", "age": 3} is one', '{"name": "g", "age": 3} is one', "", []),
     ],
 )
@@ -76,14 +103,35 @@ def test_malformed_call_becomes_content_unchanged(body):
         assert parse(format, [text]) == parse(format, text) == Message(text, "", [])
 
 
+def test_call_in_thinking_that_a_limit_cut_short_was_only_a_thought():
+    assert parse(TAGGED, f"<think>Maybe {tagged(G)}", cut_short=True) == Message("", f"Maybe {tagged(G)}", [])
+
+
+@pytest.mark.parametrize(
+    ("format", "text"),
+    [
+        (replace(TAGGED, constrained=True), f"<think>a</think>\n\n{tagged(F)}\n{tagged(G)}"),
+        (replace(TAGGED, answer=ANY_JSON), f"<think>a</think>\n\n{tagged(F)}\n{tagged(G)}"),
+        (replace(BARE, constrained=True), f"{F}; {G}"),
+    ],
+)
+def test_constrained_call_cut_anywhere_leaves_no_content(format, text):
+    for end in range(len(text)):
+        assert parse(format, text[:end], cut_short=True).content == ""
+
+
+def fed(parser, text):
+    return [delta[:3] for delta in parser.feed(text)]
+
+
 def test_constrained_call_streams_its_name_and_then_its_arguments():
     parser = ReplyFormat(functions=NAMES, constrained=True).parser()
-    assert parser.feed('<tool_call>\n{"name": "f", "argum') == []
-    assert parser.feed('ents": {"x": "a') == [Delta("call", "f"), Delta("arguments", '{"x": "a')]
-    assert parser.feed('b"}}\n</tool_call>\n<tool_call>\n{"name": "g", "arguments": {') == [
-        Delta("arguments", 'b"}'),
-        Delta("call", "g", 1),
-        Delta("arguments", "{", 1),
+    assert fed(parser, '<tool_call>\n{"name": "f", "argum') == []
+    assert fed(parser, 'ents": {"x": "a') == [("call", "f", 0), ("arguments", '{"x": "a', 0)]
+    assert fed(parser, 'b"}}\n</tool_call>\n<tool_call>\n{"name": "g", "arguments": {') == [
+        ("arguments", 'b"}', 0),
+        ("call", "g", 1),
+        ("arguments", "{", 1),
     ]
     assert parser.finish() == []
 
@@ -97,9 +145,10 @@ def test_reply_that_calls_for_ever_is_ended(style, text, constrained, most):
 
 def test_content_and_thinking_are_sent_as_they_come():
     parser = TAGGED.parser()
-    assert parser.feed("<think>\nHm") == [Delta("reasoning", "Hm")]
-    assert parser.feed(" so</th") == [Delta("reasoning", " so")]
-    assert parser.feed("ink>\n\nYes") == [Delta("content", "Yes")]
+    assert fed(parser, "<think>\nHm") == [("reasoning", "Hm", 0)]
+    assert fed(parser, " <tool_call> so</th") == [("reasoning", " <tool_call> so", 0)]
+    assert fed(parser, "ink>\n\nYes") == [("content", "Yes", 0)]
+    assert fed(BARE.parser(), "if (a) { b") == [("content", "if (a) { b", 0)]
 
 
 formats = st.builds(
@@ -109,6 +158,7 @@ formats = st.builds(
     st.just(NAMES),
     st.booleans(),
     st.booleans(),
+    st.sampled_from([None, None, ANY_JSON]),
 )
 fragments = st.sampled_from(
     [

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders
 
-from engine.errors import DegasError, RequestError
+from engine.errors import DegasError
 from engine.text.tokenizer import Tokenizer
 from tests.engine.text import folders
 
@@ -59,9 +59,8 @@ def test_ids_beyond_the_tokenizer_have_no_text(load):
     assert tokenizer.decode([len(tokenizer), *tokenizer.encode("dog"), 2**40, -1]) == "dog"
 
 
-def test_lone_surrogate_is_refused_by_name(load):
-    with pytest.raises(RequestError, match=r"U\+D83D, half of a surrogate pair"):
-        load("qwen").encode("a \ud83d")
+def test_half_an_emoji_becomes_the_replacement_character(load):
+    assert load("qwen").encode("a \ud83d\ude42\ud83d b\ude42") == load("qwen").encode("a 🙂\ufffd b\ufffd")
 
 
 def test_saved_truncation_and_padding_are_ignored(tmp_path):

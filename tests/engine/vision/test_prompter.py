@@ -100,7 +100,7 @@ def test_final_message_beside_an_image_can_be_continued(smolvlm):
 
 
 def test_prompt_that_is_too_long_is_refused_from_the_headers(smolvlm, decoded):
-    with pytest.raises(RequestError, match="context is 4,096"):
+    with pytest.raises(RequestError, match="maximum context length is 4096 tokens"):
         request(smolvlm, *[image_part(saved(noise(20, 20)))] * 4)
     with pytest.raises(RequestError, match="max_tokens"):
         request(smolvlm, image_part(saved(noise(20, 20))), params=SamplingParams(max_tokens=4000))

@@ -1,0 +1,125 @@
+"""Stops and schemas in a replica's choices, and what a client sees of them."""
+
+import asyncio
+import json
+
+import pytest
+
+from deployments.calls import Progress
+from deployments.replica.choice import Choice
+from deployments.replica.prompts import Prepared
+from engine.messages import Logprobs
+from engine.request import SamplingParams
+from engine.text.reply import ReplyFormat
+from engine.text.tokenizer import Tokenizer
+from tests.deployments.inline import Inline, model_config, start_replica, stop_replica
+from tests.engine.text import folders
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+KEPT = '<think>a: b</think>So<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>the end'
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+@pytest.mark.parametrize("maker", [folders.qwen, folders.pieces])
+def test_choice_that_moves_after_any_token_sends_the_same_text_and_logprobs(tmp_path, maker, by_token):
+    tokenizer = Tokenizer(maker(tmp_path))
+    tokens = tokenizer.encode(KEPT + ": more", add_special_tokens=False)
+    colons = [token for token in tokens if tokenizer.token_bytes(token).startswith(b":")]
+    params = SamplingParams(logprobs=0, **{"stop_token_ids": colons} if by_token else {"stop": [": "]})
+    prompt = Prepared([1], params, ReplyFormat("optional", functions=frozenset("f")), (), None, True)
+    for move in range(len(tokens)):
+        choice, deltas = Choice(0, prompt, tokenizer, []), []
+        for count, token in enumerate(tokens):
+            if choice.finish:
+                break
+            if count == move and deltas:
+                choice = Choice(0, prompt, tokenizer, [])
+                choice.replay(Progress(tokens[:count], 0, deltas[-1].held))
+            choice.add(token, Logprobs(token, -count, []))
+            deltas.append(choice.take())
+        assert ["".join(each.text for each in deltas), choice.finish] == ["Sothe end", "tool_calls"]
+        assert "".join(each.reasoning for each in deltas) == "a: b"
+        assert [tool.arguments for each in deltas for tool in each.tools] == ['{"a": 1}']
+        scores = [score for each in deltas for score in each.logprobs]
+        assert b"".join(score.piece for score in scores).decode().lstrip() == KEPT
+        assert [score.logprob for score in scores] == [-count for count in range(len(scores))]
+
+
+@pytest.fixture(scope="module")
+def ask(thinking_folder):
+    """A simulated engine, which gives any token that a grammar allows."""
+    config = model_config(thinking_folder, device="simulated", gpu_profile="b200", max_model_len=512, max_num_seqs=8)
+    with asyncio.Runner() as runner:
+        replica = runner.run(start_replica(config))
+        yield lambda path, body: runner.run(Inline(config, [replica]).ask(path, body))
+        runner.run(stop_replica(replica))
+
+
+def forced(**properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    return HELLO | {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}}}
+
+
+def test_no_stop_cuts_a_schema_or_a_forced_call(ask):
+    schema = {"type": "object", "properties": {"ok": {"const": 1}}, "required": ["ok"], "additionalProperties": False}
+    (choice,) = ask(CHAT, HELLO | {"structured_outputs": {"json": schema}, "stop": [":"]}).json["choices"]
+    assert (json.loads(choice["message"]["content"]), choice["finish_reason"]) == ({"ok": 1}, "stop")
+    (choice,) = ask(CHAT, forced(city={"const": "Rome"}) | {"stop": ["city"]}).json["choices"]
+    assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"city": "Rome"}
+
+
+def test_forced_call_cut_by_max_tokens_has_no_content(ask):
+    for most in (1, 3, 9):
+        (choice,) = ask(CHAT, forced(city={"const": "Rome"}) | {"max_tokens": most}).json["choices"]
+        assert (choice["message"]["content"] or "", choice["finish_reason"]) == ("", "length")
+
+
+def test_stop_token_ends_content_but_not_thinking(ask):
+    (colon,) = ask("/tokenize", {"prompt": ":"}).json["tokens"]
+    body = HELLO | {"allowed_token_ids": [colon], "stop_token_ids": [colon], "max_tokens": 3}
+    (thinking,), (answering,) = (
+        ask(CHAT, body | {"reasoning_effort": each}).json["choices"] for each in ("low", "none")
+    )
+    assert (thinking["message"]["reasoning"], thinking["finish_reason"]) == (":::", "length")
+    assert (answering["message"]["content"], answering["finish_reason"]) == ("", "stop")
+
+
+# No grammar knows that no text can both be short and pass this lookahead.
+NEVER = {"type": "string", "maxLength": 2, "pattern": "^(?=.{5})"}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (TEXT, {"prompt": "a", "structured_outputs": {"json": NEVER}, "max_tokens": 99}),
+        (CHAT, HELLO | {"structured_outputs": {"json": NEVER}, "n": 2}),
+        (CHAT, forced(name=NEVER)),
+    ],
+)
+def test_reply_that_breaks_its_schema_is_never_a_success(ask, path, body):
+    reply = ask(path, body)
+    assert (reply.status, reply.json["error"]["code"]) == (400, "invalid_reply")
+    stream = ask(path, body | {"stream": True})
+    *chunks, last = stream.events
+    assert last["error"]["code"] == "invalid_reply"
+    assert not any(choice["finish_reason"] for chunk in chunks for choice in chunk["choices"])
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (TEXT, {"prompt": [5] * 512}),
+        (TEXT, {"prompt": "a" * 2**21}),
+        (TEXT, {"prompt": "a", "max_tokens": 512}),
+        (CHAT, {"messages": [{"role": "user", "content": "dog " * 600}], "stream": True}),
+        (CHAT, {"messages": [{"role": "user", "content": "a" * 2**21}]}),
+        (CHAT, HELLO | {"max_completion_tokens": 512}),
+    ],
+    ids=range(6),
+)
+def test_full_context_has_its_code_and_its_words(ask, path, body):
+    reply = ask(path, body)
+    assert (reply.status, reply.json["error"]["code"]) == (400, "context_length_exceeded")
+    assert reply.json["error"]["message"].startswith("This model's maximum context length is 512 tokens.")

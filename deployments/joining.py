@@ -60,10 +60,11 @@ def _deploy(config: ServerConfig, progress: Callable[[str], None]) -> str:
     from deployments import internals
     from deployments.application import application
     from deployments.builder import survey
+    from deployments.cluster.pinning import pin
 
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     capacity = survey()
-    config = place(config, capacity)
+    config = pin(place(config, capacity), capacity.grows)
     if taken := internals.serve_address():
         config = replace(config, host=taken[0] or config.host, port=taken[1])
         progress(f"Serve is running already, and keeps its address, {config.host}:{config.port}")
@@ -74,7 +75,8 @@ def _deploy(config: ServerConfig, progress: Callable[[str], None]) -> str:
         )
     for model in config.models:
         numbers = " to ".join(map(str, dict.fromkeys(model.bounds)))
-        progress(f"deploying {model.name} on {model.engine.device}; replicas: {numbers}")
+        commit = f" at commit {model.engine.revision[:7]}" if model.engine.revision else ""
+        progress(f"deploying {model.name}{commit} on {model.engine.device}; replicas: {numbers}")
     try:
         serve.run(application(config, capacity), name=APPLICATION)
     except (RuntimeError, serve.exceptions.RayServeException) as error:

@@ -1,9 +1,12 @@
 """The engine's settings. Each field is also a flag, and its `help` is the flag's text."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
 from engine.errors import DegasError
+
+_REVISION = re.compile(r"(?!/|.*\.\.)[^\s~^:?*\[\\\0]{1,255}")  # as in Git; it also names a file in the cache
 
 
 def setting(default: Any, help: str) -> Any:
@@ -23,7 +26,9 @@ class EngineConfig:
         None, "Most tokens in a prompt and its reply together. Default: the model's context, or what fits."
     )
     max_num_seqs: int | None = setting(None, "Most requests running at once. Default: 256, or 64 on a CPU.")
-    max_num_batched_tokens: int | None = setting(None, "Most tokens in one step. Default: 2048, or 512 on a CPU.")
+    max_num_batched_tokens: int | None = setting(
+        None, "Most tokens in one step. Default: 2048; 8192 on a GPU with 60 GiB free; 512 on a CPU."
+    )
     kv_cache_tokens: int | None = setting(None, "Size of the KV cache. Default: from the free memory.")
     enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts and replies seen before.")
     pipeline_depth: Literal[1, 2] = setting(2, "Steps in flight. 1 is blocking decoding, the baseline.")
@@ -32,10 +37,13 @@ class EngineConfig:
         "auto", "auto takes the device's tuned kernels; reference takes plain torch, which is slow."
     )
     gpu_profile: Literal["rtx3090", "b200"] = setting("rtx3090", "The card that the simulated device imitates.")
+    revision: str | None = setting(None, "A branch, tag or commit of a model on the hub. Default: main.")
 
     def __post_init__(self) -> None:
         for each in fields(self):
             value = getattr(self, each.name)
+            if getattr(value, "ndim", None) == 0:  # a scalar of numpy's
+                object.__setattr__(self, each.name, value := value.item())
             if get_origin(each.type) is Literal and value not in get_args(each.type):
                 choices = ", ".join(map(str, get_args(each.type)))
                 raise DegasError(f"{each.name} is {value!r} but must be one of {choices}")
@@ -43,6 +51,8 @@ class EngineConfig:
                 raise DegasError(f"{each.name} is {value!r} but must be true or false")
             if each.type == int | None and value is not None and (type(value) is not int or value < 1):
                 raise DegasError(f"{each.name} is {value!r} but must be a whole number above 0")
+        if self.revision is not None and not (isinstance(self.revision, str) and _REVISION.fullmatch(self.revision)):
+            raise DegasError(f"revision is {self.revision!r} but must be the name of a branch or a tag, or a commit")
         rows, tokens = self.max_num_seqs, self.max_num_batched_tokens
         if rows and tokens and tokens < rows:
             raise DegasError(

@@ -19,7 +19,9 @@ def engine_flags(command: Command, without: Collection[str] = ()) -> Command:
         name = setting.name.replace("_", "-")
         flag, kind = f"--{name}", dict[str, Any]()
         if get_origin(setting.type) is Literal:
-            kind = {"type": click.Choice(get_args(setting.type))}
+            kind = {"type": click.Choice(get_args(setting.type), case_sensitive=False)}
+        elif setting.type == str | None:
+            kind = {"type": str}
         elif setting.type is not bool:
             kind = {"type": click.IntRange(min=1), "metavar": "N"}
         elif setting.default:

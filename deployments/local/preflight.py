@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from deployments.config import ServerConfig
 from deployments.local.machine import count_gpus
 from deployments.placement import Capacity, place
-from engine.models.hub import locate
-from engine.pipeline.memory import ENGINE_BYTES, check_memory, weight_bytes
+from engine.frontend.vetting import vet
+from engine.pipeline.memory import ENGINE_BYTES, check_memory, host_bytes
 
 _RAY_BYTES = 400 * 10**6
 
@@ -16,16 +15,17 @@ _RAY_BYTES = 400 * 10**6
 def settle(config: ServerConfig, progress: Callable[[str], None]) -> ServerConfig:
     """`config` with each model's device, number of replicas and folder. Raises DegasError."""
     gpus = count_gpus() if any(each.engine.device in ("auto", "cuda") for each in config.models) else 0
-    models = []
-    for model in place(config, Capacity(gpus)).models:
-        folder = locate(model.engine.model, weights=model.engine.device != "simulated", progress=progress)
-        engine = replace(model.engine, model=str(folder.absolute()))
-        models.append(replace(model, engine=engine, served_model_name=model.name))
+    placed = place(config, Capacity(gpus)).models
+    vetted = [(model, vet(model.engine, progress)) for model in placed]  # all, before the first download
     # The engines start together, so none of them could tell by itself that there is no room for all.
-    on_cpu = [(each.engine, each.bounds[0]) for each in models if each.engine.device == "cpu"]
-    weights = sum(copies * weight_bytes(Path(engine.model), engine.dtype) for engine, copies in on_cpu)
-    programs = _RAY_BYTES + ENGINE_BYTES * sum(each.bounds[0] for each in models)
+    weights = sum(
+        model.bounds[0] * host_bytes(each.parameters, model.engine.dtype)
+        for model, each in vetted
+        if model.engine.device == "cpu"
+    )
+    programs = _RAY_BYTES + ENGINE_BYTES * sum(model.bounds[0] for model in placed)
     check_memory(
         {"weights": weights, "Ray and the engines": programs}, "take a smaller model or fewer replicas, or free some"
     )
+    models = (replace(model, engine=each.download(progress), served_model_name=model.names) for model, each in vetted)
     return replace(config, models=tuple(models))

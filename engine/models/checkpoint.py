@@ -3,9 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engine.models import moondream
 from engine.models.architectures import read_spec
-from engine.models.generation import read_end_tokens, read_sampling_defaults
+from engine.models.generation import read_generation
 from engine.models.hub import Progress, locate, quiet
 from engine.models.preprocessor import read_preprocessor
 from engine.models.shards import Shards
@@ -22,15 +21,13 @@ class Checkpoint:
     folder: Path | None = None
 
 
-def open_checkpoint(model: str, *, weights: bool = True, progress: Progress = quiet) -> Checkpoint:
+def open_checkpoint(
+    model: str, *, weights: bool = True, revision: str | None = None, progress: Progress = quiet
+) -> Checkpoint:
     """Find or download a model, and check it. Raises DegasError. With `weights` false, none are read or fetched."""
-    folder = locate(model, weights=weights, progress=progress)
+    folder = locate(model, weights=weights, revision=revision, progress=progress)
     spec = read_spec(folder)
-    if spec.regions:  # Moondream's own code reads no generation config
-        end_tokens: tuple[int, ...] = (spec.regions.end_token,)
-        defaults = dict(moondream.SAMPLING_DEFAULTS)
-    else:
-        end_tokens, defaults = read_end_tokens(folder, spec.vocab), read_sampling_defaults(folder)
+    end_tokens, defaults = read_generation(folder, spec)
     if spec.vision and spec.vision.shuffle:
         read_preprocessor(folder, spec.vision)  # refuse it now, and not at the first image
     if not weights:

@@ -12,15 +12,12 @@ WEIGHTS_INDEX = "model.safetensors.index.json"
 
 def read_text(path: Path) -> str:
     """A file's text, whether an editor saved it as UTF-8, with a byte order mark, or as UTF-16."""
+    import webencodings  # an engine reads only JSON, and may run without it
+
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise DegasError(f"cannot read {path}: {error.strerror}") from None
+        return webencodings.decode(_read(path), "utf-8", errors="strict")[0].replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise DegasError(f"{path} is not UTF-8 text (at byte {error.start:,}); save it as UTF-8") from None
-    refuse_lfs_pointer(path, data)
-    return text.replace("\r\n", "\n")
+        raise _not_utf8(path, error) from None
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -28,12 +25,27 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:
-        values = json.loads(read_text(path))
+        values = json.loads(_read(path))
+    except UnicodeDecodeError as error:
+        raise _not_utf8(path, error) from None
     except (ValueError, RecursionError) as error:
         raise DegasError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(values, dict):
         raise DegasError(f"{path} must hold one JSON object")
     return values
+
+
+def _read(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise DegasError(f"cannot read {path}: {error.strerror}") from None
+    refuse_lfs_pointer(path, data)
+    return data
+
+
+def _not_utf8(path: Path, error: UnicodeDecodeError) -> DegasError:
+    return DegasError(f"{path} is not UTF-8 text (at byte {error.start:,}); save it as UTF-8")
 
 
 def refuse_lfs_pointer(path: Path, head: bytes) -> None:

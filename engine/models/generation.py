@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from engine.errors import DegasError
+from engine.models import moondream
 from engine.models.folder import read_json, special_tokens
 from engine.models.settings import Settings
+from engine.models.spec import Spec
 
 # name: (lowest, highest)
 _SAMPLING = {
@@ -50,6 +52,13 @@ _UNSUPPORTED: dict[str, tuple[str, Any]] = {
 }
 
 
+def read_generation(folder: Path, spec: Spec) -> tuple[tuple[int, ...], dict[str, float]]:
+    """The end tokens and the sampling defaults."""
+    if spec.regions:  # Moondream's own code reads no generation config
+        return (spec.regions.end_token,), dict(moondream.SAMPLING_DEFAULTS)
+    return read_end_tokens(folder, spec.vocab), read_sampling_defaults(folder)
+
+
 def read_sampling_defaults(folder: Path) -> dict[str, float]:
     """By SamplingParams' names. Only an explicit `do_sample: false` makes greedy decoding the default."""
     config = _configs(folder)[-1]
@@ -69,14 +78,18 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
 
 
 def read_end_tokens(folder: Path, vocab: int) -> tuple[int, ...]:
-    """Every file's end tokens: fine-tunes often name the one that ends a turn in only one of them."""
-    tokens = []
-    for config in _configs(folder):
+    """The generation config's, or else config.json's, which is often left over from the base model.
+
+    The tokenizer's own counts too: fine-tunes often name the token that ends a turn only there.
+    """
+    tokens: list[int] = []
+    for config in reversed(_configs(folder)):
         named = config.get("eos_token_id", [])
-        for token in named if isinstance(named, list) else [named]:
-            if type(token) is not int or not 0 <= token < vocab:
-                raise config.invalid("eos_token_id", f"a token id from 0 to {vocab - 1:,}, or a list of them")
-            tokens.append(token)
+        tokens = list(named) if isinstance(named, list) else [named]
+        if any(type(token) is not int or not 0 <= token < vocab for token in tokens):
+            raise config.invalid("eos_token_id", f"a token id from 0 to {vocab - 1:,}, or a list of them")
+        if tokens:
+            break
     if text := special_tokens(folder).get("eos_token"):
         tokens += [token for token in _ids_of(text, folder) if token < vocab]
     return tuple(dict.fromkeys(tokens))

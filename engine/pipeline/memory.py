@@ -1,7 +1,9 @@
-"""The host's memory: refusing what will not fit, since the system would kill it without a word. No torch."""
+"""Refusing what will not fit in memory, since the system would kill it without a word. No torch."""
 
 import contextlib
+import ctypes
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -27,8 +29,44 @@ def weight_bytes(folder: Path, dtype: str) -> int:
     for name in weight_files(folder):
         with contextlib.suppress(SafetensorError, OSError), safe_open(folder / name, framework="numpy") as file:
             sizes += [math.prod(file.get_slice(key).get_shape()) for key in file.keys()]  # noqa: SIM118
+    return host_bytes(sizes, dtype)
+
+
+def host_bytes(sizes: Sequence[int], dtype: str) -> int:
+    """What tensors of these numbers of values take on a CPU, at least."""
     parameters = sum(sizes) + max(sizes)  # a tied head is packed apart, and any tensor is held twice while it is packed
     return parameters * {"float32": 32, "float16": 16}.get(dtype, 12) // 8  # bfloat16 may be squeezed
+
+
+def check_fit(sizes: Sequence[int], dtype: str, device: str) -> None:
+    """Refuse weights that alone are too much for `device`. For auto, they must be too much for either kind."""
+    on_host, on_card = host_bytes(sizes, dtype), sum(sizes) * (4 if dtype == "float32" else 2)
+    if device != "cuda" and on_host <= machine.available_memory():
+        return
+    card = 0 if device == "cpu" else _largest_card()
+    if 0 < card < on_card:
+        raise DegasError(
+            f"too little memory: it takes {_size(on_card)} for weights, on one GPU, and the largest has {_size(card)}; "
+            "take a smaller model"
+        )
+    if not card and device != "cuda":
+        check_memory({"weights": on_host})
+
+
+def _largest_card() -> int:
+    """Its memory, or 0 without one. Asking the driver makes no context, and so takes none of it."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    count, card, size, sizes = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t(), [0]
+    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return 0
+    for index in range(count.value):
+        if driver.cuDeviceGet(ctypes.byref(card), index) or driver.cuDeviceTotalMem_v2(ctypes.byref(size), card):
+            return 0
+        sizes.append(size.value)
+    return max(sizes)
 
 
 def memory_kills() -> int:

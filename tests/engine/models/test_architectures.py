@@ -4,7 +4,8 @@ import pytest
 from transformers import AutoConfig
 
 from engine.errors import DegasError
-from engine.models.architectures import read_spec
+from engine.models import names
+from engine.models.architectures import ARCHITECTURES, read_spec
 from engine.models.forwards import tensor_shapes
 from engine.models.spec import Llama3Scaling
 from tests.engine.models.moondreams import published_shapes
@@ -42,6 +43,17 @@ def test_missing_keys_of_a_tower_take_transformers_defaults(spec_of, tmp_path, k
     assert (ours.width, ours.mlp_width) == (theirs.hidden_size, theirs.intermediate_size)
     assert (ours.layers, ours.heads) == (theirs.num_hidden_layers, theirs.num_attention_heads)
     assert (ours.norm_eps, spec.norm_eps) == (theirs.layer_norm_eps, config.text_config.rms_norm_eps)
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("options", [False, True])
+def test_tensors_that_a_checkpoint_is_checked_for_are_those_that_the_model_reads(spec_of, kind, options):
+    sizes = {"num_hidden_layers": 2, "num_key_value_heads": 4, "head_dim": 48, "sliding_window": None}
+    sizes |= dict.fromkeys(["attention_bias", "mlp_bias", "tie_word_embeddings"], options)
+    tower = {"image_size": 256, "num_hidden_layers": 2}
+    nested = {"text_config": sizes, "vision_config": tower} if kind != "moondream1" else {"config": {}}
+    spec = spec_of(kind, **sizes, **nested)
+    assert names.published_shapes(spec) == tensor_shapes(spec)
 
 
 def test_empty_moondream_config_means_the_published_model(spec_of):

@@ -38,11 +38,15 @@ def refusal(folder):
     return str(caught.value)
 
 
-def test_end_tokens_come_from_all_three_files(folder):
-    edit(folder / "config.json", eos_token_id=5)
-    edit(folder / "generation_config.json", eos_token_id=[6, 5, 7])
+@pytest.mark.parametrize(
+    ("stale", "named", "expected"),
+    [(5, [6, 7], (6, 7)), (5, 0, (0,)), (50_256, 6, (6,)), (5, None, (5,)), ([5, 6], [], (5, 6))],
+)
+def test_end_tokens_are_the_generation_configs_or_else_the_configs_and_the_tokenizers(folder, stale, named, expected):
+    edit(folder / "config.json", eos_token_id=stale)
+    edit(folder / "generation_config.json", eos_token_id=named)
     qwen(folder)
-    assert open_checkpoint(str(folder)).end_tokens == (5, 6, 7, 382)
+    assert open_checkpoint(str(folder)).end_tokens == (*expected, 382)
 
 
 @pytest.mark.parametrize(

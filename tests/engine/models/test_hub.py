@@ -5,7 +5,7 @@ import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -25,29 +25,37 @@ RIGHT = {"tokenizer.json": b'{"model": {"vocab": {"<|endoftext|>": 0, "!": 21}}}
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        path, files = urlsplit(self.path).path, self.server.files
-        if path.startswith(f"/{TOKENIZER}/"):
-            files = self.server.tokenizer_files
-        name = re.sub(f"^/({MODEL}|{TOKENIZER})/resolve/[^/]+/", "", path)
-        if path == f"/api/models/{MODEL}":
-            listing = {"id": MODEL, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+        server = self.server
+        route = f"/(?:api/models/{MODEL}(?:/revision/(.+))?|({MODEL}|{TOKENIZER})/resolve/([^/]+)/(.+))"
+        if not (match := re.fullmatch(route, urlsplit(self.path).path)):
+            return self.answer(404, error="RepoNotFound")
+        revision, name = unquote(match[1] or match[3] or "main"), match[4]
+        commit = ({"main": server.commit} | server.tags).get(revision, revision)
+        files = (server.earlier | {server.commit: server.files}).get(commit)
+        files = server.tokenizer_files if match[2] == TOKENIZER else files
+        if files is None:
+            self.answer(404, error="RevisionNotFound")
+        elif not name:
+            listing = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             self.answer(200, json.dumps(listing).encode())
         elif name not in files:
-            self.answer(404, b"", "RepoNotFound")
-        elif self.server.gated:
-            self.answer(401, b"", "GatedRepo")
+            self.answer(404, error="RepoNotFound")
+        elif server.gated:
+            self.answer(401, error="GatedRepo")
+        elif server.ranges and (part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+            self.answer(206, files[name][int(part[1]) : int(part[2]) + 1], commit)
         else:
-            self.server.sent += [name] * (self.command == "GET")
-            self.answer(200, files[name])
+            server.sent += [name] * (self.command == "GET")
+            self.answer(200, files[name], commit)
 
     do_HEAD = do_GET
 
-    def answer(self, status, body, error=""):
+    def answer(self, status, body=b"", commit="", error=""):
         self.send_response(status)
         etag = hashlib.sha1(body).hexdigest()
         for header in {
             "Content-Length": len(body),
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": commit,
             "ETag": etag,
             "X-Error-Code": error,
         }.items():
@@ -63,7 +71,8 @@ class Handler(BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.files, server.sent, server.gated = SMALL | INDEX | SHARDS | UNWANTED, [], False
-    server.tokenizer_files = RIGHT
+    server.tokenizer_files, server.commit, server.earlier, server.tags = RIGHT, COMMIT, {}, {}
+    server.ranges = True
     address = f"http://127.0.0.1:{server.server_port}"
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     for name, value in {
@@ -85,6 +94,11 @@ def stop(server):
     server.server_close()
 
 
+def push(hub, changes, commit="d" * 40):
+    hub.earlier[hub.commit] = hub.files
+    hub.commit, hub.files = commit, hub.files | changes
+
+
 def test_only_what_is_needed_is_downloaded_once_with_progress(hub):
     locate(MODEL, weights=False)
     assert sorted(hub.sent) == sorted(SMALL)
@@ -99,6 +113,37 @@ def test_cache_serves_without_a_network(hub):
     folder = locate(MODEL, weights=True)
     stop(hub)
     assert locate(MODEL, weights=True) == folder
+
+
+@pytest.mark.parametrize("offline", [False, True], ids=["hub down", "HF_HUB_OFFLINE"])
+def test_whole_model_loads_offline_after_a_commit_of_which_only_small_files_were_fetched(hub, monkeypatch, offline):
+    whole, lines = locate(MODEL, weights=True), []
+    push(hub, {"README.md": b"news"})
+    hub.tags["other"] = hub.commit
+    locate(MODEL, weights=True, revision="other")  # whole and newer, but not main's
+    push(hub, {"README.md": b"more news"}, "e" * 40)
+    latest = locate(MODEL, weights=False)
+    stop(hub)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert locate(MODEL, weights=True, progress=lines.append) == whole != latest == locate(MODEL, weights=False)
+    assert "taking ccccccc" in lines[0]
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/1", COMMIT])
+def test_revision_gives_its_own_files_also_offline_and_never_anothers(hub, revision):
+    hub.tags = {"v1": COMMIT, "refs/pr/1": COMMIT}
+    push(hub, {"a.safetensors": b"new"})
+    folder = locate(MODEL, weights=True, revision=revision)
+    assert (folder / "a.safetensors").read_bytes() == SHARDS["a.safetensors"]
+    assert (locate(MODEL, weights=True) / "a.safetensors").read_bytes() == b"new"
+    with pytest.raises(DegasError, match="has no branch, tag or commit 'v2'"):
+        locate(MODEL, weights=True, revision="v2")
+    stop(hub)
+    assert locate(MODEL, weights=True, revision=revision) == folder
+    with pytest.raises(DegasError, match="at revision v2 is not wholly in the cache"):
+        locate(MODEL, weights=True, revision="v2")
+    with pytest.raises(DegasError, match="is a folder and so has none"):
+        locate(str(folder), weights=True, revision=revision)
 
 
 def test_partial_cache_without_a_network_says_so(hub, monkeypatch):
@@ -119,11 +164,11 @@ def test_partial_cache_without_a_network_says_so(hub, monkeypatch):
         ("/no/such/folder", {}, "neither a folder nor a name on the hub"),
         (__file__, {}, "is a file; give the folder"),
         (MODEL, {"gated": True}, "is gated; accept its licence"),
-        (MODEL, {"files": SMALL | UNWANTED}, "loads only safetensors"),
-        (MODEL, {"files": {"model.gguf": b"1"}}, "has no config.json"),
+        (MODEL, {"files": SMALL | {"consolidated.safetensors": b"1"}}, "loads only safetensors"),
+        (MODEL, {"files": {"model.gguf": b"1"}}, "has GGUF weights"),
         (MODEL, {"files": INDEX | SHARDS | {"config.json": b'{"model_type": "gemma"}'}}, "gemma"),
     ],
-    ids=["mistyped", "no folder", "a file", "gated", "pickled", "gguf", "unsupported"],
+    ids=["mistyped", "no folder", "a file", "gated", "other names", "gguf", "unsupported"],
 )
 def test_model_that_cannot_be_had_gives_one_line_and_downloads_no_weights(hub, model, changes, complaint):
     vars(hub).update(changes)
@@ -154,6 +199,13 @@ def test_moondream_gets_its_tokenizer_from_the_other_repository(hub, monkeypatch
     assert locate(str(folder), weights=True) == folder
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate(MODEL, weights=True) == folder
+
+
+def test_earlier_revision_of_moondream_on_the_hub_is_refused_before_its_weights(hub):
+    hub.files = MOONDREAM | STALE | {"moondream.py": b'TOKENIZER = "vikhyatk/moondream2"'}
+    with pytest.raises(DegasError, match="before 2025-06-21"):
+        locate(MODEL, weights=True)
+    assert "model.safetensors" not in hub.sent
 
 
 @pytest.mark.parametrize(("own", "sent"), [(STALE, ["tokenizer.json"]), ({}, ["tokenizer.json"]), (STALE | RIGHT, [])])

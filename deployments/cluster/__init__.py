@@ -1,0 +1,1 @@
+"""What is settled before an application is handed to a Ray cluster."""

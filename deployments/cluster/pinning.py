@@ -1,0 +1,51 @@
+"""Checking each model, and resolving its revision, once for a cluster: replicas that start later take that commit."""
+
+import re
+from dataclasses import replace
+
+import ray
+
+from deployments import internals
+from deployments.config import ServerConfig
+from engine.config import EngineConfig
+from engine.errors import DegasError
+from engine.frontend.vetting import vet
+from engine.models.hub import OutOfReachError
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def pin(config: ServerConfig, more_nodes: bool) -> ServerConfig:
+    """`config` with a commit as each hub model's revision. Raises DegasError for a model that cannot be served.
+
+    A node does the work if Ray is connected, since the nodes' folders, token and network are the ones that count.
+    `more_nodes` says that replicas may also run on nodes that are not there yet.
+    """
+    engines = [model.engine for model in config.models]
+    if not ray.is_initialized():
+        pinned = _pinned(engines, more_nodes)
+    else:
+        task = ray.remote(num_cpus=0, max_calls=1)(_pinned)
+        pinned = ray.get(task.remote(engines, more_nodes or internals.machine_count() > 1))
+    if isinstance(pinned, str):
+        raise DegasError(pinned)
+    models = (replace(model, engine=engine) for model, engine in zip(config.models, pinned, strict=True))
+    return replace(config, models=tuple(models))
+
+
+def _pinned(engines: list[EngineConfig], other_nodes: bool) -> list[EngineConfig] | str:
+    """A refusal is returned, since Ray would wrap an exception in its traceback."""
+    pinned = []
+    for engine in engines:
+        try:
+            pinned.append(vet(engine).config)
+        except OutOfReachError as error:
+            if not other_nodes:
+                return str(error)
+            # A folder or a commit is the same for every replica, and the nodes that run them may have it.
+            if not (engine.model.startswith(("/", "~", ".")) or _COMMIT.fullmatch(engine.revision or "")):
+                return f"{error}. If only some nodes can reach it, give a whole commit as revision"
+            pinned.append(engine)
+        except DegasError as error:
+            return str(error)
+    return pinned

@@ -1,0 +1,97 @@
+"""A checkpoint's tensors, checked against its config from the headers of its files alone."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors import SafetensorError, safe_open
+
+from engine.errors import DegasError
+from engine.models.folder import refuse_lfs_pointer, weight_files
+from engine.models.moondream import REVISION
+from engine.models.names import HEAD, Shapes, embedding_name, published_shapes
+from engine.models.spec import Spec
+
+_EARLIER_MOONDREAM = ("text_model.", "vision_encoder.", "region_model.")
+_DERIVED = ".rotary_emb.inv_freq"  # old checkpoints saved it; it follows from the config
+_QUANTIZED = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".scales", ".absmax", ".SCB")
+
+
+class Stored(NamedTuple):
+    path: Path
+    name: str  # in that file
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def stored_in(folder: Path) -> dict[str, Stored]:
+    stored = {}
+    for path in (folder / name for name in weight_files(folder)):
+        with opened(path, "numpy") as file:
+            for name in file.keys():  # noqa: SIM118
+                tensor = file.get_slice(name)
+                stored[name] = Stored(path, name, tuple(tensor.get_shape()), tensor.get_dtype())
+    return stored
+
+
+def matched(stored: Mapping[str, Stored], spec: Spec, folder: Path) -> dict[str, Stored]:
+    """Where each tensor that the model reads is. Raises DegasError unless `stored` is just what `spec` calls for."""
+    for name in stored:
+        if spec.regions and name.startswith(_EARLIER_MOONDREAM):
+            raise DegasError(
+                f"the weights in {folder} hold {name}, as in revisions of Moondream 2 before {REVISION}, "
+                "which Degas does not implement; download that one"
+            )
+        if name.endswith(_QUANTIZED):
+            raise DegasError(
+                f"the weights in {folder} hold {name}, but Degas does not implement quantized weights; "
+                "use the 16-bit model"
+            )
+        if ".lora_A." in name:
+            raise DegasError(
+                f"the weights in {folder} hold {name}, part of an adapter; merge it with PEFT's merge_and_unload"
+            )
+    if spec.tied and HEAD in stored:  # of two names for one tensor, a writer may keep either
+        stored, spec = {embedding_name(spec): stored[HEAD], **stored}, replace(spec, tied=False)
+    shapes = published_shapes(spec)
+    _check(stored, shapes, folder)
+    return {name: stored[name] for name in shapes}
+
+
+@contextmanager
+def opened(path: Path, framework: str) -> Iterator[Any]:
+    try:
+        with path.open("rb") as raw:
+            refuse_lfs_pointer(path, raw.read(64))
+        with safe_open(path, framework=framework) as file:
+            yield file
+    except SafetensorError as error:
+        raise DegasError(f"{path.resolve()} is cut short or damaged ({error}); delete it and fetch it again") from None
+    except OSError as error:
+        raise DegasError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def _check(stored: Mapping[str, Stored], shapes: Shapes, folder: Path) -> None:
+    if missing := [name for name in shapes if name not in stored]:
+        if "embed_tokens.weight" in stored:
+            raise DegasError(
+                f"the weights in {folder} are those of a model without a head, such as an embedding model; "
+                "Degas serves only models that generate text"
+            )
+        raise DegasError(f"the weights in {folder} lack {_listed(missing)}, which config.json calls for")
+    for name, shape in shapes.items():
+        path, _, found, dtype = stored[name]
+        if dtype not in ("BF16", "F16", "F32"):
+            raise DegasError(f"{path}: {name} is {dtype}, but Degas loads only BF16, F16 and F32 weights")
+        if found != shape:
+            raise DegasError(f"{path}: {name} has shape {list(found)} but config.json calls for {list(shape)}")
+    if unused := [name for name in stored if name not in shapes and not name.endswith(_DERIVED)]:
+        raise DegasError(
+            f"the weights in {folder} hold {_listed(unused)}, which the model in config.json has no use for"
+        )
+
+
+def _listed(names: list[str]) -> str:
+    return names[0] if len(names) == 1 else f"{names[0]} and {len(names) - 1:,} more"

@@ -1,0 +1,1 @@
+"""The engine's start and its limits."""

@@ -1,0 +1,33 @@
+"""How much the engine takes on at once, from its settings and the model's sizes. No torch."""
+
+from engine import layout
+from engine.config import EngineConfig
+from engine.errors import DegasError
+from engine.layout import PAGE_TOKENS, pages_for
+from engine.models.spec import Spec
+from engine.scheduler.scheduler import Limits
+
+
+def limits_for(config: EngineConfig, spec: Spec, on_cpu: bool) -> Limits:
+    """Raises DegasError for settings that do not suit the model."""
+    rows, step_tokens = (64, 512) if on_cpu else (256, 2048)
+    rows = config.max_num_seqs or min(rows, config.max_num_batched_tokens or rows)
+    # An image that attends both ways is never split, so it has to fit beside a token for every other row.
+    fewest = rows + (spec.vision.tokens if spec.vision and spec.vision.both_ways else 0)
+    step_tokens = config.max_num_batched_tokens or max(step_tokens, fewest)
+    if step_tokens < fewest:
+        raise DegasError(
+            f"max_num_batched_tokens is {step_tokens:,} but must be at least {fewest:,}, "
+            f"for an image and {rows} running requests"
+        )
+    cached = pages_for(config.kv_cache_tokens or spec.context) * PAGE_TOKENS
+    context = config.max_model_len or min(spec.context, cached)
+    if not 2 <= context <= spec.context:
+        raise DegasError(f"max_model_len is {context:,} but must be from 2 to the model's context, {spec.context:,}")
+    if context > cached:
+        raise DegasError(
+            f"max_model_len is {context:,} but the KV cache holds {cached:,} tokens; lower it, or raise kv_cache_tokens"
+        )
+    if rows > (most := (2**31 - 1) // layout.row_width(context, spec.vocab)):
+        raise DegasError(f"max_num_seqs is {rows:,} but may be at most {most:,} with this vocabulary")
+    return Limits(rows, step_tokens, context)

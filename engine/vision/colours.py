@@ -1,20 +1,34 @@
-"""Any of Pillow's modes as 8-bit RGB, the way the picture looks on a white page."""
+"""Any of Pillow's modes as 8-bit sRGB, the way the picture looks on a white page."""
 
 import numpy as np
 from PIL import Image
 
+from engine.images.profiles import in_srgb
+
 
 def as_rgb(image: Image.Image) -> Image.Image:
     """May give `image` itself, which is never changed."""
+    info, alpha = image.info, None
     if image.mode == "F" or image.mode.startswith("I"):
         image = _in_8_bits(image)
     elif image.mode == "La":
         image = image.convert("LA")
+    grey = image.mode in ("L", "LA")
     if image.has_transparency_data:
-        clear = image if image.mode == "RGBA" else image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(clear, mask=clear)
-    return image if image.mode == "RGB" else image.convert("RGB")
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        alpha = image.getchannel("A")
+    if image.mode != "CMYK":
+        image = _in_mode(image, "L" if grey else "RGB")
+    image = _in_mode(in_srgb(image, info), "RGB")
+    if alpha is None:
+        return image
+    page = Image.new("RGB", image.size, "white")
+    page.paste(image, mask=alpha)
+    return page
+
+
+def _in_mode(image: Image.Image, mode: str) -> Image.Image:
+    return image if image.mode == mode else image.convert(mode)
 
 
 def _in_8_bits(image: Image.Image) -> Image.Image:

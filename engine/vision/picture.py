@@ -22,6 +22,8 @@ from PIL import (
 )
 
 from engine.errors import RequestError
+from engine.images.deep import DeepJpeg, DeepTiff
+from engine.images.heif import open_heif
 from engine.vision.colours import as_rgb
 from engine.vision.sources import image_bytes
 
@@ -40,6 +42,11 @@ _READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"BM": BmpImagePlugin.BmpImageFile,
     b"II": TiffImagePlugin.TiffImageFile,
     b"MM": TiffImagePlugin.TiffImageFile,
+}
+# By what Pillow says of a sound file that it has no mode for.
+_DEEP_READERS: dict[str, Callable[[io.BytesIO], Image.Image]] = {
+    "-bit layers": DeepJpeg,
+    "unknown pixel mode": DeepTiff,
 }
 _TURNS = {  # by EXIF orientation; from 5 on they swap the sides
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -83,6 +90,8 @@ class Picture:
         """Upright, in RGB; the first frame of several. It may be the caller's own image, so do not change it."""
         with self._blamed():
             image = _opened(self._data) if self._data else self._image  # anew, so that this object holds no pixels
+            if image.format == "HEIF":  # one of several would be unpacked again at each use
+                image = image.copy()
             image.load()
             turn = None if image.format == "TIFF" else _TURNS.get(self._orientation)  # Pillow has turned a TIFF
             image = as_rgb(image) if turn is None else as_rgb(image).transpose(turn)
@@ -100,7 +109,7 @@ class Picture:
             complaint = f"has more than the {MAX_PIXELS:,} pixels allowed; scale it down"
             raise RequestError(f"{self._name} {complaint}", self._field) from None
         except Exception as error:  # a decoder fails in many ways
-            cause = str(error)[:200] or type(error).__name__
+            cause = " ".join(str(error)[:200].split()) or type(error).__name__
             raise RequestError(f"{self._name} is damaged or cut short ({cause}); send it again", self._field) from None
 
 
@@ -117,10 +126,19 @@ class _File(io.BytesIO):
 def _opened(data: bytes) -> Image.Image:
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return WebPImagePlugin.WebPImageFile(io.BytesIO(data))
+    if heif := open_heif(data):
+        return heif
     reader = next((reader for start, reader in _READERS.items() if data.startswith(start)), None)
     if not reader:
-        raise RequestError("is not a JPEG, PNG, WebP, GIF, BMP or TIFF file; convert it to one of those")
-    image = reader(file := _File(data))
+        raise RequestError("is not a JPEG, PNG, WebP, HEIC, AVIF, GIF, BMP or TIFF file; convert it to one of those")
+    try:
+        image = reader(file := _File(data))
+    except SyntaxError as error:
+        if not (deep := next((deep for words, deep in _DEEP_READERS.items() if words in str(error)), None)):
+            raise
+        image = deep(file := _File(data))
+    if type(image) is TiffImagePlugin.TiffImageFile and image.mode == "LAB":  # in planes, Pillow gets its signs wrong
+        image = DeepTiff(file := _File(data))
     file.reads_left = math.inf
     if image.format == "JPEG" and any(islice(_SCAN.finditer(data), MAX_SCANS, None)):
         raise RequestError(f"has more than the {MAX_SCANS} scans allowed; save it again")

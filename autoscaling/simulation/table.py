@@ -3,13 +3,14 @@
 import csv
 import io
 import itertools
-import json
 import re
 from collections.abc import Iterator
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+import webencodings
+
+from autoscaling.simulation.dates import ORDERS, Moment, read_moment
 from engine.errors import DegasError
 
 MOST_DAYS = 31
@@ -35,17 +36,30 @@ class Arrival(NamedTuple):
 
 def read_table(path: Path) -> list[Arrival]:
     """Its requests in order of time, the first at 0. Raises DegasError naming the line at fault."""
-    rows, first_kind = [], None
+    read, first_kind, orders = [], None, list(ORDERS)
+    doubts: dict[tuple[float, ...], tuple[int, str, Moment]] = {}  # the first row of each date that has two readings
     for line, separator, (time, prompt, output) in _cells(path):
         try:
-            at, kind = _time(time, separator)
-            if kind != (first_kind := first_kind or kind):
-                raise ValueError(f"time is {time[:40]!r}, {kind}, but the first row has {first_kind}; use one form")
-            rows.append(Arrival(at, _count("prompt_tokens", prompt, 1), max(1, _count("output_tokens", output, 0))))
+            at = _time(time, separator)
+            if at.kind != (first_kind := first_kind or at.kind):
+                raise ValueError(f"time is {time[:40]!r}, {at.kind}, but the first row has {first_kind}; use one form")
+            if not (fitting := [order for order in orders if order in at.days]):
+                raise ValueError(f"time is {time[:40]!r}, but earlier dates have the {orders[0]}; use one form")
+            orders = fitting
+            if len({at.days[order] for order in orders}) > 1:
+                doubts.setdefault(tuple(at.days.values()), (line, time, at))
+            read.append((at, _count("prompt_tokens", prompt, 1), max(1, _count("output_tokens", output, 0))))
         except ValueError as error:
             raise DegasError(f"{path}, line {line}: {error}") from None
-    if not rows:
+    if not read:
         raise DegasError(f"{path} has a header but no requests")
+    for line, time, at in doubts.values():
+        if len({at.days[order] for order in orders}) > 1:
+            raise DegasError(
+                f"{path}, line {line}: time is {time[:40]!r}, which could have the {' or the '.join(orders)}, and no "
+                "other row tells which; write dates as 2025-03-31"
+            )
+    rows = [Arrival(at.days[orders[0]] + at.seconds, prompt, output) for at, prompt, output in read]
     rows.sort()
     if (days := (rows[-1].at - rows[0].at) / 86400) > MOST_DAYS:
         raise DegasError(f"{path} spans {days:,.0f} days but may span {MOST_DAYS}; are all its times in seconds?")
@@ -79,11 +93,13 @@ def _text(path: Path) -> str:
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b", b"PAR1")):
         raise DegasError(f"{path} is a workbook, an archive or a Parquet file; save it as plain CSV")
     # The columns that are read are ASCII in any of the older encodings.
-    return data.decode(json.detect_encoding(data), errors="replace").rstrip("\x1a")
+    return webencodings.decode(data, "utf-8", errors="replace")[0].rstrip("\x1a")
 
 
 def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     """The header's line number, its separator, and its names with ours in place of their synonyms."""
+    if lines and "\0" in lines[0]:
+        raise DegasError(f"{path} is neither UTF-8 text nor UTF-16 with a byte order mark; save it as CSV in UTF-8")
     ours = {synonym: name for name, synonyms in _COLUMNS.items() for synonym in synonyms}
     missing = list(_COLUMNS)
     for (number, line), separator in itertools.product(enumerate(lines[:_HEADER_LINES], 1), _SEPARATORS):
@@ -97,21 +113,15 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
     raise DegasError(f"{path} has no column named {' or '.join(missing)}; its header must name {', '.join(_COLUMNS)}")
 
 
-def _time(text: str, separator: str) -> tuple[float, str]:
+def _time(text: str, separator: str) -> Moment:
     # Where commas do not separate fields, they are decimal.
     if _NUMBER.fullmatch(number := text if separator == "," else text.replace(",", ".")):
         if float(number) > _LATEST_EPOCH_SECONDS:
             raise ValueError(f"time is {text[:40]!r}, too large for seconds; convert milliseconds to seconds")
-        return float(number), "a number of seconds"
-    try:
-        moment = datetime.fromisoformat(re.sub(r" ?(UTC|Z)$", "+00:00", text.upper()))
-    except ValueError:
-        raise ValueError(
-            f"time is {text[:40]!r} but must be seconds, as 12.5, or a date, as 2025-03-31T14:00:12.5"
-        ) from None
-    if moment.tzinfo:
-        return moment.timestamp(), "a date with a time zone"
-    return moment.replace(tzinfo=UTC).timestamp(), "a date without a time zone"
+        return Moment.exact(float(number), "a number of seconds")
+    if moment := read_moment(text):
+        return moment
+    raise ValueError(f"time is {text[:40]!r} but must be seconds, as 12.5, or a whole date, as 2025-03-31 14:00:12.5")
 
 
 def _count(name: str, text: str, least: int) -> int:

@@ -31,7 +31,15 @@ REFUSED = {
     CLEAN + "2,0,30\n": "line 4: prompt_tokens is '0'",
     CLEAN + "2,5,-3\n": "line 4: output_tokens is '-3'",
     CLEAN + "nan,5,3\n": "line 4: time is 'nan'",
-    CLEAN + "01/02/2025 10:00,5,3\n": "line 4: time is '01/02/2025 10:00'",
+    HEADER + "01/02/2025 10:00,5,3\n": "line 2: time is '01/02/2025 10:00', .* day first or the month first",
+    HEADER + "1/1/2025,5,3\n2.1.2025,5,3\n": "line 3: .* day first or the month first",
+    HEADER + "25/03/14,5,3\n": "day first or the year first",
+    HEADER + "13/02/2025,5,3\n02/14/2025,5,3\n": "line 3: .* earlier dates have the day first",
+    HEADER + "4 Mar 2025 9:00 CST,5,3\n4 Mar 2025 9:00 CDT,5,3\n": "line 3: .* in CDT, but .* in CST",
+    HEADER + "Mar 4 14:00:01,5,3\n": "a whole date",
+    HEADER + "30 Feb 2025,5,3\n": "time is '30 Feb 2025'",
+    HEADER + "4 Mar 2025 14:00 PM,5,3\n": "time is '4 Mar 2025 14:00 PM'",
+    CLEAN.encode("utf-16-le").decode(): "nor UTF-16 with a byte order mark",
     CLEAN + "2025-01-02,5,3\n": "line 4: .* use one form",
     CLEAN + "1743422400,5,3\n": "spans 20,178 days",
     HEADER + "1743422400000,5,3\n": "milliseconds",
@@ -45,6 +53,41 @@ REFUSED = {
 def test_a_trace_reads_the_same_however_it_was_saved(tmp_path, form):
     (path := tmp_path / "trace.csv").write_bytes(SAME[form] if isinstance(SAME[form], bytes) else SAME[form].encode())
     assert read_table(path) == [(0, 1200, 5), (1.5, 30, 60)]
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("2025/03/04 14:00:01", "2025-03-04T14:00:01"),
+        ("2025.3.4 9:05", "2025-03-04T09:05"),
+        ("2025-3-4T14:00:01,25", "2025-03-04T14:00:01.25"),
+        ("2025年3月4日 14:00", "2025-03-04T14:00"),
+        ("4 Mar 2025", "2025-03-04"),
+        ("04-Mar-25 12:30 AM", "2025-03-04T00:30"),
+        ("4th of March, 2025 at 12:30 p.m.", "2025-03-04T12:30"),
+        ("March 4, 2025 2:00:01\u202fPM", "2025-03-04T14:00:01"),
+        ("Mar 4, 2025 @ 14:00:01.500", "2025-03-04T14:00:01.5"),
+        ("Tue Mar  4 14:00:01 2025", "2025-03-04T14:00:01"),
+        ("14.03.2025 14:00", "2025-03-14T14:00"),
+        ("3/14/25 2:00 pm", "2025-03-14T14:00"),
+        ("03/03/2025", "2025-03-03"),
+        ("2025-03-04 14:00:01 UTC", "2025-03-04T14:00:01Z"),
+        ("Tue Mar  4 14:00:01 UTC 2025", "2025-03-04T14:00:01Z"),
+        ("Tue, 04 Mar 2025 14:00:01 GMT", "2025-03-04T14:00:01Z"),
+        ("[04/Mar/2025:14:00:01 -0330]", "2025-03-04T17:30:01Z"),
+        ("2025-03-04 14:00:01.5 +0100 CET", "2025-03-04T13:00:01.5Z"),
+        ("Tue Mar 04 2025 14:00:01 GMT+0100 (Central European Standard Time)", "2025-03-04T13:00:01Z"),
+    ],
+)
+def test_a_date_is_the_same_moment_however_it_is_written(tmp_path, written, meant):
+    (path := tmp_path / "trace.csv").write_text(f'{HEADER}"{written}",1,1\n{meant},1,1\n', "utf-8")
+    assert [row.at for row in read_table(path)] == [0, 0]
+
+
+@pytest.mark.parametrize("dates", [("12/03/2025", "13/03/2025"), ("3/12/2025", "3/13/2025")])
+def test_a_later_row_tells_whether_the_day_or_the_month_comes_first(tmp_path, dates):
+    (path := tmp_path / "trace.csv").write_text(HEADER + "".join(f"{date},1,1\n" for date in dates))
+    assert [row.at for row in read_table(path)] == [0, 86400]
 
 
 @pytest.mark.parametrize("text", REFUSED, ids=REFUSED.values())

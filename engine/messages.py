@@ -52,6 +52,7 @@ class Finish(NamedTuple):
 class Results:
     """One commit, to be read in the order of these fields. An aborted request gets no Finish."""
 
+    compiled: list[int] = field(default_factory=list)  # requests whose grammars proved usable
     starts: list[Start] = field(default_factory=list)
     prompt_logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)  # from the second token on
     requests: list[int] = field(default_factory=list)
@@ -61,7 +62,7 @@ class Results:
     aborted: list[int] = field(default_factory=list)  # from a vision model's process: their pixels are free
 
     def __bool__(self) -> bool:
-        return bool(self.requests or self.finishes or self.starts or self.prompt_logprobs)
+        return bool(self.requests or self.finishes or self.starts or self.prompt_logprobs or self.compiled)
 
 
 class StepTimes(NamedTuple):
@@ -98,3 +99,4 @@ class Stats:
     running: int
     waiting: int
     kv_pages: dict[str, int]  # held, cached, free
+    displacements: int = 0  # rows that one request gave up for another; `preemptions` are for lack of pages

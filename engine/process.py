@@ -15,7 +15,6 @@ import signal
 import sys
 import threading
 import traceback
-from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -24,15 +23,15 @@ from typing import TYPE_CHECKING
 
 from engine.errors import DegasError, RequestError
 from engine.messages import Finish, Results
-from engine.request import Request, Work
+from engine.request import Work
+from engine.scheduler.inbox import Inbox
 from engine.vision.arena import Arena
 
 if TYPE_CHECKING:
     from engine.pipeline.loop import Loop
 
 STATS_PERIOD = 0.25
-# Checking a request takes time in its size, so a burst is taken in over several ticks: about a millisecond in each.
-_TOKENS_PER_TICK, _TOKENS_PER_REQUEST = 16_384, 512
+_RECEIVE_SECONDS = 0.005  # in one turn, however fast the parent sends
 
 
 class Server:
@@ -40,24 +39,26 @@ class Server:
 
     def __init__(self, loop: "Loop", parent: Connection, arena: Arena | None = None) -> None:
         self._loop, self._parent, self._arena = loop, parent, arena
-        self._inbox: OrderedDict[int, Request] = OrderedDict()  # received, and not yet in the loop
+        self._inbox = Inbox()
         self._readable = select.poll()
         self._readable.register(parent, select.POLLIN)
         self._stats_due = 0.0
 
     def turn(self) -> None:
         """Take in what has come, tick, and send the results. Without work, wait for some until Stats are due."""
-        loop = self._loop
+        loop, received = self._loop, self._inbox.requests
         if (now := perf_counter()) >= self._stats_due:
             stats = loop.stats()
-            self._send(replace(stats, waiting=stats.waiting + len(self._inbox)))
+            self._send(replace(stats, waiting=stats.waiting + len(received)))
             self._stats_due = now + STATS_PERIOD
-        resting = not loop.has_work and not self._inbox
-        timeout = 1000 * (self._stats_due - now) if resting else 0
-        while self._readable.poll(timeout):
+        resting = not loop.has_work and not received
+        if self._readable.poll(1000 * (self._stats_due - now) if resting else 0):
+            until = perf_counter() + _RECEIVE_SECONDS
             self._receive()
-            timeout = 0
-        self._hand_over()
+            while self._readable.poll(0) and perf_counter() < until:
+                self._receive()
+        if received:
+            self._hand_over()
         if not loop.has_work:
             loop.phases.enter("idle")
             return
@@ -69,9 +70,10 @@ class Server:
     def _receive(self) -> None:
         self._loop.phases.enter("receive")
         work: Work = self._parent.recv()
-        self._inbox.update((request.id, request) for request in work.requests)
+        for request in work.requests:
+            self._inbox.add(request)
         for aborted in work.aborts:
-            self._inbox.pop(aborted, None)
+            self._inbox.requests.pop(aborted, None)
             self._loop.abort(aborted)
         if self._arena and work.aborts:
             self._send(Results(aborted=list(work.aborts)))
@@ -79,10 +81,7 @@ class Server:
             self._send(self._loop.timeline.history(work.history_seconds))
 
     def _hand_over(self) -> None:
-        budget = _TOKENS_PER_TICK
-        while self._inbox and budget > 0:
-            _, request = self._inbox.popitem(last=False)
-            budget -= _TOKENS_PER_REQUEST + len(request.prompt) + len(request.params.allowed_token_ids or ())
+        for request in self._inbox.take():
             try:
                 self._loop.add(replace(request, visuals=self._arena.load(request.visuals)) if self._arena else request)
             except RequestError as error:

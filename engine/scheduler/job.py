@@ -1,6 +1,8 @@
-"""A request's progress, and the row that it runs in."""
+"""A request's progress, the row that it runs in, and the group whose share that counts against."""
 
 from array import array
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from engine.constraints.interface import Constraint
@@ -14,10 +16,12 @@ class Job:
         "arrived",
         "both_ways",
         "constraint",
+        "group",
         "id",
         "keys",
         "limit",
         "locates",
+        "overtakers",
         "reports_logprobs",
         "request",
         "row",
@@ -25,13 +29,15 @@ class Job:
         "started",
         "stop_tokens",
         "tokens",
+        "uncached",
     )
+
+    group: "Group"  # once it is queued
 
     def __init__(self, request: Request, end_tokens: tuple[int, ...], arrived: float, both_ways: int = 0) -> None:
         params = request.params
         assert params.max_tokens is not None, "the request has not been resolved"
-        # The garbage collector would walk lists token by token, and stall the loop for as long as the queue is.
-        prompt, resumed = array("i", request.prompt), array("i", request.resumed)
+        prompt, resumed = compact(request.prompt), compact(request.resumed)
         self.id, self.request, self.arrived = request.id, replace(request, prompt=prompt, resumed=resumed), arrived
         self.tokens = prompt + resumed  # then each committed token
         self.limit = len(request.prompt) + params.max_tokens
@@ -45,6 +51,28 @@ class Job:
         self.keys: list[bytes] = []  # of its full pages, as far as they have been needed
         self.started = False
         self.row: Row | None = None
+        self.uncached = 0  # tokens that it had to prefill when it was last looked at
+        self.overtakers: tuple[Row, ...] = ()  # admitted while it lacked pages
+
+    @property
+    def scoring(self) -> bool:
+        return self.scored < len(self.request.prompt)
+
+
+def compact(tokens: Sequence[int]) -> "array[int]":
+    """The garbage collector would walk a list token by token, and stall the loop for as long as the queue is."""
+    return tokens if isinstance(tokens, array) and tokens.typecode == "i" else array("i", tokens)
+
+
+class Group:
+    """The jobs of one caller's request."""
+
+    __slots__ = ("modest_until", "rows", "waiting")
+
+    def __init__(self) -> None:
+        self.waiting: deque[Job] = deque()
+        self.rows: list[Row] = []  # oldest first
+        self.modest_until = 0  # a step; having lost a row, it leaves some room free until then
 
 
 @dataclass(slots=True, eq=False)
@@ -60,9 +88,15 @@ class Row:
     cached_tokens: int = field(init=False)
     last_step: int = -1  # the latest step that refers to it
     zombie: bool = False
+    held: bool = False  # its mask is late: its step in flight samples nothing, and it is planned no further
 
     def __post_init__(self) -> None:
         self.cached_tokens = self.launched
+
+    def sit_out(self) -> None:
+        """Take back the position in flight, to be run again once the row is no longer held."""
+        self.launched -= 1
+        self.held = True
 
     @property
     def ending(self) -> bool:

@@ -26,6 +26,7 @@ class PagePool:
     """A page is held by rows, cached (held by none, but still found by its key), or free."""
 
     def __init__(self, pages: int) -> None:
+        self.size = pages
         self._holders = [0] * pages
         self._free = list(reversed(range(pages)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first

@@ -23,6 +23,7 @@ class Plan:
     decodes: list[Row] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     tokens: int = 0
+    writes: int = 0  # at most, for the rows that it admits
     admitted: list[Row] = field(default_factory=list)  # their settings and page tables go up with this step
     grown: list[Row] = field(default_factory=list)  # their last page is new
     masked: list[tuple[int, Row]] = field(default_factory=list)  # (entry, row), in the order of the masks

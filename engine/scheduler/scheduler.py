@@ -1,19 +1,22 @@
 """Plans each step ahead of the one in flight, and applies its tokens when they arrive."""
 
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 
 from engine import layout
 from engine.layout import PAGE_TOKENS, pages_for
 from engine.messages import Finish, Logprobs, Reason, Results, Start
 from engine.scheduler.features import FeatureCache
-from engine.scheduler.job import Job, Row
+from engine.scheduler.job import Group, Job, Row
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.plan import Chunk, Plan
+from engine.scheduler.shares import OVERTAKING, SHORT, Shares
 
-_MOST_PASSED = 32  # waiting requests that a later one may overtake
+# For so many steps after it has lost a row, a group leaves one part in `_SPARE` of the rows and pages to others.
+# Else each of a series of short requests would displace it again.
+_MODEST_STEPS, _SPARE = 512, 32
+_LOOK_STEPS = 32  # between looks at a job that lacks pages, while nothing comes or goes
 
 ReadLogprobs = Callable[[int, Job], Logprobs]  # of one of the step's entries
 
@@ -38,15 +41,16 @@ def most_writes(tokens: int) -> int:
 class Scheduler:
     def __init__(self, limits: Limits, pages: int, prefix_caching: bool, features: FeatureCache | None = None) -> None:
         self.pages = PagePool(pages)
-        self.waiting: OrderedDict[Job, None] = OrderedDict()
+        self.waiting = Shares()
         self.running: dict[Row, None] = {}  # oldest first
         self.zombies: list[Row] = []
         self.free_rows = list(reversed(range(limits.rows)))
-        self.zombie_rows = self.preemptions = 0
+        self.zombie_rows = self.preemptions = self.displacements = 0
         self._limits, self._prefix_caching, self._features = limits, prefix_caching, features
         self._jobs: dict[int, Job] = {}
         self._planned = self._committed = 0  # numbers of steps
-        self._refused: Job | None = None  # found too few pages, and none has been released since
+        self._looks_at = 0  # the step before which nobody can be admitted, unless something comes or goes
+        self._passed_at = -2  # the last step in which the oldest prompt under way did not go first
 
     @property
     def has_work(self) -> bool:
@@ -54,7 +58,8 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         self._jobs[job.id] = job
-        self.waiting[job] = None
+        self.waiting.add(job)
+        self._looks_at = 0
 
     def abort(self, request: int) -> None:
         if job := self._jobs.get(request):
@@ -69,6 +74,8 @@ class Scheduler:
         plan = Plan(self._planned, now)
         prefilling, short = [], 0
         for row in list(self.running):
+            if row.held:
+                continue
             job, launched = row.job, row.launched
             if launched < row.known:
                 prefilling.append(row)
@@ -81,10 +88,13 @@ class Scheduler:
                     _note_sampling(plan, row, len(plan.decodes))
                 plan.decodes.append(row)
         plan.tokens = len(plan.decodes)
-        for row in prefilling:
-            if not row.zombie:
-                self._prefill(row, plan)
-        if self.waiting and not short:
+        if prefilling and (prefilling := [row for row in prefilling if not row.zombie]):
+            if not short and self._has_room(plan):
+                self._let_short_ones_pass(prefilling, plan)
+            for row in prefilling:
+                if row.last_step < plan.step and not row.zombie:
+                    self._prefill(row, plan)
+        if not short and self.waiting:
             self._admit(plan)
         if not plan.tokens:
             return None
@@ -98,6 +108,8 @@ class Scheduler:
         for entry, row in chain(enumerate(plan.decodes), prefilled):
             if row.zombie:
                 self.zombie_rows += 1
+                continue
+            if row.held:
                 continue
             job, token = row.job, tokens[entry]
             written = len(job.tokens)
@@ -143,10 +155,12 @@ class Scheduler:
             leaving = self.zombies + [other for other in self.running if other.ending]
             if self.pages.gain(page for other in leaving for page in other.pages) > short:
                 return False
-            # Rows are planned oldest first, so the youngest is not in this plan.
             youngest = next(other for other in reversed(self.running) if not other.ending)
-            self._preempt(youngest)
-            if youngest is row:
+            # A victim that is already in this plan stays in it, as a zombie.
+            victim = self.waiting.pages_for(youngest.job.group, 0) or youngest
+            self.preemptions += 1
+            self._set_back(victim)
+            if victim is row:
                 return False
         row.pages.append(self.pages.take())
         plan.grown.append(row)
@@ -179,40 +193,114 @@ class Scheduler:
             plan.tokens += size
             row.launched, row.last_step = start + size, plan.step
 
-    def _admit(self, plan: Plan) -> None:
-        """In order, but for those that wait for a prefix which another row is filling."""
-        if not self.free_rows or self._refused is next(iter(self.waiting)):
+    def _let_short_ones_pass(self, prefilling: list[Row], plan: Plan) -> None:
+        """Where prompts under way would fill the step, other groups go before the oldest, in every other step."""
+        limits = self._limits
+        scored_token = limits.step_tokens // (limits.rows - plan.entries)  # it takes an entry
+
+        def left(row: Row) -> int:
+            return (row.known - row.launched) * (scored_token if row.job.scoring else 1)
+
+        if self._passed_at == plan.step - 1 or sum(map(left, prefilling)) < limits.step_tokens - plan.tokens:
             return
-        self._refused, writes = None, self._limits.admission_writes
-        passed = 0
-        while self.free_rows and self._has_room(plan) and passed < min(len(self.waiting), _MOST_PASSED):
-            job = next(islice(self.waiting, passed, None))
-            if (shared := self._cached_prefix(job)) is None:
-                passed += 1
+        tokens, oldest, prefilling = plan.tokens, prefilling[0].job.group, sorted(prefilling, key=left)
+        if self.waiting:
+            short = max(limits.step_tokens // SHORT, left(prefilling[0]) // 2)
+            self._admit(plan, short, {row.job.group for row in prefilling})
+        for row in prefilling:
+            if row.job.group is not oldest and not row.zombie:
+                self._prefill(row, plan)
+        if plan.tokens > tokens:
+            self._passed_at = plan.step
+
+    def _admit(self, plan: Plan, most_tokens: int | None = None, barred: Container[Group] = ()) -> None:
+        """By turns. A job is passed if it waits for a prefix that another row is filling, or if it lacks pages."""
+        if plan.step < self._looks_at or not (self.free_rows or self.waiting.donors):
+            return
+        refused: Job | None = None
+        wanted, settled = 0, most_tokens is None  # `wanted` counts the rows that passed jobs are about to take
+        for job, rows in self.waiting.turns():
+            if job.group in barred or (refused and not self._may_overtake(job, refused)):
                 continue
-            known = len(job.tokens)
-            if (writes := writes - most_writes(known)) < 0:
+            if not self.free_rows:
+                if not (victim := self.waiting.row_for(rows)):
+                    return
+                if (wanted := wanted + 1) > len(self.zombies):
+                    self._displace(victim)
+                settled = False
+                continue
+            modest = rows > 0 and plan.step < job.group.modest_until
+            if modest and len(self.free_rows) <= wanted + max(1, self._limits.rows // _SPARE):
+                settled = False
+                continue
+            if most_tokens is not None and job.uncached > most_tokens:
+                continue
+            writes = plan.writes + most_writes(len(job.tokens))
+            if not self._has_room(plan) or writes > self._limits.admission_writes:
                 return
-            fresh = pages_for(known) - len(shared)
-            # A spare page for each running row keeps a newcomer from being preempted at once.
-            if fresh + self.pages.unheld(shared) + len(self.running) > self.pages.available:
-                self._refused = job
+            if (shared := self._cached_prefix(job)) is None:
+                wanted, settled = wanted + 1, False
+                continue
+            job.uncached = len(job.tokens) - len(shared) * PAGE_TOKENS
+            if most_tokens is not None and job.uncached > most_tokens:
+                plan.writes = writes  # which so bounds the hashing in one step too
+            elif (fits := self._find_pages(job, shared, modest)) is None:
                 return
-            self.pages.share(shared)
-            pages = shared + [self.pages.take() for _ in range(fresh)]
-            job.row = row = Row(self.free_rows.pop(), job, pages, len(shared) * PAGE_TOKENS, known, len(shared))
-            del self.waiting[job]
-            self.running[row] = None
-            row.last_step = plan.step
-            plan.admitted.append(row)
-            self._prefill(row, plan)
+            elif fits:
+                plan.writes, row = writes, self._seat(job, shared, plan)
+                if refused:
+                    refused.overtakers = (*(other for other in refused.overtakers if not other.zombie), row)
+                if not (self.free_rows or self.waiting.donors):
+                    return
+            else:
+                refused = refused or job
+        if refused and settled:
+            self._looks_at = plan.step + _LOOK_STEPS
+
+    def _find_pages(self, job: Job, shared: list[int], modest: bool) -> bool | None:
+        """Whether there are pages for `job`. None if there will be, since a larger group is giving them up."""
+        pool = self.pages
+        needed = pages_for(len(job.tokens)) - len(shared) + pool.unheld(shared)
+        # A spare page for each running row keeps a newcomer from being preempted at once.
+        if needed + len(self.running) + (pool.size // _SPARE if modest else 0) <= pool.available:
+            return True
+        if modest or not self.waiting.pages_for(job.group, needed):
+            return False
+        if needed <= pool.available:
+            return True  # it needs no spare, as the larger group is the first to be preempted
+        lacking = needed - pool.available - pool.gain(page for row in self.zombies for page in row.pages)
+        while lacking > 0 and (victim := self.waiting.pages_for(job.group, needed)):
+            lacking -= pool.gain(victim.pages) or 1
+            self._displace(victim)
+        return None
+
+    def _may_overtake(self, job: Job, refused: Job) -> bool:
+        """Newcomers take a small part of the pages, and only while `refused` has earlier rows to wait for anyway."""
+        ahead = [row for row in refused.overtakers if not row.zombie]
+        if job.group.rows or len(ahead) == len(self.running):
+            return False
+        room = self.pages.size // OVERTAKING - sum(len(row.pages) for row in ahead)
+        return pages_for(len(job.tokens)) <= min(room, self.pages.available)
+
+    def _seat(self, job: Job, shared: list[int], plan: Plan) -> Row:
+        self.pages.share(shared)
+        known = len(job.tokens)
+        pages = shared + [self.pages.take() for _ in range(pages_for(known) - len(shared))]
+        job.row = row = Row(self.free_rows.pop(), job, pages, len(shared) * PAGE_TOKENS, known, len(shared))
+        job.uncached, job.overtakers = 0, ()
+        self.waiting.seat(row)
+        self.running[row] = None
+        row.last_step = plan.step
+        plan.admitted.append(row)
+        self._prefill(row, plan)
+        return row
 
     def _cached_prefix(self, job: Job) -> list[int] | None:
         """The cached pages that `job` begins with; None if a prefill under way is about to add to them."""
         if not self._prefix_caching:
             return []
         # The position before the first token that needs logits has to run.
-        needs_logits = job.scored if job.scored < len(job.request.prompt) else len(job.tokens)
+        needs_logits = job.scored if job.scoring else len(job.tokens)
         usable = (needs_logits - 1) // PAGE_TOKENS
         extend_keys(job.keys, job.tokens, job.request.cache_salt, usable, job.request.visuals)
         shared = self.pages.find(job.keys[:usable])
@@ -232,22 +320,27 @@ class Scheduler:
                 self.pages.publish(row.pages[index], job.keys[index])
             row.published = full
 
-    def _preempt(self, row: Row) -> None:
-        self.preemptions += 1
+    def _displace(self, row: Row) -> None:
+        self.displacements += 1
+        self._set_back(row)
+
+    def _set_back(self, row: Row) -> None:
         self._retire(row)
-        self.waiting[row.job] = None
-        self.waiting.move_to_end(row.job, last=False)
+        self.waiting.put_back(row.job)
+        row.job.group.modest_until = self._planned + _MODEST_STEPS
 
     def _drop(self, job: Job) -> None:
         del self._jobs[job.id]
         if job.row:
             self._retire(job.row)
         else:
-            del self.waiting[job]
+            self.waiting.remove(job)
+            self._looks_at = 0
 
     def _retire(self, row: Row) -> None:
         """The one way out of a row, for a stop, an abort, an error and a preemption alike."""
         del self.running[row]
+        self.waiting.unseat(row)
         row.zombie, row.job.row = True, None
         self._release_when_unused(row)
 
@@ -258,7 +351,7 @@ class Scheduler:
             self.zombies.append(row)
 
     def _release(self, row: Row) -> None:
-        self._refused = None
+        self._looks_at = 0
         self.pages.release(row.pages)
         self.free_rows.append(row.index)
 

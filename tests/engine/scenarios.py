@@ -102,9 +102,10 @@ def scenario(seed, grammars=True):
         tick += draw.choice([0, 0, 0, 1, 2, 9])
         prompt = draw.choice([[], [], *prefixes]) + _tokens(draw, draw.randint(1, 20))
         settings = _settings(draw, SPEC.context - len(prompt), grammars)
+        group = len(arrivals)
         for _ in range(draw.choice([1, 1, 1, 3])):  # `n`: one prompt, several seeds
             params = SamplingParams(seed=draw.getrandbits(64), **settings)
-            request = Request(len(arrivals), prompt, params, cache_salt=draw.choice(["", "", "", "tenant"]))
+            request = Request(len(arrivals), prompt, params, draw.choice(["", "", "", "tenant"]), group=group)
             arrivals.append(Arrival(tick, request, tick + draw.randrange(25) if draw.random() < 0.2 else None))
     tight = {
         "max_num_seqs": draw.choice([2, 4, 6, 7]),

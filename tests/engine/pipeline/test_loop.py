@@ -137,6 +137,17 @@ def test_a_request_preempted_with_a_step_in_flight_loses_and_repeats_no_token():
     assert_nothing_held(loop)
 
 
+@pytest.mark.parametrize("short_of", [{"max_num_seqs": 3}, {"kv_cache_tokens": 96}], ids=str)
+def test_choices_that_give_way_to_a_newcomer_lose_and_repeat_no_token(short_of):
+    settings = {"max_tokens": 25, "temperature": 1, "frequency_penalty": 1, "ignore_eos": True}
+    arrivals = [Arrival(0, replace(request(id, **settings), group=0)) for id in range(4)]
+    arrivals.append(Arrival(16, request(4, max_tokens=3)))
+    replies = play(loop := strict_loop(**short_of), arrivals)
+    assert loop.stats().displacements
+    assert_same(replies, blocking(arrivals))
+    assert_nothing_held(loop)
+
+
 def test_a_zombie_keeps_its_row_and_pages_until_its_last_step_commits():
     loop = strict_loop(max_num_seqs=1)
     loop.add(stopping_at(request(0), 3))

@@ -45,7 +45,7 @@ def test_one_budget_covers_decodes_and_chunks_and_a_prompt_decodes_before_its_co
 def test_the_youngest_is_preempted_and_goes_to_the_front_of_the_queue():
     scheduler = scheduler_of(10, 10, 10, 500, pages=6)
     run_until_preemption(scheduler)
-    assert [job.id for job in scheduler.waiting] == [2, 3]
+    assert [job.id for job, _ in scheduler.waiting.turns()] == [2, 3]
     assert scheduler.preemptions == 1
 
 
@@ -97,7 +97,7 @@ def test_scoring_a_long_prompt_leaves_entries_for_a_newcomer():
     scheduler.add(Job(Request(0, [0] * 500, SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=True)), (), 0))
     assert scheduler.plan(0).entries == 4
     scheduler.add(Job(Request(1, [1], SamplingParams(max_tokens=1)), (), 0))
-    assert [chunk[0] for chunk in shape(scheduler.plan(0))[1]] == [0, 0, 1]
+    assert [chunk[0] for chunk in shape(scheduler.plan(0))[1]] == [1, 0, 0]
 
 
 def test_a_request_that_waits_for_a_shared_prefix_holds_up_no_other():

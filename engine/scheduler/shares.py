@@ -1,0 +1,133 @@
+"""The queue, and what is fair between callers: whose turn it is, and who gives a row up for whom."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from heapq import heapify, heappop, heappush
+from itertools import islice
+
+from engine.layout import PAGE_TOKENS
+from engine.scheduler.job import Group, Job, Row
+
+MOST_PASSED = 32  # waiting jobs that a later one may overtake in a step
+OVERTAKING = 8  # one part in so many of the pages may go to jobs behind one that lacks pages
+SHORT = 8  # a prompt of one part in so many of a step goes past any that is under way
+
+
+class Shares:
+    """Groups with fewer rows go first, and those with none in their order of arrival. Its length counts jobs."""
+
+    def __init__(self) -> None:
+        self.donors: dict[Group, None] = {}  # they hold several rows; a group's last is never taken for a newcomer
+        self._groups: dict[int, Group] = {}
+        self._unserved: OrderedDict[Group, None] = OrderedDict()  # a job of theirs waits, and they hold no row
+        self._served: dict[Group, None] = {}  # a job of theirs waits, and they hold some
+        self._count = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def add(self, job: Job) -> None:
+        if (key := job.request.group) is None:
+            group = Group()
+        elif key in self._groups:
+            group = self._groups[key]
+        else:
+            group = self._groups[key] = Group()
+        job.group = group
+        group.waiting.append(job)
+        self._count += 1
+        (self._served if group.rows else self._unserved)[group] = None
+
+    def remove(self, job: Job) -> None:
+        """A job that waits is gone."""
+        self._take(job)
+        self._forget_if_empty(job)
+
+    def seat(self, row: Row) -> None:
+        """A job that waits has got this row."""
+        self._take(row.job)
+        group = row.job.group
+        if group.rows:
+            self.donors[group] = None
+        elif group.waiting:
+            del self._unserved[group]
+            self._served[group] = None
+        group.rows.append(row)
+
+    def unseat(self, row: Row) -> None:
+        group = row.job.group
+        group.rows.remove(row)
+        if len(group.rows) == 1:
+            del self.donors[group]
+        elif not group.rows and group.waiting:
+            del self._served[group]
+            self._unserved[group] = None
+        else:
+            self._forget_if_empty(row.job)
+
+    def put_back(self, job: Job) -> None:
+        """A job that has lost its row is the next of its group, and that the next of those without a row."""
+        self.add(job)
+        job.group.waiting.rotate()
+        if not job.group.rows:
+            self._unserved.move_to_end(job.group, last=False)
+
+    def turns(self) -> Iterator[tuple[Job, int]]:
+        """Each waiting job, with the rows that its group holds or has just been passed over for.
+
+        The caller may seat the job, and unseat rows of donors, before it takes the next.
+        """
+        passed: dict[Group, int] = {}
+        while len(passed) < min(len(self._unserved), MOST_PASSED):
+            job = (group := next(islice(self._unserved, len(passed), None))).waiting[0]
+            yield job, 0
+            if not job.row:
+                passed[group] = 1
+        line = [(len(each.rows) + passed.get(each, 0), at, each) for at, each in enumerate([*self._served, *passed])]
+        heapify(line)
+        spent = len(passed)
+        while line and spent < MOST_PASSED:
+            _, at, group = heappop(line)
+            if (ahead := passed.get(group, 0)) < len(group.waiting):
+                job = group.waiting[ahead]
+                yield job, len(group.rows) + ahead
+                if not job.row:
+                    passed[group], spent = ahead + 1, spent + 1
+                heappush(line, (len(group.rows) + passed.get(group, 0), at, group))
+
+    def row_for(self, rows: int) -> Row | None:
+        """The row to give up for a group that holds `rows`. Its group is left with no fewer, so never takes it back."""
+        donor = max(self.donors, key=lambda group: len(group.rows), default=None)
+        return _youngest(donor) if donor and len(donor.rows) > rows + 1 else None
+
+    def pages_for(self, taker: Group, pages: int) -> Row | None:
+        """The row to give up so that `taker` gets `pages` more. Its group is left with no fewer than the taker."""
+        donor = max(self.donors, key=_pages, default=None)
+        row = _youngest(donor) if donor and donor is not taker else None
+        return row if row and _pages(row.job.group) - _own_pages(row) >= _pages(taker) + pages else None
+
+    def _take(self, job: Job) -> None:
+        group = job.group
+        group.waiting.remove(job)
+        self._count -= 1
+        if not group.waiting:
+            del (self._served if group.rows else self._unserved)[group]
+
+    def _forget_if_empty(self, job: Job) -> None:
+        if (key := job.request.group) is not None and not job.group.rows and not job.group.waiting:
+            del self._groups[key]
+
+
+def _youngest(group: Group) -> Row | None:
+    """It has the least to compute again."""
+    return next((row for row in reversed(group.rows) if not row.ending), None)
+
+
+def _own_pages(row: Row) -> int:
+    return len(row.pages) - row.cached_tokens // PAGE_TOKENS
+
+
+def _pages(group: Group) -> int:
+    """Roughly, without a walk over them: a prefix that several rows found in the cache counts once."""
+    found = {row.pages[count - 1]: count for row in group.rows if (count := row.cached_tokens // PAGE_TOKENS)}
+    return sum(found.values()) + sum(map(_own_pages, group.rows))

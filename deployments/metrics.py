@@ -138,6 +138,7 @@ def _families(report: Report) -> Iterator[Metric]:
     yield CounterMetricFamily("degas_sampled_rows", "Tokens sampled, wanted or not.", tally.sampled + stats.zombie_rows)
     yield CounterMetricFamily("degas_encoded_crops", "Crops of images run through the encoder.", stats.encoded_crops)
     yield CounterMetricFamily("degas_preemptions", "Requests set back for lack of KV pages.", stats.preemptions)
+    yield CounterMetricFamily("degas_displacements", "Rows given up for another request.", stats.displacements)
     yield GaugeMetricFamily("degas_requests_running", "Sequences that hold a row.", stats.running)
     yield GaugeMetricFamily("degas_requests_waiting", "Sequences that wait for a row.", stats.waiting)
     yield _gauges("kv_pages", "Pages of the KV cache.", "state", stats.kv_pages)

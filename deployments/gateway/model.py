@@ -11,11 +11,12 @@ from ray.exceptions import RayActorError
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from autoscaling.hint import Hint
-from deployments.calls import Accepted, Call, Failure, Lost, Output, Progress
+from deployments.calls import Accepted, Call, Failure, Lost, Output
 from deployments.config import ModelConfig
 from deployments.gateway.errors import ApiError
 from deployments.gateway.link import Link
 from deployments.gateway.lobby import Lobby
+from deployments.gateway.progress import Received
 from deployments.metrics import Mishaps, Report
 
 MAX_FAILOVERS = 2  # the request may be what kills them
@@ -32,7 +33,7 @@ class Model:
 
     async def generate(self, call: Call, hint: Hint) -> AsyncGenerator[Accepted | Output, None]:
         """Accepted, then Outputs up to the one with the usage. Raises ApiError. Closing it aborts the call."""
-        progress: dict[int, Progress] = {}
+        received = Received()
         accepted = done = False
         with self._errors_counted():
             for failovers in range(MAX_FAILOVERS + 1):
@@ -46,8 +47,8 @@ class Model:
                         yield first
                     async for message in messages:
                         if type(message) is Output:
-                            done = _note(progress, message)
-                            yield message
+                            done = message.usage is not None
+                            yield received.note(message)
                         else:
                             ending = message
                     messages = None
@@ -60,7 +61,7 @@ class Model:
                     return
                 if isinstance(ending, Failure):
                     raise ApiError(*ending)
-                call = replace(call, progress=progress)
+                call = replace(call, progress=received.resume())
             raise _deadly(ending.cause)
 
     async def ask(self, method: str, *arguments: Any) -> Any:
@@ -113,16 +114,6 @@ class Model:
             if (status := str(error.status if isinstance(error, ApiError) else 500)) in self.mishaps.errors:
                 self.mishaps.errors[status] += 1
             raise
-
-
-def _note(progress: dict[int, Progress], output: Output) -> bool:
-    """Returns whether the call is done."""
-    for delta in output.deltas:
-        if (known := progress.get(delta.choice)) is None:
-            known = progress[delta.choice] = Progress([], delta.cached_tokens)
-        known.tokens += delta.tokens
-        known.held, known.finished = delta.held, delta.finish is not None
-    return output.usage is not None
 
 
 def _deadly(cause: str) -> ApiError:

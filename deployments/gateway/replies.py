@@ -34,9 +34,12 @@ class Reply:
 
     def whole(self, output: Output) -> Json:
         assert output.usage
-        choices = [self._choice(delta) for delta in sorted(output.deltas, key=lambda delta: delta.choice)]
-        ending = {"usage": _usage(output.usage), "timings": _timings(output.usage)}
-        return self._head | {"object": self.whole_kind, "choices": choices} | ending
+        choices = [self.choice(delta) for delta in sorted(output.deltas, key=lambda delta: delta.choice)]
+        return self._head | {"choices": choices} | self.envelope(output.usage)
+
+    def envelope(self, usage: Usage) -> Json:
+        """All of a whole reply but its choices."""
+        return self._head | {"object": self.whole_kind, "usage": _usage(usage), "timings": _timings(usage)}
 
     def chunks(self, output: Output) -> list[Json]:
         chunks = []
@@ -52,38 +55,53 @@ class Reply:
             chunks[-1]["timings"] = _timings(output.usage)
         return chunks
 
-    def _choice(self, delta: Delta) -> Json:
+    def choice(self, delta: Delta) -> Json:
+        raise NotImplementedError
+
+    def logprobs(self, scores: list[Scored] | None) -> Json | None:
+        """Each value is None, or a list with an item for each score."""
         raise NotImplementedError
 
     def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
-        yield self._choice(delta)
+        yield self.choice(delta)
 
 
 class CompletionReply(Reply):
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def _choice(self, delta: Delta) -> Json:
-        logprobs = None
-        if (scores := delta.logprobs) is not None:
-            logprobs = {
-                "tokens": [token_text(each.piece) for each in scores],
-                "token_logprobs": [each.logprob for each in scores],
-                "top_logprobs": [None if each.logprob is None else _top_by_text(each) for each in scores],
-                "text_offset": [each.offset for each in scores],
-            }
+    def choice(self, delta: Delta) -> Json:
+        logprobs = self.logprobs(delta.logprobs)
         return {"index": delta.choice, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def logprobs(self, scores: list[Scored] | None) -> Json | None:
+        if scores is None:
+            return None
+        return {
+            "tokens": [token_text(each.piece) for each in scores],
+            "token_logprobs": [each.logprob for each in scores],
+            "top_logprobs": [None if each.logprob is None else _top_by_text(each) for each in scores],
+            "text_offset": [each.offset for each in scores],
+        }
 
 
 class ChatReply(Reply):
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _choice(self, delta: Delta) -> Json:
+    def choice(self, delta: Delta) -> Json:
         content = delta.text or (None if delta.tools else "")
         message = {"role": "assistant", "content": content, "refusal": None} | _reasoning(delta)
         if delta.tools:
             message["tool_calls"] = [_tool_call(each) for each in delta.tools]
-        logprobs = _chat_logprobs(delta.logprobs)
+        logprobs = self.logprobs(delta.logprobs)
         return {"index": delta.choice, "message": message, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def logprobs(self, scores: list[Scored] | None) -> Json | None:
+        if scores is None:
+            return None
+        content = [
+            _entry(each.piece, each.logprob) | {"top_logprobs": [_entry(*top) for top in each.top]} for each in scores
+        ]
+        return {"content": content, "refusal": None}
 
     def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
         index = delta.choice
@@ -97,7 +115,7 @@ class ChatReply(Reply):
         if delta.tools:
             change["tool_calls"] = [{"index": each.number} | _tool_call(each) for each in delta.tools]
         if change or delta.logprobs:
-            yield {"index": index, "delta": change, "logprobs": _chat_logprobs(delta.logprobs), "finish_reason": None}
+            yield {"index": index, "delta": change, "logprobs": self.logprobs(delta.logprobs), "finish_reason": None}
         if delta.finish:
             yield {"index": index, "delta": {}, "logprobs": None, "finish_reason": delta.finish}
 
@@ -118,14 +136,8 @@ def _top_by_text(scored: Scored) -> Json:
     return top
 
 
-def _chat_logprobs(scores: list[Scored] | None) -> Json | None:
-    def entry(piece: bytes, logprob: float | None) -> Json:
-        return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
-
-    if scores is None:
-        return None
-    content = [entry(each.piece, each.logprob) | {"top_logprobs": [entry(*top) for top in each.top]} for each in scores]
-    return {"content": content, "refusal": None}
+def _entry(piece: bytes, logprob: float | None) -> Json:
+    return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
 
 
 def _reasoning(delta: Delta) -> Json:

@@ -13,6 +13,7 @@ from deployments.gateway.errors import ApiError, explain
 
 MAX_BACKLOG_BYTES = 16 * 2**20
 
+_MUCH_BYTES = 2**16
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -60,6 +61,8 @@ class EventStream(Response):
                         self._backlog += b"data: %b\n\n" % _encode(chunk)
                     if self._backlog:
                         self._more.set()
+                    if len(self._backlog) > _MUCH_BYTES:
+                        await asyncio.sleep(0)  # the next message may be there already
         except Exception as error:
             self._backlog += b"data: %b\n\n" % _encode(explain(error).body())
             self._says_done = True

@@ -1,32 +1,46 @@
 """The answer to one call: its choices, its usage, and when its next message may leave."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
-from deployments.calls import Failure, Lost, Output, Usage
+from deployments.calls import Call, Delta, Failure, Lost, Output, Skill, Usage
 from deployments.replica.choice import Choice
 from deployments.replica.skill import SkillChoice
+from engine.errors import INVALID_REPLY
 
 AnyChoice = Choice | SkillChoice
 
+# Tokens and logprobs in a message. So many take an event loop a few milliseconds, here and in the gateway.
+PIECE = 8192
+_CHARACTERS_PER_TOKEN = 32  # of an echo, which costs little
+
+_validators = ThreadPoolExecutor(4, "validators")  # each answer takes one at a time
+
 
 class Answer:
-    def __init__(self, stream: bool) -> None:
-        self.stream = stream
+    def __init__(self, call: Call) -> None:
+        self.stream = call.stream
         self.open: dict[int, AnyChoice] = {}  # by the engine's request id
+        self.unopened = len(call.prompts) * call.n  # choices
+        self.group: int | None = None  # in the engine, if it has several
+        self.usable = asyncio.Event()  # set once it is known whether its grammar compiles
         self.failure: Failure | Lost | None = None
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self.arrived = self.submitted = perf_counter()
         self.queue_seconds: float | None = None
         self.first_token_at = 0.0
+        self._divisible = not any(isinstance(prompt, Skill) for prompt in call.prompts[:1])
+        self._token_size = 1 if call.params.logprobs is None else 4 + call.params.logprobs
+        self._gathered = 0  # since the last message, in PIECE's unit
         self._changed: dict[int, AnyChoice] = {}
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at = 0.0
 
     def changed(self, choice: AnyChoice, now: float, gap: float) -> None:
-        """Send the change once `gap` seconds have passed since the last message."""
-        self._changed[choice.index] = choice
+        """A stream sends the change once `gap` seconds have passed since its last message."""
+        self.grew(choice)
         if not self.open:
             self._due.set()
         elif self.stream:
@@ -35,9 +49,17 @@ class Answer:
             elif self._timer is None:
                 self._timer = asyncio.get_running_loop().call_later(wait, self._due.set)
 
+    def grew(self, choice: AnyChoice) -> None:
+        """By a token, of the reply or of an echo. Streamed or not, a message leaves when it makes a piece."""
+        self._changed[choice.index] = choice
+        self._gathered += self._token_size
+        if self._gathered >= PIECE and self._divisible:
+            self._due.set()
+
     def fail(self, failure: Failure | Lost) -> None:
         self.failure = failure
         self._due.set()
+        self.usable.set()
 
     async def next(self) -> Output | Failure | Lost:
         await self._due.wait()
@@ -48,9 +70,30 @@ class Answer:
         if self.failure:
             return self.failure
         self._sent_at = perf_counter()
-        deltas = [choice.take() for choice in self._changed.values()]
-        self._changed.clear()
-        return Output(deltas, None if self.open else self._usage())
+        deltas, unchecked = self._take()
+        output = Output(deltas, None if self.open or self._changed else self._usage())
+        if self._changed:
+            self._due.set()
+            await asyncio.sleep(0)
+        for choice in unchecked:
+            if fault := await asyncio.get_running_loop().run_in_executor(_validators, choice.fault):
+                self.failure = Failure(400, fault, code=INVALID_REPLY)
+                return self.failure
+        return output
+
+    def _take(self) -> tuple[list[Delta], list[AnyChoice]]:
+        """The oldest changes, up to about a piece, and the choices whose finish among them awaits its check."""
+        deltas, unchecked, size = [], [], 0
+        for choice in list(self._changed.values()):
+            del self._changed[choice.index]
+            if choice.unchecked:
+                unchecked.append(choice)
+            deltas.append(delta := choice.take())
+            size += len(delta.logprobs or delta.tokens) * self._token_size + len(delta.text) // _CHARACTERS_PER_TOKEN
+            if size >= 2 * PIECE:
+                break
+        self._gathered = 0
+        return deltas, unchecked
 
     def _usage(self) -> Usage:
         queue = self.queue_seconds or 0.0

@@ -22,6 +22,7 @@ from deployments.replica.child import Child
 from deployments.replica.pace import Pace
 from deployments.replica.pixels import Pixels
 from deployments.replica.prompts import NoRoomError, Prompts
+from deployments.replica.size import check_size
 from deployments.replica.switchboard import Switchboard
 from engine.errors import DegasError, RequestError
 from engine.messages import History, Results, Stats
@@ -54,12 +55,14 @@ class Replica:
 
     async def _start(self, config: ModelConfig) -> None:
         weights = config.engine.device != "simulated"
-        folder = await asyncio.to_thread(locate, config.engine.model, weights=weights, progress=self._progress)
+        folder = await asyncio.to_thread(
+            locate, config.engine.model, weights=weights, revision=config.engine.revision, progress=self._progress
+        )
         self._progress("starting the engine")
         arena = new_arena_file()
         try:
             self._info, self._tokenizer = await asyncio.gather(
-                self._child.start(replace(config.engine, model=str(folder)), arena),
+                self._child.start(replace(config.engine, model=str(folder), revision=None), arena),
                 asyncio.to_thread(Tokenizer, folder),
             )
             if self._info.vision:
@@ -81,17 +84,21 @@ class Replica:
         if self._child.death:
             yield Lost(self._id, self._child.death)
             return
-        answer, outcome = Answer(call.stream), "aborted"
+        answer, outcome = Answer(call), "aborted"
         try:
             await self._open(board, answer, call, hint)
-            if answer.open:
+            await answer.usable.wait()
+            # A call that is lost once the engine has it may be the cause, and is counted only if it was accepted.
+            if answer.prompt_tokens and not isinstance(answer.failure, Failure):
                 fingerprint = f"degas-{info.device}-{info.dtype}"
                 yield Accepted(fingerprint, info.device == "simulated", answer.prompt_tokens, self._id)
             while isinstance(message := await answer.next(), Output) and not message.usage:
                 yield message
             outcome = "failed" if answer.failure else "completed"
+            if isinstance(message, Failure) and message.field:
+                outcome = "refused"
         except RequestError as error:
-            outcome, message = "refused", Failure(400, str(error), error.field)
+            outcome, message = "refused", Failure(400, str(error), error.field, error.code)
         except NoRoomError as error:
             outcome, message = "refused", Failure(429, str(error), code="queue_full")
         except Exception:
@@ -105,23 +112,33 @@ class Replica:
         yield message
 
     async def _open(self, board: Switchboard, answer: Answer, call: Call, hint: Hint | None) -> None:
-        # If sequences wait though rows are free, it is pages or time that they lack.
-        rows = 0 if self._child.stats and self._child.stats.waiting else self._info.max_num_seqs
-        if call.progress is None and board.queued(rows) >= (most := self._config.max_queued_requests):
-            raise NoRoomError(
-                f"{most:,} requests are already queued (--max-queued-requests); send this one again later"
-            )
+        if call.progress is None:
+            self._check_room(board, answer.unopened)
         board.admit(answer)
         prompts = await self._prompts.prepare(call)
         try:
+            check_size(call, prompts)
             if self._child.death:
                 answer.fail(Lost(self._id, self._child.death))
             else:
-                board.open(answer, call, prompts, hint)
+                await board.open(answer, call, prompts, hint)
                 if board.has_only(answer):  # the engine is idle, and should not wait while Accepted is sent
                     self._child.flush()
         finally:
             self._prompts.release(prompts)  # each of the engine's requests holds the cells now
+
+    def _check_room(self, board: Switchboard, choices: int) -> None:
+        """The choices of others keep out no call that would not wait for them, or one call could keep out all."""
+        most, rows = self._config.max_queued_requests, self._info.max_num_seqs
+        # If sequences wait though rows are free, it is pages or time that they lack.
+        usable = 0 if self._child.stats and self._child.stats.waiting else rows
+        if board.queued(usable) >= most:
+            full = f"{most:,} requests are already queued"
+        elif choices > board.share(rows) and (queued := board.queued_choices(usable)) >= most:
+            full = f"{queued:,} choices are already queued, and the queue takes {most:,}"
+        else:
+            return
+        raise NoRoomError(f"{full} (--max-queued-requests); send this request again later")
 
     async def tokenize(self, prompt: Prompt, with_pieces: bool) -> tuple[list[int], list[bytes], int] | Failure:
         """The tokens, their bytes if wanted, and the context's length."""
@@ -140,7 +157,7 @@ class Replica:
         try:
             return await work(argument)
         except RequestError as error:
-            return Failure(400, str(error), error.field)
+            return Failure(400, str(error), error.field, error.code)
         finally:
             self._errands -= 1
 

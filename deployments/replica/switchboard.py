@@ -1,8 +1,9 @@
 """Fans each call out into the engine's requests, and each step's results back into answers."""
 
+import asyncio
 import hashlib
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from time import perf_counter, time
 from typing import NamedTuple
@@ -15,13 +16,17 @@ from deployments.replica.answer import Answer, AnyChoice
 from deployments.replica.choice import Choice
 from deployments.replica.prompts import Prepared
 from deployments.replica.skill import SkillChoice
+from engine.frontend.output import engine_params
 from engine.messages import Results, Start
 from engine.request import Request
+from engine.scheduler.job import compact
 from engine.text.tokenizer import Tokenizer
 
 # A message to a gateway costs far more than a token. So a stream's first and last tokens leave at once,
 # and those between are joined as far as it takes for all streams together to stay within this rate.
 MESSAGES_PER_SECOND = 1000
+
+_OPENING_SECONDS = 0.005  # for one call's choices, in one turn of the event loop
 
 
 class Line(NamedTuple):
@@ -42,7 +47,9 @@ class Switchboard:
     ) -> None:
         self.tally, self.tracker = Tally(), tracker
         self._tokenizer, self._end_tokens, self._add, self._abort = tokenizer, end_tokens, add, abort
-        self._ids = itertools.count()
+        self._ids, self._groups = itertools.count(), itertools.count()
+        self._answers: set[Answer] = set()
+        self._unopened = 0  # choices of those answers
         self._lines: dict[int, Line] = {}
         self._streams: set[Answer] = set()  # those that are getting tokens
         self._queued: set[Answer] = set()  # admitted, and without a step yet
@@ -52,35 +59,45 @@ class Switchboard:
         """Calls that wait, and for which none of so many rows is free."""
         return max(0, len(self._queued) - max(0, rows - len(self._running)))
 
+    def queued_choices(self, rows: int) -> int:
+        """The same of choices, also those of calls that have begun."""
+        return max(0, self._unopened + len(self._lines) - max(rows, len(self._running)))
+
+    def share(self, rows: int) -> int:
+        """How many of so many rows the engine would give to one more call."""
+        return rows // (len(self._answers) + 1)
+
     def has_only(self, answer: Answer) -> bool:
         return len(self._lines) == len(answer.open)
 
     def admit(self, answer: Answer) -> None:
         """It counts as queued from here, while its prompt is still being read."""
+        self._answers.add(answer)
         self._queued.add(answer)
+        self._unopened += answer.unopened
 
-    def open(self, answer: Answer, call: Call, prompts: list[Prepared], hint: Hint | None = None) -> None:
-        answer.submitted = perf_counter()
+    async def open(self, answer: Answer, call: Call, prompts: list[Prepared], hint: Hint | None = None) -> None:
+        """Thousands of choices take many turns of the event loop. The first may fail before the last is opened."""
+        answer.submitted = rested = perf_counter()
         answer.prompt_tokens = sum(len(prompt.tokens) for prompt in prompts)
-        for index, (prompt, copy) in enumerate(itertools.product(prompts, range(call.n))):
-            if progress := call.progress.get(index) if call.progress else None:
-                answer.completion_tokens += len(progress.tokens)
-                answer.cached_tokens += progress.cached_tokens
-                if progress.finished:
-                    continue
-            params = replace(prompt.params, seed=_seed(prompt.params.seed, index)) if index else prompt.params
-            id, resumed = next(self._ids), progress.tokens if progress else ()
-            if progress:
-                params = replace(params, prompt_logprobs=False)  # they left with the first token
-            answer.open[id] = choice = self._choice(index, prompt, call.stream, progress)
-            self._lines[id] = Line(answer, choice, copy == 0, progress is not None)
-            self.tracker.opened(
-                id, len(prompt.tokens) + len(resumed), (params.max_tokens or 1) - len(resumed), hint, time()
-            )
-            self._add(Request(id, prompt.tokens, params, call.cache_salt, prompt.visuals, prompt.regions, resumed))
+        answer.group = next(self._groups) if answer.unopened > 1 else None
+        for number, prompt in enumerate(prompts):
+            tokens = compact(prompt.tokens)
+            for copy in range(call.n):
+                self._open_choice(answer, call, prompt, tokens, number * call.n + copy, hint)
+                if answer.unopened and perf_counter() > rested + _OPENING_SECONDS:
+                    await asyncio.sleep(0)
+                    rested = perf_counter()
+                    if answer.failure:
+                        return
+        if not any(prompt.params.grammar for prompt in prompts):
+            answer.usable.set()
 
     def close(self, answer: Answer) -> None:
         """Abort whatever of it is still running."""
+        if answer in self._answers:
+            self._answers.remove(answer)
+            self._unopened -= answer.unopened
         self._streams.discard(answer)
         self._queued.discard(answer)
         for id in list(answer.open):
@@ -88,18 +105,22 @@ class Switchboard:
             self._abort(id)
 
     def fail_all(self, failure: Lost) -> None:
-        for answer in {line.answer for line in self._lines.values()}:
+        for answer in list(self._answers):
             self._fail(answer, failure)
 
     def deliver(self, results: Results) -> None:
         now, lines, tally = perf_counter(), self._lines, self.tally
         gap = len(self._streams) / MESSAGES_PER_SECOND
+        for id in results.compiled:
+            if line := lines.get(id):
+                line.answer.usable.set()
         for start in results.starts:
             if line := lines.get(start.request):
                 self._started(line, start)
         for id, logprobs in results.prompt_logprobs:
             if (line := lines.get(id)) and isinstance(line.choice, Choice):
                 line.choice.score_prompt(logprobs)
+                line.answer.grew(line.choice)
         tally.sampled += len(results.tokens)
         for id, token in zip(results.requests, results.tokens, strict=True):
             if not (line := lines.get(id)):
@@ -124,11 +145,32 @@ class Switchboard:
             answer, choice, _, _ = line
             if reason == "error":
                 # An engine gives a request up only for what it asks. After a 500, clients would ask it again.
-                self._fail(answer, Failure(400, error or "the engine refused the request"))
+                field = "grammar" if choice.prompt.params.grammar and not answer.usable.is_set() else None
+                self._fail(answer, Failure(400, error or "the engine refused the request", field))
             else:
                 choice.end(reason if choice.prompt.generates else "length")
                 self._end(id)
                 answer.changed(choice, now, 0)
+
+    def _open_choice(
+        self, answer: Answer, call: Call, prompt: Prepared, tokens: Sequence[int], index: int, hint: Hint | None
+    ) -> None:
+        answer.unopened -= 1
+        self._unopened -= 1
+        if progress := call.progress.get(index) if call.progress else None:
+            answer.completion_tokens += len(progress.tokens)
+            answer.cached_tokens += progress.cached_tokens
+            if progress.finished:
+                return
+        params = replace(prompt.params, seed=_seed(prompt.params.seed, index)) if index else prompt.params
+        id, resumed = next(self._ids), progress.tokens if progress else ()
+        if progress:
+            params = replace(params, prompt_logprobs=False)  # they left no later than the first token
+        answer.open[id] = choice = self._choice(index, prompt, call.stream, progress)
+        self._lines[id] = Line(answer, choice, index % call.n == 0, progress is not None)
+        self.tracker.opened(id, len(tokens) + len(resumed), (params.max_tokens or 1) - len(resumed), hint, time())
+        params = engine_params(params, prompt.format)
+        self._add(Request(id, tokens, params, call.cache_salt, prompt.visuals, prompt.regions, resumed, answer.group))
 
     def _choice(self, index: int, prompt: Prepared, stream: bool, progress: Progress | None) -> AnyChoice:
         choice: AnyChoice
@@ -147,6 +189,7 @@ class Switchboard:
 
     def _started(self, line: Line, start: Start) -> None:
         self.tracker.started(start.request, start.cached_tokens)
+        line.answer.usable.set()
         self._queued.discard(line.answer)
         self._running.add(start.request)
         self.tally.queue.observe(start.queue_seconds)

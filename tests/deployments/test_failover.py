@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 import signal
 from dataclasses import replace
 from unittest.mock import AsyncMock, Mock
@@ -10,9 +11,9 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 from ray.exceptions import ActorDiedError
 
-from deployments.gateway import lobby, model
+from deployments.gateway import lobby, model, whole
 from deployments.gateway.link import Link
-from deployments.replica import deployment, watchdog
+from deployments.replica import answer, deployment, switchboard, watchdog
 from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
 
 ROWS = 8
@@ -31,7 +32,8 @@ CASES = {
     "split characters": (TEXT, {"prompt": "a", "structured_outputs": {"regex": "(🦩|画é){3}"}, "max_tokens": 30}),
     "logprobs held for a stop string": (
         CHAT,
-        HELLO | {"structured_outputs": {"regex": "1231241235999"}, "stop": "1235", "logprobs": True, "top_logprobs": 1},
+        HELLO
+        | {"allowed_token_ids": [33, 34, 35], "stop": "1231", "logprobs": True, "top_logprobs": 1, "max_tokens": 30},
     ),
     "schema": (CHAT, HELLO | {"structured_outputs": {"json": SCHEMA}, "max_tokens": 60}),
     "tool calls": (CHAT, HELLO | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 70}),
@@ -174,6 +176,75 @@ def test_replica_queues_so_many_beyond_its_rows_and_still_takes_those_that_move(
         return refused
 
     assert [(each.status, each.headers["retry-after"]) for each in run(scene())] == [(429, "1")] * 5
+
+
+def test_choices_fill_the_queue_but_keep_out_no_request_within_its_share(run, config, replicas, monkeypatch):
+    monkeypatch.setattr(switchboard, "_OPENING_SECONDS", 0)
+    server, board = Inline(config, replicas[:1]), replicas[0]._board
+
+    async def scene():
+        heavy = asyncio.create_task(server.ask(TEXT, ENDLESS | {"prompt": ["a"] * 16, "n": 128}))
+        while not board._lines:
+            await asyncio.sleep(0)
+        assert len(board._lines) < 10, "the event loop had no turn between the choices"
+        await until(lambda: len(board._running) == ROWS and len(board._lines) == 2048)
+        replies = [await server.ask(CHAT, HELLO | {"max_tokens": 8, "n": n}) for n in (1, ROWS // 2, ROWS // 2 + 1)]
+        heavy.cancel()
+        await settled(replicas[0])
+        return replies
+
+    one, half, more = run(scene())
+    assert (one.status, half.status, more.status) == (200, 200, 429) and "choices are already queued" in more.text
+    assert board.queued_choices(0) == 0 and replicas[0]._child.stats.displacements >= ROWS // 2
+
+
+def without_ids(reply):
+    assert int(reply.headers["content-length"]) == len(reply.text.encode())
+    found = json.loads(re.sub(r"call_\w+", "", reply.text))
+    return found | {"created": 0, "timings": list(found["timings"]), "usage": found["usage"]["total_tokens"]}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_plain_reply_that_comes_in_pieces_and_moves_equals_one_that_comes_whole(
+    run, config, replicas, case, monkeypatch
+):
+    path, body = CASES[case]
+    body = {"seed": 3, "max_tokens": 12} | body
+    expected = without_ids(run(Inline(config, replicas).ask(path, body)))
+    monkeypatch.setattr(answer, "PIECE", 1)
+    for lasts in ([], [1, 2]):
+        assert without_ids(run(Inline(config, replicas, lasts).ask(path, body))) == expected
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_echo_that_moves_before_its_first_token_repeats_nothing(run, config, replicas, stream, monkeypatch):
+    body = STREAM | {"prompt": "a b c " * 100, "echo": True, "logprobs": 2, "n": 2, "stream": stream}
+    read = gathered if stream else without_ids
+    expected = read(run(Inline(config, replicas).ask(TEXT, body)))
+    monkeypatch.setattr(answer, "PIECE", 20)
+    server = Inline(config, replicas, lasts=[3, 1])
+    assert read(run(server.ask(TEXT, body))) == expected and server.calls == 3
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ({"prompt": [5] * 1500, "echo": True, "logprobs": 20, "max_tokens": 0}, "4,032,000 logprobs"),
+        (ENDLESS | {"logprobs": 5, "stream": True}, "may have 3,000,000"),
+        ({"prompt": ["=" * 60_000] * 9, "echo": True}, "69,120,000 characters"),
+    ],
+)
+def test_reply_that_is_sure_to_be_too_large_is_refused_before_any_work(run, config, replicas, body, words, monkeypatch):
+    monkeypatch.setattr(replicas[0]._child, "add", added := Mock())
+    error = run(Inline(config, replicas[:1]).ask(TEXT, body | {"n": 128})).json["error"]
+    assert error["code"] == "reply_too_large" and words in error["message"] and not added.called
+
+
+def test_plain_reply_that_grows_too_large_is_ended_and_aborted(run, config, replicas, monkeypatch):
+    monkeypatch.setattr(whole, "MAX_REPLY_BYTES", 10_000)
+    reply = run(Inline(config, replicas[:1]).ask(CHAT, HELLO | {"logprobs": True, "top_logprobs": 20, "n": 128}))
+    assert (reply.status, reply.json["error"]["code"]) == (400, "reply_too_large") and "has grown" in reply.text
+    run(settled(replicas[0]))
 
 
 def test_status_and_trace_show_the_work_of_each_replica(run, config, replicas):

@@ -31,10 +31,12 @@ def tokenizer(model_folder):
     return Tokenizer(model_folder)
 
 
-def opened(tokenizer, *, stream=True, format=None, n=1, **params):
-    aborted, answer, params = [], Answer(stream), SamplingParams(seed=1, **params)
+async def opened(tokenizer, *, stream=True, format=None, n=1, **params):
+    aborted, params = [], SamplingParams(seed=1, **params)
+    answer = Answer(call := Call([[1]], params, n, stream))
     board = switchboard.Switchboard(tokenizer, [END], Tracker(8, 1024, 0), lambda request: None, aborted.append)
-    board.open(answer, Call([], params, n), [Prepared([1], params, format, (), None, True)])
+    board.admit(answer)
+    await board.open(answer, call, [Prepared([1], params, format, (), None, True)])
     return board, answer, aborted
 
 
@@ -50,7 +52,9 @@ def test_thinking_text_and_unconstrained_calls_reach_the_client_apart(tokenizer,
     monkeypatch.setattr(switchboard, "MESSAGES_PER_SECOND", 1e9)
 
     async def run():
-        board, answer, _ = opened(tokenizer, stream=stream, format=ReplyFormat("optional", functions=frozenset("ab")))
+        board, answer, _ = await opened(
+            tokenizer, stream=stream, format=ReplyFormat("optional", functions=frozenset("ab"))
+        )
         outputs = []
         for token in [*tokenizer.encode(CALLS), END]:
             board.deliver(Results(requests=[0], tokens=[token], finishes=[Finish(0, "stop")] * (token == END)))
@@ -80,7 +84,7 @@ def test_first_and_last_tokens_leave_at_once_and_those_between_wait_for_the_budg
     monkeypatch.setattr(switchboard, "MESSAGES_PER_SECOND", 0.001)
 
     async def run():
-        board, answer, _ = opened(tokenizer)
+        board, answer, _ = await opened(tokenizer)
         counts = []
         for last in (False, False, False, True):
             board.deliver(Results(requests=[0], tokens=[WORD], finishes=[Finish(0, "length")] * last))
@@ -94,7 +98,7 @@ def test_token_that_waits_for_the_budget_leaves_even_if_no_other_follows(tokeniz
     monkeypatch.setattr(switchboard, "MESSAGES_PER_SECOND", 20)
 
     async def run():
-        board, answer, _ = opened(tokenizer)
+        board, answer, _ = await opened(tokenizer)
         for token in (WORD, WORD + 1):
             board.deliver(Results(requests=[0], tokens=[token]))
             assert (await asyncio.wait_for(answer.next(), 60)).deltas[0].tokens == [token]
@@ -104,7 +108,7 @@ def test_token_that_waits_for_the_budget_leaves_even_if_no_other_follows(tokeniz
 
 def test_stop_string_aborts_the_request_and_tokens_in_flight_are_not_counted(tokenizer):
     async def run():
-        board, answer, aborted = opened(tokenizer, stop=[" b"])
+        board, answer, aborted = await opened(tokenizer, stop=[" b"])
         for token in tokenizer.encode("a b c d"):
             board.deliver(Results(requests=[0], tokens=[token]))
         output = await sent(answer)
@@ -116,7 +120,7 @@ def test_stop_string_aborts_the_request_and_tokens_in_flight_are_not_counted(tok
 
 def test_one_failed_choice_fails_the_call_and_aborts_the_others(tokenizer):
     async def run():
-        board, answer, aborted = opened(tokenizer, n=3)
+        board, answer, aborted = await opened(tokenizer, n=3)
         board.deliver(Results(finishes=[Finish(1, "error", "the grammar cannot go on")]))
         assert await sent(answer) == Failure(400, "the grammar cannot go on") and {0, 2} <= set(aborted)
 

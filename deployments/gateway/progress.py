@@ -1,0 +1,40 @@
+"""What a gateway has received of a call, from which another replica goes on."""
+
+from array import array
+
+from deployments.calls import Delta, Output, Progress
+
+
+class Received:
+    def __init__(self) -> None:
+        self._choices: dict[int, Progress] = {}  # those with a token or a finish
+        # A long echo comes before its choice's first token. The next replica begins such a choice again.
+        self._echoed: dict[int, tuple[int, int]] = {}  # by choice: the characters and the logprobs so far
+        self._repeated: dict[int, tuple[int, int]] = {}  # and how many of them are yet to come a second time
+
+    def note(self, output: Output) -> Output:
+        """The output, without what an earlier replica has sent."""
+        if self._repeated:
+            output = output._replace(deltas=[self._news(delta) for delta in output.deltas])
+        for delta in output.deltas:
+            if (known := self._choices.get(delta.choice)) is None:
+                characters, scores = self._echoed.pop(delta.choice, (0, 0))
+                if not delta.tokens and not delta.finish:
+                    self._echoed[delta.choice] = characters + len(delta.text), scores + len(delta.logprobs or ())
+                    continue
+                known = self._choices[delta.choice] = Progress(array("i"), delta.cached_tokens)
+            known.tokens.extend(delta.tokens)
+            known.held, known.finished = delta.held, delta.finish is not None
+        return output
+
+    def resume(self) -> dict[int, Progress]:
+        """For the call to the next replica."""
+        self._repeated = dict(self._echoed)
+        return self._choices
+
+    def _news(self, delta: Delta) -> Delta:
+        characters, scores = self._repeated.pop(delta.choice, (0, 0))
+        logprobs = delta.logprobs or []
+        if scores > len(logprobs):
+            self._repeated[delta.choice] = 0, scores - len(logprobs)  # the text is all in the first delta
+        return delta._replace(text=delta.text[characters:], logprobs=delta.logprobs and logprobs[scores:])

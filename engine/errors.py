@@ -17,9 +17,10 @@ class RequestError(DegasError):
 
 
 def context_exceeded(context: int, complaint: str, field: str) -> RequestError:
-    """LiteLLM knows a full context by these first words, and LangChain by this code.
+    """LiteLLM knows a full context by these first words, and LangChain by the code, which it seeks in the message.
 
     Write the complaint's numbers without commas: LiteLLM takes the 429 of "8,429" for a rate limit.
     """
-    message = f"This model's maximum context length is {context} tokens. However, {complaint}."
-    return RequestError(message, field, "context_length_exceeded")
+    code = "context_length_exceeded"
+    message = f"This model's maximum context length is {context} tokens. However, {complaint} ({code})."
+    return RequestError(message, field, code)

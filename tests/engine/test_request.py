@@ -69,5 +69,5 @@ def test_a_bad_setting_is_refused_by_name(settings):
 def test_a_full_context_is_told_as_litellm_and_langchain_know_it(length, settings):
     with pytest.raises(RequestError, match=r"^This model's maximum context length is 50 tokens\.") as caught:
         resolve(Request(0, [1] * length, SamplingParams(**settings)), INFO)
-    assert caught.value.code == "context_length_exceeded"
+    assert caught.value.code == "context_length_exceeded" in str(caught.value)  # LangChain reads only the message
     assert not re.search(r"\b429\b", str(caught.value))  # LiteLLM would take it for a rate limit

@@ -65,7 +65,7 @@ class OutputProcessor:
 
     @property
     def shown(self) -> int:
-        """How many of the characters that the tokens spell can no longer be taken off by a stop."""
+        """If `may_cut`: how many of the characters that the tokens spell can no longer be taken off by a stop."""
         return self._shown + self._detokenizer.dropped
 
     @property
@@ -79,6 +79,8 @@ class OutputProcessor:
         self.tokens.append(token)
         if token in self.endings:
             return []
+        if not (self._parser or self.may_cut or self._claims):  # most replies, so it is kept cheap
+            return [Delta("content", text)] if (text := self._detokenizer.add(token)) else []
         if self.may_cut and len(self.tokens) > self._min_tokens:
             self._armed = min(self._armed, self._length)
             if token in self._stop_tokens and self._tokenizer.shown_bytes(token):

@@ -15,7 +15,6 @@ from deployments import internals, priority
 from deployments.config import ServerConfig
 from deployments.gateway.errors import ApiError
 from deployments.gateway.routes import Gateway
-from deployments.gateway.upload import refuse
 from deployments.local.environment import HOST_VARIABLE
 
 _ALWAYS_OPEN = ("/metrics", "/status")
@@ -42,7 +41,7 @@ class Door(Gateway):
             if scope["type"] != "http" or scope["path"] in _ALWAYS_OPEN:
                 return await app(scope, receive, send)
             if self._closed:
-                return await refuse(ApiError(503, "the server is stopping"), scope, receive, send)
+                return await ApiError(503, "the server is stopping").response()(scope, receive, send)
             self._inside += 1
             try:
                 await app(scope, receive, send)

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -84,7 +85,7 @@ def _checked(settings: Mapping, types: dict[str, Any], others: dict[str, Any], t
 
 
 def _value(key: str, value: Any, kind: Any) -> Any:
-    if any(isinstance(each, str) and not each.isprintable() for each in (value if type(value) is list else [value])):
+    if any(isinstance(each, str) and not _is_visible(each) for each in (value if type(value) is list else [value])):
         raise DegasError(f"{key} holds a line break, a tab or an invisible character; type it again")
     if kind is list:
         if type(value) in (list, tuple):
@@ -106,6 +107,11 @@ def _value(key: str, value: Any, kind: Any) -> Any:
         return float(meant)
     quotable = str in kinds and not isinstance(value, list | dict | None)
     raise _misfit(key, value, _WORDS[kinds[0]] + "; put it in quotes" * quotable)
+
+
+def _is_visible(text: str) -> bool:
+    """An emoji may hold a joiner, which shows in how it is drawn."""
+    return re.sub(r"(?<=[\u2600-\U0001faff])\u200d(?=[\u2600-\U0001faff])", "", text).isprintable()
 
 
 def _texts(key: str, value: Any, divided: bool) -> tuple[str, ...]:

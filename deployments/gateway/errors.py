@@ -21,7 +21,7 @@ _CODES = {
 }
 _MOST_CHARACTERS = 1000
 _RETRY = {"Retry-After": "1"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 429: _RETRY, 503: _RETRY}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 
 class ApiError(Exception):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deployments.gateway.errors import ApiError
-from deployments.gateway.upload import refuse
 
 OPEN_ROUTES = ("/health", "/metrics")
 KEY_DIGEST = "degas.key"  # where a request's scope says which key let it in
@@ -25,7 +24,7 @@ class Guard:
             scope[KEY_DIGEST] = digest.hex()
             await self._app(scope, receive, send)
         elif scope["type"] == "http":
-            await refuse(ApiError(401, _ADVICE), scope, receive, send)
+            await ApiError(401, _ADVICE).response()(scope, receive, send)
         else:
             await send({"type": "websocket.close"})
 

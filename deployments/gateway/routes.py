@@ -25,7 +25,7 @@ from deployments.gateway.oversight import MAX_TRACE_SECONDS, Oversight
 from deployments.gateway.replies import ChatReply, CompletionReply, Reply, token_text
 from deployments.gateway.salts import scoped_salt
 from deployments.gateway.stream import EventStream
-from deployments.gateway.upload import read_body
+from deployments.gateway.upload import UploadMiddleware, read_body
 from deployments.gateway.whole import whole_response
 from deployments.metrics import Mishaps
 from deployments.router import hint_for
@@ -60,7 +60,8 @@ class Gateway:
         for kind in (ApiError, RequestError, HTTPException, ClientDisconnect, Exception):
             app.add_exception_handler(kind, respond)
         self._add_guards(app)
-        app.add_middleware(OriginMiddleware, config=self._config)  # outermost: a page must be able to read a refusal
+        app.add_middleware(OriginMiddleware, config=self._config)  # around them: a page must be able to read a refusal
+        app.add_middleware(UploadMiddleware)
         for route in self._routes():
             app.add_route(route.path, route.handler, [route.method])
         return app

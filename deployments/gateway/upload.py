@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
 
-from starlette.requests import ClientDisconnect, Request
-from starlette.types import Receive, Scope, Send
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from deployments.gateway.errors import ApiError
 from deployments.schemas.body import MAX_BODY_BYTES
@@ -18,7 +17,7 @@ async def read_body(request: Request) -> bytes:
     """Raises ApiError or ClientDisconnect."""
     parts, size = [], 0
     # Read to the end even when there is too much: a client that is still sending would not see the error.
-    async for part in _parts(request):
+    async for part in request.stream():
         size += len(part)
         if size <= MAX_BODY_BYTES:
             parts.append(part)
@@ -29,27 +28,44 @@ async def read_body(request: Request) -> bytes:
     return b"".join(parts)
 
 
-async def refuse(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
-    """Answer once the body is over, since a client that is still sending would not see the refusal."""
-    size = 0
-    with contextlib.suppress(ApiError, ClientDisconnect):
-        async for part in _parts(Request(scope, receive)):
-            if (size := size + len(part)) > MAX_BODY_BYTES:
-                break
-    await error.response()(scope, receive, send)
+class UploadMiddleware:
+    """Gives every request's body a deadline, whether or not its route reads it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        upload = _Upload(receive, send)
+        await self._app(scope, upload.receive, upload.send)
 
 
-async def _parts(request: Request) -> AsyncIterator[bytes]:
-    now, stream, size = asyncio.get_running_loop().time, request.stream(), 0
-    start = last = now()
-    while True:
+class _Upload:
+    def __init__(self, receive: Receive, send: Send) -> None:
+        self._receive, self._send, self._now = receive, send, asyncio.get_running_loop().time
+        self._start = self._last = self._now()
+        self._size, self._whole = 0, False
+
+    async def receive(self) -> Message:
+        if self._whole:
+            return await self._receive()
         try:
-            async with asyncio.timeout_at(BODY_SECONDS + min(last, start + size / BYTES_PER_SECOND)):
-                part = await anext(stream, None)
+            async with asyncio.timeout_at(BODY_SECONDS + min(self._last, self._start + self._size / BYTES_PER_SECOND)):
+                message = await self._receive()
         except TimeoutError:
             pace = f"{BYTES_PER_SECOND:,} bytes a second, with no pause of {BODY_SECONDS} seconds"
             raise ApiError(408, f"the request's body came too slowly; send at least {pace}") from None
-        if part is None:
-            return
-        size, last = size + len(part), now()
-        yield part
+        self._size, self._last = self._size + len(message.get("body", b"")), self._now()
+        self._whole = not message.get("more_body")
+        return message
+
+    async def send(self, message: Message) -> None:
+        """An answer waits for the body's end, since a client that is still sending would not see it."""
+        if not self._whole and message["type"] == "http.response.start":
+            with contextlib.suppress(ApiError):
+                while not self._whole and self._size <= MAX_BODY_BYTES:
+                    await self.receive()
+            if not self._whole:
+                message["headers"] = [*message.get("headers", ()), (b"connection", b"close")]
+        await self._send(message)

@@ -13,7 +13,8 @@ from ray.serve._private import haproxy
 from deployments.ray_compat.address import ADDRESS_HEADER, seal
 
 MAX_CONNECTIONS = 32768
-HEADER_SECONDS = 10
+OPENING_SECONDS = 10  # for a request's headers and the first 15 KB of its body
+SILENT_SECONDS = 60  # while it is the client's turn to send or to read
 
 # Serve decodes these before a gateway sees the request, and answers 500 if one is not UTF-8.
 _DECODED = ("x-request-id", "x-session-id", "serve-multiplexed-model-id", "serve_multiplexed_model_id")
@@ -29,7 +30,9 @@ def _most_connections() -> int:
 
 def _with_rules(template: str, connections: int) -> str:
     rules = [
-        f"timeout http-request {HEADER_SECONDS}s",
+        f"timeout http-request {OPENING_SECONDS}s",
+        "option http-buffer-request",
+        f"timeout client {os.environ.get('RAY_SERVE_HAPROXY_TIMEOUT_CLIENT_S', SILENT_SECONDS)}s",
         "option http-ignore-probes",  # a client would take a 408 on its spare connection for its next request's answer
         "stick-table type ipv6 size 128k expire 1s store conn_cur",  # an entry stays while it has connections
         "tcp-request connection track-sc0 src",

@@ -6,10 +6,8 @@ import sys
 from dataclasses import replace
 
 import pytest
-from starlette.requests import Request
 
 from deployments.gateway import upload
-from deployments.gateway.errors import ApiError
 from deployments.ray_compat.address import ADDRESS_HEADER, seal
 from deployments.variables import HAPROXY_MODULE
 from tests.deployments.inline import Inline, model_config, start_replica, stop_replica
@@ -49,6 +47,7 @@ def serve(run, tmp_path_factory):
             return run(server.ask(*arguments, **options))
 
         server, ask.sent = Noting(config, [replica], **settings), []
+        ask.app = server._app
         return ask
 
     yield serve
@@ -165,14 +164,20 @@ def test_full_context_keeps_its_code_and_its_wording(serve):
 
 
 @pytest.mark.parametrize(("first", "pause"), [(1, 0.01), (2**20, 60)], ids=["a drip", "a stall after a burst"])
-def test_body_that_comes_too_slowly_is_given_up(run, monkeypatch, first, pause):
+@pytest.mark.parametrize(("path", "status"), [(TEXT, 408), ("/nowhere", 404)])
+def test_body_that_comes_too_slowly_is_given_up_with_its_connection(
+    run, serve, monkeypatch, first, pause, path, status
+):
     monkeypatch.setattr(upload, "BODY_SECONDS", 0.05)
-    sizes = [first]
+    sizes, sent = [first], []
 
     async def receive():
         await asyncio.sleep(0 if sizes else pause)
         return {"type": "http.request", "body": b" " * (sizes.pop() if sizes else 1), "more_body": True}
 
-    with pytest.raises(ApiError, match="too slowly") as caught:
-        run(asyncio.wait_for(upload.read_body(Request({"type": "http", "headers": []}, receive)), 30))
-    assert caught.value.status == 408
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "method": "POST", "path": path, "headers": []}
+    run(asyncio.wait_for(serve().app(scope, receive, send), 30))
+    assert sent[0]["status"] == status and (b"connection", b"close") in sent[0]["headers"]

@@ -15,7 +15,8 @@ from deployments.ray_compat.address import ADDRESS_HEADER
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="HAProxy and 127.0.0.2 are Linux's")
 
 IDLE = 4100
-BEGUN = [b"", b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"]
+HEAD = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n"
+BEGUN = [b"", HEAD, HEAD + b"Content-Length: 99\r\n\r\n{"]
 
 
 def cached_tokens(server, source, prompt, headers=()):
@@ -47,7 +48,7 @@ def test_thousands_of_idle_connections_lock_nobody_out(real):
         resource.setrlimit(resource.RLIMIT_NOFILE, (3 * IDLE, hard))
         for number in range(IDLE):
             last = stack.enter_context(socket.create_connection((host, int(port)), 30))
-            last.sendall(BEGUN[number % 2])
+            last.sendall(BEGUN[number % len(BEGUN)])
         assert real.ask("/v1/completions", {"prompt": "Hello", "max_tokens": 1})[0] == 200
         last.setblocking(False)
         with pytest.raises(BlockingIOError):  # the answer did not wait until they were dropped

@@ -189,6 +189,10 @@ def test_a_blank_key_in_the_environment_is_refused_rather_than_taken_for_none(re
         read(FILE)
 
 
+def test_name_may_hold_a_joined_emoji(read):
+    assert read(FILE.replace("größer", "👩\u200d🔧")).models[1].name == "👩\u200d🔧"
+
+
 @pytest.mark.parametrize("revision", ["2025-06-21", "1.10", "0123456", "12e4567"])
 def test_revision_is_taken_as_typed(read, revision):
     assert read(f"models: [{{model: a/b, revision: {revision}}}]").models[0].engine.revision == revision

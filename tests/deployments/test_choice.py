@@ -17,6 +17,8 @@ from tests.engine.text import folders
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+# Once it has begun to answer, a random model cannot think instead.
+BEGUN = {"messages": [*HELLO["messages"], {"role": "assistant", "content": "So"}], "continue_final_message": True}
 KEPT = '<think>a: b</think>So<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>the end'
 
 
@@ -52,19 +54,19 @@ def ask(thinking_folder):
     config = model_config(thinking_folder, device="simulated", gpu_profile="b200", max_model_len=512, max_num_seqs=8)
     with asyncio.Runner() as runner:
         replica = runner.run(start_replica(config))
-        yield lambda path, body: runner.run(Inline(config, [replica]).ask(path, body))
+        yield lambda path, body: runner.run(Inline(config, [replica]).ask(path, {"seed": 1} | body))
         runner.run(stop_replica(replica))
 
 
 def forced(**properties):
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
-    return HELLO | {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}}}
+    return BEGUN | {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}}}
 
 
 def test_no_stop_cuts_a_schema_or_a_forced_call(ask):
     schema = {"type": "object", "properties": {"ok": {"const": 1}}, "required": ["ok"], "additionalProperties": False}
-    (choice,) = ask(CHAT, HELLO | {"structured_outputs": {"json": schema}, "stop": [":"]}).json["choices"]
+    (choice,) = ask(CHAT, BEGUN | {"structured_outputs": {"json": schema}, "stop": [":"]}).json["choices"]
     assert (json.loads(choice["message"]["content"]), choice["finish_reason"]) == ({"ok": 1}, "stop")
     (choice,) = ask(CHAT, forced(city={"const": "Rome"}) | {"stop": ["city"]}).json["choices"]
     assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {"city": "Rome"}
@@ -86,15 +88,21 @@ def test_stop_token_ends_content_but_not_thinking(ask):
     assert (answering["message"]["content"], answering["finish_reason"]) == ("", "stop")
 
 
-# No grammar knows that no text can both be short and pass this lookahead.
-NEVER = {"type": "string", "maxLength": 2, "pattern": "^(?=.{5})"}
+# A grammar cannot compare the items, and so lets the reply end with two that are equal.
+NEVER = {
+    "type": "array",
+    "items": {"type": "string", "maxLength": 0},
+    "minItems": 2,
+    "uniqueItems": True,
+    "maxItems": 2,
+}
 
 
 @pytest.mark.parametrize(
     ("path", "body"),
     [
         (TEXT, {"prompt": "a", "structured_outputs": {"json": NEVER}, "max_tokens": 99}),
-        (CHAT, HELLO | {"structured_outputs": {"json": NEVER}, "n": 2}),
+        (CHAT, BEGUN | {"structured_outputs": {"json": NEVER}, "n": 2}),
         (CHAT, forced(name=NEVER)),
     ],
 )

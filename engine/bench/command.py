@@ -58,7 +58,7 @@ def bubble(
         if model in SHAPES:
             checkpoint = Checkpoint(SHAPES[model], weights.random_weights)
         elif random_weights:
-            shapes = open_checkpoint(model, weights=False, progress=progress)
+            shapes = open_checkpoint(model, weights=False, revision=config.revision, progress=progress)
             checkpoint = replace(shapes, weights=weights.random_weights)
         source = "none" if config.device == "simulated" else "random" if checkpoint else "real"
         with closing(start(config, progress, checkpoint=checkpoint)) as loop, frozen_heap():

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from engine.devices.interface import Graph, Program
+from engine.devices.nvidia import old_driver
 from engine.errors import DegasError
 from engine.kernels.interface import Kernels
 from engine.kernels.reference import ReferenceKernels
 
 GIB = 2**30
-# Kept from the KV cache for graphs, the kernels' scratch, cuBLAS's workspaces and code that is loaded on first use.
+# Kept from the KV cache for graphs, attention's scratch, cuBLAS's workspaces and code that is loaded on first use.
 SPARE_BYTES, SPARE_SHARE = 2 * GIB, 0.03
 OLDEST_CAPABILITY = (8, 0)
 
@@ -72,10 +73,10 @@ class CudaDevice:
 
     def __init__(self, reference: bool) -> None:
         if not torch.cuda.is_available():
-            cause = "no GPU is visible; check nvidia-smi, CUDA_VISIBLE_DEVICES and that the driver is new enough"
+            cause = old_driver(torch.version.cuda) or "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
             if not torch.backends.cuda.is_built():
                 cause = f"torch {torch.__version__} was built without CUDA; install a CUDA build"
-            raise DegasError(f"the device is cuda but {cause}, or use --device cpu")
+            raise DegasError(f"the GPU cannot be used: {cause}, or use --device cpu")
         try:
             self._device = torch.device("cuda", torch.cuda.current_device())
             card = torch.cuda.get_device_properties(self._device)
@@ -129,10 +130,6 @@ class CudaDevice:
                     program(self.kernels)
                 graphs.append(graph)
         self._graphs += graphs
-        # A graph's first replay also uploads it, which no request should wait for.
-        for each in graphs:
-            each.replay()
-        self.synchronize()
         return graphs
 
     def synchronize(self) -> None:
@@ -165,7 +162,7 @@ class CudaDevice:
                 f"Triton cannot be imported ({error}); install the version that torch asks for, "
                 "or use --kernels reference, which is slow"
             ) from error
-        return TritonKernels(processors)
+        return TritonKernels(processors, capability)
 
     @contextmanager
     def _room_for(

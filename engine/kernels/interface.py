@@ -83,8 +83,10 @@ class Kernels(Protocol):
     def rms_norm(self, x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
         """x += update, if there is one; then out = norm(x) * weight."""
 
-    def linear(self, x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
-        """out = x @ weight.T + bias."""
+    def linear(
+        self, x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False
+    ) -> None:
+        """out = x @ weight.T + bias, then GELU in its tanh form if that is asked for."""
 
     def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
         """out = silu(first half) * second half."""
@@ -124,9 +126,6 @@ class Kernels(Protocol):
         live: Tensor,
     ) -> None:
         """x += each of up to two updates; then out = norm(x) * weight + bias."""
-
-    def gelu(self, x: Tensor, live: Tensor) -> None:
-        """In place, in its tanh form."""
 
     def attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
         """Full attention within each run of `patches` lines. qkv is [lines, 3 * heads * head_dim]."""

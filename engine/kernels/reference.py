@@ -19,7 +19,6 @@ class ReferenceKernels:
 
     normalise = staticmethod(reference_vision.normalise)
     layer_norm = staticmethod(reference_vision.layer_norm)
-    gelu = staticmethod(reference_vision.gelu)
     attend_crops = staticmethod(reference_vision.attend_crops)
     average = staticmethod(reference_vision.average)
     scatter = staticmethod(reference_vision.scatter)
@@ -71,9 +70,12 @@ class ReferenceKernels:
             x[:n] += update[:n]
         out[:n] = _normalised(x[:n].float(), weight, eps)
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False
+    ) -> None:
         n = int(live)
-        out[:n] = functional.linear(x[:n], weight, bias)
+        product = functional.linear(x[:n], weight, bias)
+        out[:n] = functional.gelu(product, approximate="tanh") if gelu else product
 
     def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
         n = int(live)

@@ -24,11 +24,6 @@ def layer_norm(
     out[:n] = functional.layer_norm(x[:n].float(), weight.shape, weight.float(), bias.float(), eps)
 
 
-def gelu(x: Tensor, live: Tensor) -> None:
-    n = int(live)
-    x[:n] = functional.gelu(x[:n], approximate="tanh")
-
-
 def attend_crops(qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
     if n := int(live):
         queries, keys, values = qkv[:n].float().view(n // patches, patches, 3, heads, -1).permute(2, 0, 3, 1, 4)

@@ -24,8 +24,8 @@ def check_kernels(device: Device, spec: Spec, dtype: torch.dtype) -> None:
         "rms_norm": trials.rms_norm,
         "linear": trials.linear,
         "silu_mul": trials.silu_mul,
-        # A context long enough to be split, one too short for that, and a chunk that follows earlier pages.
-        "rotate_and_store or attend": lambda: trials.attention([(1, 290, 1), (0, 130, 37), (2, 3, 1)], 4, 48),
+        # A context long enough to be split, one too short for that, and a chunk whose prefix is split.
+        "rotate_and_store or attend": lambda: trials.attention([(1, 290, 1), (0, 270, 37), (2, 3, 1)], 4, 48),
         "sample": lambda: _check_sampler(trials, spec.vocab),
     }
     if spec.forward == "phi":
@@ -69,7 +69,7 @@ def _sample(trials: Trials, vocab: int) -> None:
         Draw(warm),
         Draw(warm | {layout.TOP_K: 20, layout.TOP_P: 0.8}),
         Draw(warm | {layout.TOP_P: 0.1}),
-        Draw(warm | {layout.MIN_P: 0.3}),
+        Draw({layout.TEMPERATURE: 5.0, layout.MIN_P: 0.8}),
         Draw(penalties, counts={best[5]: layout.IN_PROMPT + 2}),
         Draw({layout.BANNED_UNTIL: 100}, biases={vocab - 1: 50.0, 0: 60.0}, bans=[0]),
         Draw(warm, allowed=range(1, vocab, max(vocab // 5, 1))),

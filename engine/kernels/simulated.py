@@ -25,6 +25,7 @@ class SimulatedKernels:
     def __init__(self, profile: Profile) -> None:
         self.effects: list[Effect] = []
         self._profile = profile
+        self._live = 0
         self._entries: list[list[int]] = []
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -37,7 +38,7 @@ class SimulatedKernels:
         """Its time is part of the forward's, which `prepare` charges."""
 
     gather = rms_norm = linear = silu_mul = rotate_and_store = attend = _arithmetic
-    normalise = layer_norm = gelu = average = scatter = fourier = _arithmetic
+    normalise = layer_norm = average = scatter = fourier = _arithmetic
 
     def attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
         """A program's first call is charged for the whole encoder."""
@@ -47,11 +48,12 @@ class SimulatedKernels:
 
     def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
         words, cells = inputs.numpy(), rows.cells.numpy().reshape(-1)
+        unpacked = batch.entries.numpy().reshape(-1)
 
         def effect() -> float:
             entries, tokens, clears, writes = words[: layout.HEADER].tolist()
             end = layout.HEADER + entries * layout.ENTRY
-            self._entries = words[layout.HEADER : end].reshape(-1, layout.ENTRY).tolist()
+            unpacked[: end - layout.HEADER], self._live = words[layout.HEADER : end], entries
             if writes:
                 pairs = words[end + tokens + clears :][: 2 * writes]
                 cells[pairs[0::2]] = pairs[1::2]
@@ -66,8 +68,10 @@ class SimulatedKernels:
         uniform = np.float32(-np.log(vocab)).view(np.int32)
         # Tokenizers keep their special tokens and bare bytes at the two ends of the vocabulary.
         lowest, span = vocab // 64, vocab // 2
+        unpacked = batch.entries.numpy()
 
         def effect() -> float:
+            self._entries = unpacked[: self._live].tolist()
             for entry, (row, start, count, _, token, mask) in enumerate(self._entries):
                 at = row * width
                 if token == layout.NOTHING:

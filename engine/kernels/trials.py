@@ -80,18 +80,22 @@ class Trials:
             self._expect_live("the norm", got[4], wanted[4], self._lines)
 
     def linear(self) -> None:
-        width = self._spec.width
-        weight = self.normal(64, width) / width**0.5
+        for biased in (False, True):
+            self.product(self._spec.width, 64, biased)
+
+    def product(self, inputs: int, outputs: int, biased: bool, gelu: bool = False) -> None:
+        weight, bias = self.normal(outputs, inputs) / inputs**0.5, self.normal(outputs) if biased else None
+        if gelu and bias is not None:
+            bias[:4] = torch.tensor([-60_000.0, -30.0, 30.0, 10_000.0])
         packed = self._device.kernels.pack(self._device.place(weight.clone()))
 
         def call(kernels: Kernels, x: Tensor, plain: Tensor, *rest: Any) -> None:
             kernels.linear(x, plain if isinstance(kernels, ReferenceKernels) else packed, *rest)
 
-        for bias in (None, self.normal(64)):
-            arguments = (self._padded(width), weight, bias, self._padded(64), self._live)
-            got, wanted = run_both(self._device, call, *arguments)
-            tolerance = max(rounding(self._dtype), 0.01)  # some installations turn TF32 on for every product
-            expect("the product", got[3][: self._lines], wanted[3][: self._lines], tolerance)
+        arguments = (self._padded(inputs), weight, bias, self._padded(outputs), self._live, gelu)
+        got, wanted = run_both(self._device, call, *arguments)
+        tolerance = max(rounding(self._dtype), 0.01)  # some installations turn TF32 on for every product
+        expect("the product", got[3][: self._lines], wanted[3][: self._lines], tolerance)
 
     def silu_mul(self) -> None:
         arguments = (3 * self._padded(2 * self._spec.mlp_width), self._padded(self._spec.mlp_width), self._live)

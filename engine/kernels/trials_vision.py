@@ -57,10 +57,7 @@ class VisionTrials(Trials):
             self._expect_live("the norm", got[5], wanted[5], self._lines)
 
     def gelu(self) -> None:
-        x = 3 * self._padded(self._vision.mlp_width)
-        x[:, :4] = torch.tensor([-60_000.0, -30.0, 30.0, 10_000.0])
-        got, wanted = self._both("gelu", x, self._live)
-        self._expect_live("the values", got[0], wanted[0], self._lines)
+        self.product(self._vision.width, self._vision.mlp_width, biased=True, gelu=True)
 
     def attend_crops(self, crops: int = 2) -> None:
         """Queries are large, so that each attends to a few keys and the answer is not a mean near 0."""

@@ -50,10 +50,8 @@ class Encoder:
         table = self.inputs[self._table_at :][: len(pooled) * most_sources(spec)].view(len(pooled), -1)
         kernels.average(patches, table, pooled, self._live(_POOLED))
         x = pooled.view(tokens, -1)
-        for index, (layer, out) in enumerate(self._projector):
-            if index:
-                kernels.gelu(x, live)
-            layer(kernels, x, out[:tokens], live)
+        for number, (layer, out) in enumerate(self._projector, 1):
+            layer(kernels, x, out[:tokens], live, gelu=number < len(self._projector))
             x = out[:tokens]
         kernels.scatter(x, self.inputs[_HEADER:][:tokens], self.features, live)
 

@@ -16,8 +16,8 @@ class Linear:
     weight: Matrix
     bias: Tensor | None
 
-    def __call__(self, kernels: Kernels, x: Tensor, out: Tensor, live: Tensor) -> None:
-        kernels.linear(x, self.weight, self.bias, out, live)
+    def __call__(self, kernels: Kernels, x: Tensor, out: Tensor, live: Tensor, gelu: bool = False) -> None:
+        kernels.linear(x, self.weight, self.bias, out, live, gelu)
 
 
 @dataclass(frozen=True)

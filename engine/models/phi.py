@@ -61,8 +61,7 @@ class Phi(Model):
             kernels.rotate_and_store(qkv, None, self._rope, pages, batch)
             kernels.attend(qkv, pages, rows, batch, attended)
             layer.output(kernels, attended, from_attention, live)
-            layer.up(kernels, normed, wide, live)
-            kernels.gelu(wide, live)
+            layer.up(kernels, normed, wide, live, gelu=True)
             layer.down(kernels, wide, from_mlp, live)
             updates = from_attention, from_mlp
         self._norm(kernels, hidden, updates, normed, live)

@@ -50,8 +50,7 @@ class RegionHeads:
         entries, live = len(tokens), batch.live_entries
         wide = self._wide[:entries]
         for up, down, out in self._heads:
-            up(kernels, self.hidden[:entries], wide, live)
-            kernels.gelu(wide, live)
+            up(kernels, self.hidden[:entries], wide, live, gelu=True)
             down(kernels, wide, out[:entries], live)
         coordinates, sizes = (out[:entries] for _, _, out in self._heads)
         scores = RegionScores(logits, coordinates, sizes, self.spec.coordinate_token, self.spec.size_token)

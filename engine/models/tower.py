@@ -88,8 +88,7 @@ class Tower:
             kernels.attend_crops(qkv, spec.heads, spec.patches, normed, live)
             block.output(kernels, normed, update, live)
             block.mlp_norm(kernels, hidden, (update,), normed, live)
-            block.up(kernels, normed, wide, live)
-            kernels.gelu(wide, live)
+            block.up(kernels, normed, wide, live, gelu=True)
             block.down(kernels, wide, update, live)
         self._norm(kernels, hidden, (update,), normed, live)
         return normed

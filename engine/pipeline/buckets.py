@@ -12,8 +12,12 @@ class Bucket(NamedTuple):
 
 
 _DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192)
-_MIXED_SIZES = (64, 128)
-_LARGE_SIZES = tuple(size << doublings for doublings in range(16) for size in (256, 384))
+_MIXED_SIZES = (16, 32, 64, 128, 192)
+# A product takes as long for padding as for tokens. So sizes rise by 128, and from 2,048 on by an eighth at most.
+_LARGE_SIZES = (
+    *range(256, 2048, 128),
+    *(size << doublings for doublings in range(12) for size in range(2048, 4096, 256)),
+)
 
 
 def decode_buckets(limits: Limits, pads: bool) -> list[Bucket]:

@@ -55,6 +55,7 @@ class Programs:
         self.cache = model.new_cache(1)  # until the memory left for the real one is known
         self._live = words(1), words(1)
         self._per_entry = words(limits.rows, layout.ENTRY), words(limits.rows)
+        self.entries = self._per_entry[0]  # [rows, ENTRY], as the forward leaves them for the sampler
         self._per_token = [words(limits.step_tokens) for _ in range(3)]
         self._decode, self._mixed = decode_buckets(limits, device.pads), mixed_buckets(limits, device.pads)
 
@@ -66,8 +67,8 @@ class Programs:
                 self.device.run(family[max(family)])
         self.device.synchronize()
 
-    def launches(self, graphs: bool) -> Launches:
-        """Every program has run once when this returns, so none compiles or loads while serving."""
+    def launches(self, graphs: bool, warm: bool = True) -> Launches:
+        """With `warm`, each has run once when this returns, so none compiles or loads while serving."""
         self._upload_empty_step()
         families = self._families()
         # The largest come first, so that the others fit in the memory that those took.
@@ -77,7 +78,7 @@ class Programs:
             launches = [graph.replay for graph in self.device.capture(programs)]
         else:
             launches = [partial(self.device.run, program) for program in programs]
-        for launch in launches:
+        for launch in launches if warm else ():
             launch()
         self.device.synchronize()
         found = dict(zip(programs, launches, strict=True))

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from engine import layout
 from engine.config import EngineConfig
 from engine.constraints.workshop import Workshop
+from engine.core.limits import limits_for
 from engine.devices.choice import open_device
 from engine.devices.interface import Device
 from engine.errors import DegasError
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 Progress = Callable[[str], None]
 
+SCRATCH_PER_LOGIT = 9  # bytes that the sampler takes on a GPU, for each row and token of the vocabulary
+_LARGE_CARD_BYTES, _LARGE_CARD_TOKENS = 60 * 2**30, 8192  # free at the start, and in a step
 _KEPT_IMAGE_TOKENS = 2**17
 _STEP_CROPS = 8  # where crops are encoded apart. On a CPU a single one already makes a long step.
 
@@ -46,7 +48,9 @@ def start(
     """`checkpoint` and `device` stand in for the ones that the config names. The loop owns the device."""
     device = device or open_device(config)
     try:
-        checkpoint = checkpoint or open_checkpoint(config.model, weights=device.kind != "simulated", progress=progress)
+        checkpoint = checkpoint or open_checkpoint(
+            config.model, weights=device.kind != "simulated", revision=config.revision, progress=progress
+        )
         return _start(config, checkpoint, device, progress)
     except BaseException as error:
         device.close()
@@ -58,7 +62,9 @@ def start(
 
 def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progress: Progress) -> Loop:
     spec = checkpoint.spec
-    limits = _limits(config, spec, device)
+    limits = limits_for(config, spec, on_cpu=device.kind == "cpu")
+    if device.kind == "cuda" and not config.max_num_batched_tokens and device.cache_bytes() >= _LARGE_CARD_BYTES:
+        limits = replace(limits, step_tokens=max(limits.step_tokens, _LARGE_CARD_TOKENS))
     dtype = config.dtype if config.dtype != "auto" else "float16" if spec.dtype == "float16" else "bfloat16"
     if device.kind == "cuda" and config.kernels != "reference":
         from engine.kernels.selfcheck import check_kernels
@@ -79,7 +85,8 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
 
     progress("warming up")
     programs.warm_up()
-    pages = _cache_pages(config, device, model.page_bytes)
+    scratch = SCRATCH_PER_LOGIT * limits.rows * spec.vocab if device.kind == "cuda" else 0
+    pages = _cache_pages(config, device, model.page_bytes, scratch)
     context = min(limits.context, pages * PAGE_TOKENS)
     if context < spec.context and not config.max_model_len:
         progress(f"the context is cut from {spec.context:,} to {context:,} tokens, which is all the KV cache holds")
@@ -112,29 +119,10 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
 
     if device.kind == "cuda" and graphs:
         progress("checking the graphs against eager")
-        check_graphs(new_loop(launches), new_loop(programs.launches(graphs=False)))
+        check_graphs(new_loop(launches), new_loop(programs.launches(graphs=False, warm=False)))
     elif device.kind in ("cuda", "cpu"):
         rehearse(new_loop(launches))
     return new_loop(launches, _grammar_compiler(checkpoint))
-
-
-def _limits(config: EngineConfig, spec: Spec, device: Device) -> Limits:
-    rows, step_tokens = (64, 512) if device.kind == "cpu" else (256, 2048)
-    rows = config.max_num_seqs or min(rows, config.max_num_batched_tokens or rows)
-    # An image that attends both ways is never split, so it has to fit beside a token for every other row.
-    fewest = rows + (spec.vision.tokens if spec.vision and spec.vision.both_ways else 0)
-    step_tokens = config.max_num_batched_tokens or max(step_tokens, fewest)
-    if step_tokens < fewest:
-        raise DegasError(
-            f"max_num_batched_tokens is {step_tokens:,} but must be at least {fewest:,}, "
-            f"for an image and {rows} running requests"
-        )
-    context = config.max_model_len or min(spec.context, pages_for(config.kv_cache_tokens or spec.context) * PAGE_TOKENS)
-    if not 2 <= context <= spec.context:
-        raise DegasError(f"max_model_len is {context:,} but must be from 2 to the model's context, {spec.context:,}")
-    if rows > (most := (2**31 - 1) // layout.row_width(context, spec.vocab)):
-        raise DegasError(f"max_num_seqs is {rows:,} but may be at most {most:,} with this vocabulary")
-    return Limits(rows, step_tokens, context)
 
 
 def _sizes(config: EngineConfig, spec: Spec, limits: Limits, device: Device) -> Sizes:
@@ -148,7 +136,7 @@ def _sizes(config: EngineConfig, spec: Spec, limits: Limits, device: Device) -> 
     return replace(sizes, crops=crops, feature_slots=max(read, kept))
 
 
-def _cache_pages(config: EngineConfig, device: Device, page_bytes: int) -> int:
+def _cache_pages(config: EngineConfig, device: Device, page_bytes: int, scratch: int) -> int:
     if config.kv_cache_tokens:
         pages, remedy = pages_for(config.kv_cache_tokens), "raise kv_cache_tokens"
         if device.kind == "cpu":  # its pages are only taken as they fill, so the kill would come while serving
@@ -156,7 +144,7 @@ def _cache_pages(config: EngineConfig, device: Device, page_bytes: int) -> int:
 
             check_memory({"the KV cache": pages * page_bytes}, "lower kv_cache_tokens")
     else:
-        pages, remedy = max(device.cache_bytes(), 0) // page_bytes, "free some memory"
+        pages, remedy = max(device.cache_bytes() - scratch, 0) // page_bytes, "free some memory"
     if not pages:
         raise DegasError(f"the model leaves no memory on {device.name} for a KV cache; take a smaller model or dtype")
     if config.max_model_len and config.max_model_len > pages * PAGE_TOKENS:

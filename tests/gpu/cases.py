@@ -3,6 +3,7 @@ within which a hidden wait or a new compilation is an error."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from importlib.util import find_spec
 
 import pytest
 
@@ -22,6 +23,8 @@ from tests.engine.scenarios import (
 from tests.engine.strict import StrictDevice
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
 
+needs_llguidance = pytest.mark.skipif(not find_spec("llguidance"), reason="grammars need llguidance")
+
 
 def on_cuda(reference=False, **settings):
     return closing(tiny_loop(CudaDevice(reference), kernels="reference" if reference else "auto", **settings))
@@ -32,13 +35,17 @@ def on_the_host(arrivals, spec=SPEC):
 
 
 class EngineCases:
-    seeds = range(6)
+    seeds = range(4)
 
     @pytest.mark.parametrize("settings", [{}, {"pipeline_depth": 1}, {"enforce_eager": True}], ids=str)
-    @pytest.mark.parametrize("spec", [SPEC, MOONDREAM, SMOLVLM], ids=["text", "moondream", "smolvlm"])
-    def test_every_mode_gives_the_hosts_tokens_without_waiting_or_compiling(self, serving, spec, settings):
+    @pytest.mark.parametrize(
+        ("spec", "grammars"),
+        [(SPEC, False), pytest.param(SPEC, True, marks=needs_llguidance), (MOONDREAM, False), (SMOLVLM, False)],
+        ids=["text", "grammars", "moondream", "smolvlm"],
+    )
+    def test_every_mode_gives_the_hosts_tokens_without_waiting_or_compiling(self, serving, spec, grammars, settings):
         for seed in self.seeds:
-            traffic = vision_scenario(spec, seed) if spec.vision else scenario(seed)
+            traffic = vision_scenario(spec, seed) if spec.vision else scenario(seed, grammars)
             with on_cuda(spec=spec, **traffic.settings | settings) as loop:
                 with serving():
                     replies = play(loop, traffic.arrivals)

@@ -1,13 +1,40 @@
+import random
 from contextlib import contextmanager
 
 import pytest
 import torch
 
-from engine.devices.cuda import CudaDevice
+from engine.devices.cuda import CudaDevice, CudaStream
 from engine.errors import DegasError
-from tests.gpu.cases import EngineCases
+from tests.engine.scenarios import assert_same, play, scenario
+from tests.gpu.cases import EngineCases, on_cuda, on_the_host
 
 pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def slow_streams(monkeypatch):
+    """The tiny model would finish before the host's next tick, and a missing wait would pass. So a seeded pause of up
+    to a few milliseconds goes before each copy and each event."""
+    draw, copy, record = random.Random(0), CudaStream.copy, CudaStream.record
+
+    def late(operation):
+        def queue(stream, *arguments):
+            with stream.native:
+                torch.cuda._sleep(draw.choice([0, 0, 200_000, 3_000_000]))  # cycles
+            operation(stream, *arguments)
+
+        return queue
+
+    monkeypatch.setattr(CudaStream, "copy", late(copy))
+    monkeypatch.setattr(CudaStream, "record", late(record))
+
+
+def test_a_missing_wait_between_streams_is_seen(monkeypatch):
+    arrivals = scenario(0, grammars=False).arrivals
+    with on_cuda() as loop, pytest.raises(AssertionError):
+        monkeypatch.setattr(CudaStream, "wait", lambda stream, event: None)
+        assert_same(play(loop, arrivals), on_the_host(arrivals))
 
 
 class TestOnTheCard(EngineCases):

@@ -5,14 +5,14 @@ from engine.devices.cuda import CudaDevice
 from engine.kernels.selfcheck import check_kernels
 from engine.kernels.trials import Trials
 from engine.kernels.trials_vision import VisionTrials
-from tests.engine.kernels.cases import KernelCases
+from tests.engine.kernels.cases import KernelCases, ProductCases
 from tests.engine.kernels.cases_vision import VisionCases
 from tests.engine.kernels.shapes import SHAPES
 
 pytestmark = pytest.mark.gpu
 
 
-class TestOnTheCard(KernelCases, VisionCases):
+class TestOnTheCard(KernelCases, ProductCases, VisionCases):
     @pytest.fixture
     def device(self):
         device = CudaDevice(reference=False)
@@ -41,6 +41,11 @@ class TestOnTheCard(KernelCases, VisionCases):
             (row, row, 5) for row in range(150, 250)
         ]
         Trials(device, SHAPES["llama-8b"], dtype).attention(runs, 256, 768)
+
+    @pytest.mark.parametrize("shape", ["llama-8b", "qwen2.5-7b", "smollm2-135m"])
+    def test_short_chunks_after_long_prefixes_equal_the_reference(self, device, dtype, shape):
+        runs = [(0, 8000, 32), (1, 3000, 1), (2, 5001, 45), (3, 100, 2)]
+        Trials(device, SHAPES[shape], dtype).attention(runs, 128, 128)
 
     def test_image_prefixes_attend_both_ways_beside_decode_rows(self, device, dtype):
         runs = [(0, 0, 740), (2, 400, 335), (4, 720, 10), (1, 0, 800)] + [(row, 730 + row, 1) for row in range(5, 60)]

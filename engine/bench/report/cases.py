@@ -56,7 +56,8 @@ class Cases:
         patches = vision.crops(GRID) * vision.patches
         for rows, context in [(1, prefill // 8), (1, llama.context), (many, prefill)]:
             yield self._attend(llama, rows, context, 1)
-        yield self._attend(llama, 1, prefill, prefill)
+        for context, count in [(prefill, prefill), (llama.context, prefill), (llama.context, max(prefill // 64, 2))]:
+            yield self._attend(llama, 1, context, count)
         for rows in (1, many):
             yield self._attend(moondream, rows, scale.image_prompt, 1)
         yield self._attend(moondream, 1, 1 + vision.tokens, 1 + vision.tokens)
@@ -85,11 +86,12 @@ class Cases:
         table.cells[:, layout.BOTH_WAYS] = count * both_ways
         qkv, out = noise(tokens, (spec.heads + 2 * spec.kv_heads) * dim), noise(tokens, spec.heads * dim)
         keys, causal = noise(rows, spec.kv_heads, context, dim), count > 1 and not both_ways
-        others = self._sdpa(noise(rows, spec.heads, count, dim), keys, causal)
-        kind = "both ways" if both_ways else "prefill" if causal else f"decode {rows} x"
+        # After a prefix SDPA would put its mask in the wrong corner, so it gets none there, and a little more work.
+        others = self._sdpa(noise(rows, spec.heads, count, dim), keys, causal and count == context)
+        kind = "both ways" if both_ways else f"prefill of {count} in" if causal else f"decode {rows} x"
         shape = f"{kind} {context}, heads {spec.heads}/{spec.kv_heads} of {dim}"
         case = _case("attend", shape, (qkv, cache, table, batch, out), 2 * (keys.nbytes + out.nbytes), others)
-        return replace(case, flops=(count > 1) * (2 if causal else 4) * out.numel() * context)
+        return replace(case, flops=(count > 1) * 4 * out.numel() * (context - causal * count // 2))
 
     def _attend_crops(self, crops: int) -> Case:
         spec, noise = self._scale.vision, self._noise
@@ -141,32 +143,27 @@ class Cases:
         yield _case("rotate_and_store", f"{lines} x {qkv[0].numel()}", arguments, 2 * qkv.nbytes, others)
 
     def _moondream_lines(self, lines: int, width: int, mlp_width: int) -> Iterator[Case]:
-        x, wide, gains, live = (
-            self._noise(lines, width),
-            self._noise(lines, mlp_width),
-            self._noise(width),
-            ints([lines]),
-        )
+        x, gains, live = self._noise(lines, width), self._noise(width), ints([lines])
         others = {"add, layer_norm": _torch(rivals.layer_norm, x, x, gains, gains)}
         arguments = x, (x,), gains, gains, 1e-5, x, live
         yield _case("layer_norm", f"{lines} x {width}", arguments, 4 * x.nbytes + 2 * gains.nbytes, others)
-        yield _case(
-            "gelu", f"{lines} x {mlp_width}", (wide, live), 2 * wide.nbytes, {"gelu": _torch(rivals.gelu, wide)}
-        )
+        yield self._linear(lines, width, mlp_width, biased=True, gelu=True)
 
     def _layer(self, lines: int, width: int, qkv: int, up: int, down: int, biased: bool) -> Iterator[Case]:
         for inputs, outputs in [(width, qkv), (width, width), (width, up), (down, width)]:
             yield self._linear(lines, inputs, outputs, biased)
 
-    def _linear(self, lines: int, inputs: int, outputs: int, biased: bool) -> Case:
+    def _linear(self, lines: int, inputs: int, outputs: int, biased: bool, gelu: bool = False) -> Case:
         x, weight, out = self._noise(lines, inputs), self._noise(outputs, inputs), self._noise(lines, outputs)
         bias = self._noise(outputs) if biased else None
         others = {
             "linear": _torch(functional.linear, x, weight, bias),
             "mm, other layout": _torch(rivals.product, x, weight.view(inputs, outputs), bias),
         }
-        arguments, moved = (x, weight, bias, out, ints([lines])), x.nbytes + weight.nbytes + out.nbytes
-        case = _case("linear", f"{lines} x {inputs} to {outputs}", arguments, moved, others)
+        if gelu:
+            others = {"linear, gelu": _torch(rivals.linear_gelu, x, weight, bias)}
+        arguments, moved = (x, weight, bias, out, ints([lines]), gelu), x.nbytes + weight.nbytes + out.nbytes
+        case = _case("linear", f"{lines} x {inputs} to {outputs}{', GELU' * gelu}", arguments, moved, others)
         return replace(case, ours=replace(case.ours, matrix=1), flops=2 * lines * weight.numel())
 
     def _image_ends(self, patches: int) -> Iterator[Case]:

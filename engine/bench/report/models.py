@@ -8,6 +8,7 @@ from time import perf_counter
 from engine.bench.figures import figures
 from engine.bench.report.document import Say
 from engine.bench.report.scales import Scale
+from engine.bench.report.steps import Steps
 from engine.bench.report.stopwatch import Stopwatch
 from engine.bench.run import Traffic, frozen_heap
 from engine.bench.shapes import decode_bytes
@@ -28,12 +29,16 @@ def moondream(device: Device, scale: Scale, say: Say) -> None:
     with started(device, scale.moondream, say) as loop:
         _latency(loop, scale, say)
         _table(loop, scale.moondream, scale.image_prompt, scale, bandwidth, say)
+        Steps(loop, scale.moondream, scale).decodes(bandwidth, say)
 
 
 def llama(device: Device, scale: Scale, say: Say) -> None:
     bandwidth = _bandwidth(device, scale)
     with started(device, scale.llama, say) as loop:
         _table(loop, scale.llama, _PROMPT_TOKENS, scale, bandwidth, say)
+        steps = Steps(loop, scale.llama, scale)
+        steps.decodes(bandwidth, say)
+        steps.prefills(say)
 
 
 @contextmanager
@@ -59,7 +64,10 @@ def _bandwidth(device: Device, scale: Scale) -> float | None:
 
 
 def _table(loop: Loop, spec: Spec, prompt_tokens: int, scale: Scale, bandwidth: float | None, say: Say) -> None:
-    say(f"Blocking against pipelined decoding; prompts of {prompt_tokens} tokens, replies of {scale.reply_tokens}:")
+    say(
+        f"Blocking against pipelined decoding; prompts of {prompt_tokens} tokens, replies of {scale.reply_tokens}. "
+        "They are sampled with top-p, for which random weights are the worst case:"
+    )
     traffic = Traffic(loop, WORKLOADS["text"], prompt_tokens, scale.reply_tokens)
     for streams in scale.streams:
         line = figures(streams, *traffic.in_turn(streams, scale.steps))

@@ -36,8 +36,8 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     return functional.silu(gate).mul_(up)
 
 
-def gelu(x: Tensor) -> Tensor:
-    return functional.gelu(x, approximate="tanh")
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return functional.gelu(functional.linear(x, weight, bias), approximate="tanh")
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

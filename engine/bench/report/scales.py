@@ -15,7 +15,10 @@ class Scale:
     streams: tuple[int, ...] = (1, 8, 32)
     reply_tokens: int = 110
     steps: int = 330  # timed for each line at each depth
-    prefill_tokens: int = 2048
+    # Streams and their context. A model skips the contexts that it does not have.
+    decodes: tuple[tuple[int, int], ...] = ((1, 1000), (8, 1000), (32, 1000), (256, 1000), (1, 8000), (32, 8000))
+    prefills: tuple[tuple[int, int], ...] = ((0, 128), (0, 1025), (0, 8000), (8000, 32), (7008, 1000))  # cached, new
+    prefill_tokens: int = 2048  # for a kernel on its own
     sweep_bytes: int = 2**30  # many times the largest cache
     kernel_dtype: torch.dtype = torch.bfloat16
 
@@ -40,6 +43,8 @@ SMALL = Scale(
     streams=(1, 8),
     reply_tokens=24,
     steps=72,
+    decodes=((1, 100), (8, 100)),
+    prefills=((0, 128), (256, 8)),
     prefill_tokens=128,
     sweep_bytes=2**27,
     kernel_dtype=torch.float32,  # the CPU's activations are, and torch takes one dtype for all

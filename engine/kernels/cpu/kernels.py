@@ -51,13 +51,17 @@ class CpuKernels:
     def silu_mul(self, gate_up: Tensor, out: Tensor, live: Tensor) -> None:
         self._by_line(elementwise.silu_mul, (gate_up, out), out, live)
 
-    def linear(self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
+    def linear(
+        self, x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False
+    ) -> None:
         if (x.dtype, x.shape[1], out.shape[1]) != (torch.float32, weight.inputs, weight.outputs):
             raise ValueError(f"linear takes float32 lines of {weight.inputs} and gives lines of {weight.outputs}")
         matrix = weight.stored, weight.patches, weight.patch_starts
         arguments = x, *matrix, _optional(bias, weight.stored), out, weight.inputs, weight.outputs
         blocks = -(-weight.outputs // COLUMNS)
         self._emit(Call(linear.linear, arguments, live, len(out), linear.TASK_ROWS, blocks, linear.SCRATCH))
+        if gelu:
+            self._by_line(vision.gelu, (out,), out, live)
 
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> None:
         kv_heads, _, head_dim = heads = _heads(qkv, cache)
@@ -94,9 +98,6 @@ class CpuKernels:
     ) -> None:
         update, other_update = *updates, *[_optional(None, x)] * (2 - len(updates))
         self._by_line(vision.layer_norm, (x, update, other_update, weight, bias, float(eps), out), out, live)
-
-    def gelu(self, x: Tensor, live: Tensor) -> None:
-        self._by_line(vision.gelu, (x,), x, live)
 
     def attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
         head_dim, parts = out.shape[1] // heads, heads * crop_attention.shares(patches)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Batch, RowTable
-from engine.kernels.triton import attention, crops, elementwise, inputs, norms, regions, rotary, sampler
+from engine.kernels.triton import attention, crops, elementwise, inputs, linear, norms, regions, rotary, sampler
+from engine.kernels.triton.card import Card
 
 # Triton 3.10 stops fusing multiplies with adds unless it is asked to, and 3.9 warns of that.
 os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
@@ -28,16 +29,13 @@ class TritonKernels:
 
     normalise = staticmethod(elementwise.normalise)
     layer_norm = staticmethod(norms.layer_norm)
-    gelu = staticmethod(elementwise.gelu)
-    attend_crops = staticmethod(crops.attend_crops)
     average = staticmethod(elementwise.average)
     scatter = staticmethod(elementwise.scatter)
     fourier = staticmethod(regions.fourier)
     locate = staticmethod(regions.locate)
 
-    def __init__(self, processors: int = 132) -> None:
-        """`processors` is the card's number of multiprocessors, which decides how finely attention is split."""
-        self._processors = processors
+    def __init__(self, processors: int, capability: tuple[int, int]) -> None:
+        self._card = Card(processors, capability)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
@@ -45,11 +43,13 @@ class TritonKernels:
     def pack(self, weight: Tensor) -> Tensor:
         return weight.T
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, live: Tensor) -> None:
-        if bias is None:
-            torch.mm(x, weight, out=out)
-        else:
-            torch.addmm(bias, x, weight, out=out)
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False
+    ) -> None:
+        linear.linear(x, weight, bias, out, gelu, self._card)
 
     def attend(self, qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> None:
-        attention.attend(qkv, cache, rows, batch, out, self._processors)
+        attention.attend(qkv, cache, rows, batch, out, self._card)
+
+    def attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
+        crops.attend_crops(qkv, heads, patches, out, live, self._card)

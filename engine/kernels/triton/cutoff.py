@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from engine.kernels.triton.columns import MIN_P, SAMPLE, TEMPERATURE, TOP_K, TOP_P
+from engine.kernels.triton.overlap import early, follow
 from engine.kernels.triton.ranks import UNRANKED, score_of
 from engine.kernels.triton.scores import GROUPS, TILE, load_float, open_entry
 
@@ -44,12 +45,14 @@ def _mass(values: tl.tensor) -> tl.tensor:
     return (tl.exp(values) * MASS_OF_BEST).to(tl.int64)
 
 
+@early
 @triton.jit
 def bound(
     entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     bests: tl.tensor, group_bests: tl.tensor, limits: tl.tensor, tallies: tl.tensor,
     VOCAB: tl.constexpr, TILES: tl.constexpr, PADDED_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     index, action, row, _ = open_entry(entries, live, cells, width)
     if not draws(action, row):
         return
@@ -74,11 +77,13 @@ def bound(
     tl.store(tallies + index * TALLIES + MASS, 0)
 
 
+@early
 @triton.jit
 def shortlist(
     entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     scores: tl.tensor, limits: tl.tensor, tallies: tl.tensor, shortlists: tl.tensor, VOCAB: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     index, action, row, _ = open_entry(entries, live, cells, width)
     min_p_floor, top_k, top_p = _filters(row, VOCAB)
     if not (draws(action, row) & ((top_k > 0) | (top_p < 1))):
@@ -129,11 +134,13 @@ def _bisect(values: tl.tensor, count: tl.tensor, low: tl.tensor, wanted: tl.tens
     return low
 
 
+@early
 @triton.jit
 def search(
     entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     limits: tl.tensor, tallies: tl.tensor, shortlists: tl.tensor, VOCAB: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     index, action, row, _ = open_entry(entries, live, cells, width)
     if not draws(action, row):
         return

@@ -4,8 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.triton.overlap import early, follow
+
 BLOCK = tl.constexpr(1024)
-GELU_BLOCK = tl.constexpr(4096)  # of values, across the ends of lines
 
 
 def gather(source: Tensor, indices: Tensor, out: Tensor, live: Tensor, first: int = 0) -> None:
@@ -28,10 +29,6 @@ def average(source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None:
 def normalise(pixels: Tensor, out: Tensor, live: Tensor) -> None:
     lines, width = min(len(pixels), len(out)), out.shape[1]
     _normalise[(lines, triton.cdiv(width, BLOCK.value))](pixels, out, live, pixels.shape[1], width)
-
-
-def gelu(x: Tensor, live: Tensor) -> None:
-    _gelu[(triton.cdiv(x.numel(), GELU_BLOCK.value),)](x, live, x.shape[1])
 
 
 def silu_mul(gate_up: Tensor, out: Tensor, live: Tensor) -> None:
@@ -94,20 +91,10 @@ def _normalise(pixels: tl.tensor, out: tl.tensor, live: tl.tensor, BYTES: tl.con
     tl.store(out + line * WIDTH + columns, tl.where(columns < BYTES, (values - 127.5) / 127.5, 0.0), columns < WIDTH)
 
 
-@triton.jit
-def _gelu(x: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
-    first, end = tl.program_id(0).to(tl.int64) * GELU_BLOCK, tl.load(live).to(tl.int64) * WIDTH
-    if first >= end:
-        return
-    at = first + tl.arange(0, GELU_BLOCK)
-    values = tl.load(x + at, at < end, 0.0).to(tl.float32)
-    # (1 + tanh(u)) / 2 is sigmoid(2u).
-    gates = tl.sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
-    tl.store(x + at, values * gates, at < end)
-
-
+@early
 @triton.jit
 def _silu_mul(gate_up: tl.tensor, out: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr) -> None:
+    follow()
     line = tl.program_id(0).to(tl.int64)
     if line >= tl.load(live):
         return

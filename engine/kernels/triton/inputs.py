@@ -26,6 +26,7 @@ from engine.kernels.triton.columns import (
     ROW,
     START,
 )
+from engine.kernels.triton.overlap import early, follow, let_next_start
 
 BLOCK = tl.constexpr(512)
 PROGRAMS = 64  # for clears and writes, whose numbers only the device knows
@@ -48,6 +49,7 @@ def _clears(inputs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _clear(inputs: tl.tensor, cells: tl.tensor, width: tl.tensor, counts_column: tl.tensor) -> None:
+    let_next_start()
     clears = _clears(inputs)
     for index in range(tl.load(inputs + NUM_CLEARS)):
         row = cells + tl.load(clears + index).to(tl.int64) * width
@@ -56,8 +58,10 @@ def _clear(inputs: tl.tensor, cells: tl.tensor, width: tl.tensor, counts_column:
             tl.store(row + columns, 0, columns < width)
 
 
+@early
 @triton.jit
 def _write(inputs: tl.tensor, cells: tl.tensor) -> None:
+    follow()
     writes = _clears(inputs) + tl.load(inputs + NUM_CLEARS)
     count = tl.load(inputs + NUM_WRITES)
     for first in range(tl.program_id(0) * BLOCK, count, tl.num_programs(0) * BLOCK):
@@ -66,6 +70,7 @@ def _write(inputs: tl.tensor, cells: tl.tensor) -> None:
         tl.store(cells + tl.load(writes + 2 * each, real, 0), tl.load(writes + 2 * each + 1, real, 0), real)
 
 
+@early
 @triton.jit(do_not_specialize=["bucket_entries", "bucket_tokens"])
 def _unpack(
     inputs: tl.tensor, cells: tl.tensor, width: tl.tensor, live_entries: tl.tensor, live_tokens: tl.tensor,
@@ -73,6 +78,7 @@ def _unpack(
     bucket_entries: tl.tensor, bucket_tokens: tl.tensor,
 ) -> None:  # fmt: skip
     """Program i fills entry i with its tokens, and whatever is padding in the i-th block of tokens."""
+    follow()
     index = tl.program_id(0)
     num_entries, num_tokens = tl.load(inputs + NUM_ENTRIES), tl.load(inputs + NUM_TOKENS)
     if index == 0:

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.triton.overlap import early, follow
+
 
 def rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
     lines, width = x.shape
@@ -38,11 +40,13 @@ def _updated(x: tl.tensor, update: tl.tensor, other: tl.tensor, at: tl.tensor, r
     return values
 
 
+@early
 @triton.jit
 def _rms_norm(
     x: tl.tensor, update: tl.tensor, weight: tl.tensor, eps: tl.tensor, out: tl.tensor, live: tl.tensor,
     WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     line = tl.program_id(0).to(tl.int64)
     if line >= tl.load(live):
         return
@@ -53,11 +57,13 @@ def _rms_norm(
     tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, real)
 
 
+@early
 @triton.jit
 def _layer_norm(
     x: tl.tensor, update: tl.tensor, other: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor,
     out: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     line = tl.program_id(0).to(tl.int64)
     if line >= tl.load(live):
         return

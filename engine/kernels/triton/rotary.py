@@ -6,6 +6,7 @@ from torch import Tensor
 
 from engine.kernels.interface import Batch, HeadNorms
 from engine.kernels.triton.columns import PAGE_TOKENS
+from engine.kernels.triton.overlap import early, follow
 
 BLOCK_HEADS = tl.constexpr(16)
 
@@ -25,6 +26,7 @@ def _gains(query: tl.tensor, key: tl.tensor, is_query: tl.tensor, real: tl.tenso
     return tl.where(is_query, tl.load(query, real, 0.0).to(tl.float32), tl.load(key, real, 0.0).to(tl.float32))
 
 
+@early
 @triton.jit
 def _rotate_and_store(
     qkv: tl.tensor, query_gains: tl.tensor, key_gains: tl.tensor, eps: tl.tensor, rope: tl.tensor,
@@ -33,6 +35,7 @@ def _rotate_and_store(
 ) -> None:  # fmt: skip
     """One token, and a block of its query, key and value heads, each as two halves."""
     HALF: tl.constexpr = HEAD_DIM // 2
+    follow()
     token = tl.program_id(0).to(tl.int64)
     place = tl.load(places + token).to(tl.int64)
     position = tl.load(positions + token).to(tl.int64)

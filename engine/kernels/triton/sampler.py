@@ -23,6 +23,7 @@ from engine.kernels.triton.columns import (
 )
 from engine.kernels.triton.cutoff import CUTOFF, LIMITS, PEAK, TALLIES, bound, draws, scaled, search, shortlist
 from engine.kernels.triton.noise import gumbel
+from engine.kernels.triton.overlap import early, follow
 from engine.kernels.triton.ranks import UNRANKED, rank, score_of, token_of
 from engine.kernels.triton.scores import GROUPS, TILE, open_entry, score
 
@@ -56,11 +57,13 @@ def sample(logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Sam
     _advance[by_entry](*step, rows.counts_column, logits, bests, log_sums, likeliest, out.tokens, out.logprobs, *sizes)
 
 
+@early
 @triton.jit
 def _draw(
     entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     scores: tl.tensor, limits: tl.tensor, bests: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     index, action, row, position = open_entry(entries, live, cells, width)
     if not draws(action, row):
         return
@@ -84,6 +87,7 @@ def _report(pair: tl.tensor, token: tl.tensor, logprob: tl.tensor) -> None:
     tl.store(pair + 1, logprob.to(tl.int32, bitcast=True))
 
 
+@early
 @triton.jit
 def _advance(
     entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor, counts_column: tl.tensor,
@@ -91,6 +95,7 @@ def _advance(
     out_tokens: tl.tensor, out_logprobs: tl.tensor,
     VOCAB: tl.constexpr, TILES: tl.constexpr, PADDED_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
+    follow()
     index, action, row, position = open_entry(entries, live, cells, width)
     if action == NOTHING:
         return

@@ -31,6 +31,8 @@ TINY = replace(
     streams=(2,),
     reply_tokens=5,
     steps=12,
+    decodes=((2, 40), (9, 40)),
+    prefills=((32, 5),),
     prefill_tokens=16,
     sweep_bytes=2**16,
 )
@@ -64,15 +66,18 @@ def test_the_machine_is_named_and_its_bandwidth_measured(card):
 def test_moondream_has_a_latency_and_a_share_of_the_bandwidth(card):
     models.moondream(card, TINY, (found := []).append)
     assert [line["streams"] for line in lines(found, "median ms")] == [1, 2]
-    (line,) = lines(found, "% of bandwidth")
+    line, greedy = lines(found, "% of bandwidth")
     assert line["% of bandwidth"] > 0 and line["pipelined step ms"] > line["sampling ms"]
+    assert (greedy["streams"], greedy["prompt tokens"]) == (2, 40) and "9 streams of 40 tokens do not fit" in found[-1]
 
 
 def test_the_simulated_device_has_a_table_but_no_bandwidth_kernels_or_tests():
     device = SimulatedDevice(PROFILES["b200"])
     models.llama(device, TINY, (found := []).append)
-    (line,) = lines(found, "streams")
-    assert line["% of bandwidth"] is None and line["forward ms"] > 2.45 and "Simulated" in found[-1]
+    line, greedy = lines(found, "streams")
+    assert line["% of bandwidth"] is None and line["forward ms"] > 2.45 and "Simulated" in str(found)
+    assert greedy["tokens/s"] == pytest.approx(2000 / greedy["step ms"])
+    assert [(each["cached tokens"], each["new tokens"]) for each in lines(found, "new tokens")] == [(32, 5)]
     for section in (kernels.compare, profiler.compare, tests.run):
         section(device, TINY, (found := []).append)
         assert len(found) == 1 and "no meaning on the simulated device" in found[0]

@@ -79,7 +79,7 @@ class Kernels(ReferenceKernels):
 
     name = "triton"
 
-    def __init__(self, processors):
+    def __init__(self, processors, capability):
         self._warm = set()
         for name in OPERATIONS:
             setattr(self, name, self._launcher(getattr(self, name)))

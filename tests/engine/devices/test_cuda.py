@@ -9,6 +9,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from engine.config import EngineConfig
+from engine.devices import nvidia
+from engine.devices.choice import open_device
 from engine.devices.cuda import CudaDevice
 from engine.errors import DegasError
 from tests.engine.devices import fake_cuda
@@ -73,6 +76,31 @@ def test_a_missing_gpu_is_explained(fake, monkeypatch, built, cause):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: built)
     with pytest.raises(DegasError, match=f"{cause}.*--device cpu"):
         CudaDevice(reference=False)
+
+
+@pytest.mark.parametrize(
+    ("supported", "cause"),
+    [
+        ((12, 8), r"up to CUDA 12\.8 but torch was built for CUDA 13\.0; install driver 580"),
+        ((13, 1), "no GPU is visible"),
+    ],
+)
+def test_auto_explains_a_driver_that_is_too_old(fake, monkeypatch, supported, cause):
+    """The management library counts the card, though CUDA cannot start."""
+    fake.cuda.is_available, fake.cuda.device_count = lambda: False, lambda: 1
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(nvidia, "_supported_cuda", lambda: supported)
+    with pytest.raises(DegasError, match=cause):
+        open_device(EngineConfig("model"))
+
+
+@pytest.mark.parametrize(("free", "asked", "tokens"), [(20, None, 2048), (75, None, 8192), (75, 512, 512)])
+def test_a_large_card_takes_larger_steps(fake, monkeypatch, free, asked, tokens):
+    fake.free = free * GIB
+    monkeypatch.setattr(CudaDevice, "pads", False)
+    with on_cuda(max_num_batched_tokens=asked) as loop:
+        assert loop.programs.limits.step_tokens == tokens
 
 
 def test_a_card_that_has_no_room_for_a_context_is_explained_in_one_line(fake):

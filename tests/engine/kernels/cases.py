@@ -37,6 +37,11 @@ def fill_with_noise(out, key, tokens):
     tl.store(out + each, gumbel(tl.load(key), tl.load(key + 1), tl.load(key + 2), tl.load(tokens + each)))
 
 
+@triton.jit
+def note_turns(seen):
+    tl.store(seen + 1 + tl.program_id(0), tl.atomic_add(seen, 1))
+
+
 def penalties(presence=0.0, frequency=0.0, repetition=1.0):
     return {layout.PENALISED: 1, layout.PRESENCE: presence, layout.FREQUENCY: frequency, layout.REPETITION: repetition}
 
@@ -61,6 +66,24 @@ def random_draw(generator, logits):
         counts={token: generator.choice([1, 3, layout.IN_PROMPT, layout.IN_PROMPT + 2]) for token in likely[::2]},
         allowed=generator.choice([None, None, generator.sample(range(len(logits)), 70)]),
     )
+
+
+class ProductCases:
+    @pytest.mark.parametrize(
+        ("lines", "inputs", "outputs", "biased", "gelu"),
+        [
+            (1, 2048, 70, True, False),
+            (15, 576, 130, False, False),
+            (20, 1024, 64, True, True),
+            (70, 64, 48, True, False),
+        ],
+        ids=["split inputs", "uneven tiles", "GELU", "too many lines for our own kernel"],
+    )
+    def test_products_equal_the_reference_twice_over(self, device, dtype, lines, inputs, outputs, biased, gelu):
+        """The second finds the counters as the first left them."""
+        trials = Trials(device, TINY, dtype, lines)
+        for _ in range(2):
+            trials.product(inputs, outputs, biased, gelu)
 
 
 class KernelCases:
@@ -108,6 +131,7 @@ class KernelCases:
             ([(0, 32, 1), (0, 33, 1), (0, 34, 9), (0, 43, 1)], 4, 12),
             ([(0, 0, 70)], 1, 70),
             ([(row, 0, 2) for row in range(5)], 5, 10),
+            ([(0, 1100, 11), (1, 40, 3), (2, 300, 1), (3, 513, 2)], 4, 20),
         ],
         ids=[
             "empty decode",
@@ -117,6 +141,7 @@ class KernelCases:
             "several entries on one row",
             "a chunk that fills its bucket",
             "as many chunks as fit",
+            "short chunks after prefixes that are split",
         ],
     )
     def test_attention_equals_the_reference(self, device, dtype, runs, entries, tokens):

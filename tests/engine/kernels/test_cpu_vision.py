@@ -42,11 +42,12 @@ def test_attention_within_crops_equals_the_reference(device, across, heads, head
 
 
 def test_gelu_is_accurate_over_the_whole_range(device):
-    x = torch.cat([torch.linspace(-12, 12, 10_001), torch.tensor([-1e4, 1e30, torch.nan])])[None]
+    x = torch.cat([torch.linspace(-12, 12, 10_001), torch.tensor([-1e4, 1e30, torch.nan])])[:, None]
     wanted = torch.nn.functional.gelu(x.double(), approximate="tanh").float()
-    device.kernels.gelu(x, ints([1]))
+    out = torch.empty_like(x)
+    device.kernels.linear(x, device.kernels.pack(torch.ones(1, 1)), None, out, ints([len(x)]), gelu=True)
     device.synchronize()
-    torch.testing.assert_close(x, wanted, rtol=1e-6, atol=1e-8, equal_nan=True)
+    torch.testing.assert_close(out, wanted, rtol=1e-6, atol=1e-8, equal_nan=True)
 
 
 @pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM], ids=["moondream", "smolvlm"])

@@ -100,7 +100,6 @@ VISION_FAULTS = [
     ("normalise", normalise_without_zeros),
     ("layer_norm", lambda x, updates, *rest: SOUND.layer_norm(x, updates[:1], *rest)),
     ("layer_norm", lambda *arguments: SOUND.layer_norm(*arguments[:4], 0.0, *arguments[5:])),
-    ("gelu", lambda x, live: x.relu_()),
     ("attend_crops", lambda qkv, heads, patches, *rest: SOUND.attend_crops(qkv, heads, 2 * patches, *rest)),
     ("average", lambda source, indices, *rest: SOUND.average(source, indices[:, :-1], *rest)),
     ("scatter", lambda source, indices, out, live: SOUND.scatter(source, indices, out, live + 1)),
@@ -114,6 +113,11 @@ VISION_FAULTS = [
 def test_a_wrong_kernel_of_a_vision_model_is_named(operation, fault):
     with pytest.raises(DegasError, match=rf"planted kernel for {operation}[\w ]* differs"):
         check(spec=SEEING, **{operation: fault})
+
+
+def test_a_product_that_leaves_out_its_gelu_is_named():
+    with pytest.raises(DegasError, match="planted kernel for gelu differs"):
+        check(spec=SEEING, linear=lambda *arguments: SOUND.linear(*arguments[:5]))
 
 
 def test_a_kernel_that_cannot_launch_is_named_with_the_cause():
@@ -138,7 +142,7 @@ def test_kernels_that_round_differently_pass_at_a_real_models_sizes(shape, dtype
         return run
 
     outputs = {"rms_norm": 4, "linear": 3, "silu_mul": 1, "rotate_and_store": 0, "attend": 4}
-    outputs |= {"normalise": 1, "layer_norm": 5, "gelu": 0, "attend_crops": 3, "average": 2, "fourier": 3}
+    outputs |= {"normalise": 1, "layer_norm": 5, "attend_crops": 3, "average": 2, "fourier": 3}
     rounded = {name: off_by_rounding(getattr(SOUND, name), output) for name, output in outputs.items()}
     assert check(dtype, SHAPES[shape], **rounded) is None
 

@@ -10,7 +10,8 @@ from engine.kernels.selfcheck import check_kernels
 from engine.kernels.trials_vision import VisionTrials
 from engine.models.automata import coordinate_token, is_value, size_token
 from engine.request import Request, SamplingParams
-from tests.engine.kernels.cases import TINY, KernelCases
+from tests.engine.kernels import hostile
+from tests.engine.kernels.cases import TINY, KernelCases, ProductCases, fill_with_noise, note_turns
 from tests.engine.kernels.cases_vision import SEEING, VisionCases
 from tests.engine.scenarios import assert_nothing_held, assert_same, play_together, tiny_loop
 from tests.engine.strict import StrictDevice
@@ -22,10 +23,15 @@ pytestmark = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def hostile_interpreter(monkeypatch):
+    hostile.install(monkeypatch)
+
+
 def interpreter(processors):
     from engine.kernels.triton import TritonKernels
 
-    return StrictDevice(0, kernels=TritonKernels(processors))
+    return StrictDevice(0, kernels=TritonKernels(processors, (9, 0)))
 
 
 class TestInFloat32(KernelCases, VisionCases):
@@ -40,6 +46,26 @@ class TestInFloat32(KernelCases, VisionCases):
     @pytest.fixture
     def memory(self):
         return "cpu"
+
+
+def test_the_interpreter_is_hostile():
+    scratch, tokens = torch.zeros(1).new_empty(4096), torch.arange(4096, dtype=torch.int32)
+    assert scratch.isnan().all()
+    with pytest.raises(Exception, match="outside the kernel's tensors"):
+        fill_with_noise[(1,)](scratch[:-1], tokens, tokens)
+    seen = torch.zeros(9, dtype=torch.int32)
+    note_turns[(8,)](seen)
+    assert sorted(turns := seen[1:].tolist()) == list(range(8)) != turns
+
+
+class TestProductsInFloat16(ProductCases):
+    @pytest.fixture
+    def device(self):
+        return interpreter(processors=16)
+
+    @pytest.fixture
+    def dtype(self):
+        return torch.float16
 
 
 def test_the_self_check_allows_for_rounding_in_float16():

@@ -1,0 +1,83 @@
+"""Single kinds of step, at the sizes that other engines publish: decodes at a set context, and prefills."""
+
+import random
+from itertools import count
+from statistics import median
+
+from engine.bench.figures import period
+from engine.bench.report.document import Say
+from engine.bench.report.scales import Scale
+from engine.bench.shapes import decode_bytes
+from engine.messages import StepTimes
+from engine.models.spec import Spec
+from engine.pipeline.loop import Loop
+from engine.request import Request, SamplingParams
+
+_REPEATS = 5  # of a prefill
+
+
+class Steps:
+    def __init__(self, loop: Loop, spec: Spec, scale: Scale) -> None:
+        self._loop, self._spec, self._scale = loop, spec, scale
+        self._ids, self._random = count(2**40), random.Random(0)  # apart from the ids of any Traffic
+        loop.depth = 2
+
+    def decodes(self, bandwidth: float | None, say: Say) -> None:
+        say("Greedy decoding, with no prefill between the steps. No two streams share a page:")
+        info = self._loop.info
+        for streams, context in self._scale.decodes:
+            if context < self._spec.context:
+                room = streams * min(context + self._scale.reply_tokens, info.max_model_len)
+                if streams > info.max_num_seqs or context >= info.max_model_len or room > info.kv_cache_tokens:
+                    say(f"{streams} streams of {context:,} tokens do not fit on this device.")
+                else:
+                    say(self._decode(streams, context, bandwidth))
+
+    def prefills(self, say: Say) -> None:
+        say("One prompt's steps, to its first token:")
+        for cached, new in self._scale.prefills:
+            if cached + new < self._loop.info.max_model_len:
+                prefix = self._tokens(cached)
+                # The first run fills the cache.
+                _, *runs = (self._run([prefix + self._tokens(new)], 0) for _ in range(1 + _REPEATS))
+                seconds = median(sum(step.forward + step.sample for step in steps) for steps in runs)
+                say({"cached tokens": cached, "new tokens": new, "ms": 1000 * seconds, "tokens/s": new / seconds})
+
+    def _decode(self, streams: int, context: int, bandwidth: float | None) -> dict[str, str | float | None]:
+        timed = self._scale.reply_tokens // 4
+        steps = self._run([self._tokens(context) for _ in range(streams)], timed)
+        # The first streams decode while the last are prefilled.
+        reached, steps = sum(step.tokens for step in steps) / streams - timed / 2, steps[-timed:]
+        seconds = median(map(period, steps))
+        return {
+            "streams": streams,
+            "prompt tokens": context,
+            "mean context": reached,
+            "step ms": 1000 * seconds,
+            "sampling ms": 1000 * median(step.sample for step in steps),
+            "bubble %": 100 * sum(step.gap for step in steps) / sum(map(period, steps)),
+            "tokens/s": median(step.entries for step in steps) / seconds,
+            "% of bandwidth": bandwidth and 100 * decode_bytes(self._spec, streams, reached) / seconds / bandwidth,
+        }
+
+    def _run(self, prompts: list[list[int]], decodes: int) -> list[StepTimes]:
+        """The steps until every prompt has its first token, and `decodes` more."""
+        loop, ids = self._loop, [next(self._ids) for _ in prompts]
+        params = SamplingParams(max_tokens=None if decodes else 1, temperature=0, ignore_eos=True)
+        for id, prompt in zip(ids, prompts, strict=True):
+            loop.add(Request(id, prompt, params))
+        loop.timeline.recent.clear()
+        waiting = set(ids)
+        while waiting:
+            waiting.difference_update(results.requests if (results := loop.tick()) else ())
+        for _ in range(decodes):
+            loop.tick()
+        steps = list(loop.timeline.recent)
+        for id in ids:
+            loop.abort(id)
+        while loop.has_work:
+            loop.tick()
+        return steps
+
+    def _tokens(self, size: int) -> list[int]:
+        return self._random.choices(range(self._loop.info.vocab), k=size)

@@ -1,0 +1,53 @@
+"""Dependent launch: from compute capability 9.0 a kernel may start before the one ahead of it has ended.
+
+A decode step is hundreds of kernels of a few microseconds, and this hides their starts. A kernel marked `early` must
+`wait` in at least one program, and in every program before it writes anything or reads what a kernel has written.
+The row table's pages and the batch are the exception: `prepare` is followed by a launch that is not early.
+"""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.language.target_info import cuda_capability_geq
+
+early = triton.heuristics({"launch_pdl": lambda arguments: bool(cuda_capability_geq(9))})
+
+
+@triton.jit
+def wait() -> None:
+    """Until all earlier kernels have ended."""
+    if cuda_capability_geq(9):
+        gdc_wait()
+
+
+@triton.jit
+def let_next_start() -> None:
+    if cuda_capability_geq(9):
+        gdc_launch_dependents()
+
+
+@triton.jit
+def follow() -> None:
+    """The first line of a short kernel. The next starts at once, so a product can fetch its weights meanwhile."""
+    let_next_start()
+    wait()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor, size: tl.tensor) -> None:
+    """Into the L2 cache, without waiting. Addresses and the size are multiples of 16 bytes."""
+    if cuda_capability_geq(9):
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
+            "=r,l,r", [addresses.to(tl.int64), size], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+
+
+@triton.jit
+def is_last(arrivals: tl.tensor, programs: tl.tensor) -> tl.tensor:
+    """True in the last of `programs` to get here, which then sees what all have stored. The count goes back to 0."""
+    tl.debug_barrier()
+    last = tl.atomic_add(arrivals, 1, sem="acq_rel") == programs - 1
+    if last:
+        tl.store(arrivals, 0)
+    return last

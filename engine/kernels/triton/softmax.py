@@ -1,0 +1,86 @@
+"""The running softmax over paged keys that both attention kernels use. Scores are in base 2."""
+
+import triton
+import triton.language as tl
+
+from engine.kernels.triton.columns import PAGE_TOKENS
+
+
+@triton.jit
+def locate(shares: tl.tensor, splits: tl.tensor, piece: tl.tensor) -> tl.tensor:
+    """Given each entry's number of pieces, and of splits: this piece's entry, that entry's first piece, and its first
+    among the pieces of entries that are split."""
+    before = tl.cumsum(shares, 0) <= piece
+    earlier = tl.where(before, shares, 0)
+    return tl.sum(before.to(tl.int32)), tl.sum(earlier), tl.sum(tl.where(splits > 1, earlier, 0))
+
+
+@triton.jit
+def nothing_absorbed(LINES: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tensor:
+    total = tl.zeros((LINES, PADDED_DIM), tl.float32)
+    return total, tl.full((LINES,), -float("inf"), tl.float32), tl.zeros((LINES,), tl.float32)
+
+
+@triton.jit
+def absorb(
+    total: tl.tensor, peak: tl.tensor, mass: tl.tensor, queries: tl.tensor, last_seen: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, SCALE: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr, CARRY: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Add keys `begin` to `end` to a running softmax. Every query must see the first key that it is ever given.
+
+    `begin` is a multiple of KEYS. Without MASKED so is `end`, and every query sees every key.
+    """
+    block, dims = tl.arange(0, KEYS), tl.arange(0, PADDED_DIM)[None, :]
+    within = (block % PAGE_TOKENS * HEAD_DIM)[:, None] + dims
+    table += block // PAGE_TOKENS
+    if CARRY:
+        pages = tl.load(table + begin // PAGE_TOKENS, begin + block < end, 0)
+    for first in range(begin, end, KEYS):
+        each = first + block
+        if CARRY:
+            page = pages
+            pages = tl.load(table + (first + KEYS) // PAGE_TOKENS, each + KEYS < end, 0)
+        elif MASKED:
+            page = tl.load(table + first // PAGE_TOKENS, each < end, 0)
+        else:
+            page = tl.load(table + first // PAGE_TOKENS)
+        at = (page.to(tl.int64) * (KV_HEADS * PAGE_TOKENS * HEAD_DIM))[:, None] + within
+        real = dims < HEAD_DIM
+        if MASKED:  # masking scores is not enough: a weight of 0 on an unwritten NaN is NaN
+            real &= (each < end)[:, None]
+        scores = tl.dot(queries, tl.trans(tl.load(keys + at, real, 0.0)), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(each[None, :] <= last_seen[:, None], scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights, kept = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+        mass = mass * kept + tl.sum(weights, 1)
+        narrow = weights.to(queries.dtype)
+        total = tl.dot(narrow, tl.load(values + at, real, 0.0), total * kept[:, None], input_precision="ieee")
+        peak = new_peak
+    return total, peak, mass
+
+
+@triton.jit
+def merged(
+    partials: tl.tensor, log_sums: tl.tensor, lines: tl.tensor, real: tl.tensor, splits: tl.tensor,
+    STRIDE: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The attended values of some lines, from those of their splits, which lie STRIDE lines apart."""
+    LINES: tl.constexpr = lines.shape[0]
+    AT_ONCE: tl.constexpr = min(max(8192 // (LINES * PADDED_DIM), 1), 32)
+    dims = tl.arange(0, PADDED_DIM)[None, None, :]
+    total, peak, mass = nothing_absorbed(LINES, PADDED_DIM)
+    for first in range(0, splits, AT_ONCE):
+        each = first + tl.arange(0, AT_ONCE)[None, :]
+        at, stored = each * STRIDE + lines[:, None], (each < splits) & real[:, None]
+        sums = tl.where(each < splits, tl.load(log_sums + at, stored, 0.0, cache_modifier=".cg"), -float("inf"))
+        wanted = stored[:, :, None] & (dims < HEAD_DIM)
+        parts = tl.load(partials + at[:, :, None] * HEAD_DIM + dims, wanted, 0.0, cache_modifier=".cg")
+        new_peak = tl.maximum(peak, tl.max(sums, 1))
+        weights, kept = tl.exp2(sums - new_peak[:, None]), tl.exp2(peak - new_peak)
+        total = total * kept[:, None] + tl.sum(parts * weights[:, :, None], 1)
+        mass = mass * kept + tl.sum(weights, 1)
+        peak = new_peak
+    return total / mass[:, None]

@@ -21,7 +21,7 @@ _COLUMNS = {
 }
 _SEPARATORS = ",;\t|"
 _HEADER_LINES = 20  # titles and comments may stand above the header
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]$|N/A$|#+$)")  # but not a spreadsheet's error, such as #REF!
+_COMMENT = re.compile(r"```|#(?![A-Z/0]+[!?]$|N/A$|#+$)")  # but not a spreadsheet's error, such as #REF!
 _SERIAL_DAYS = 36526, 73051  # a spreadsheet's numbers for the dates of this century
 _COUNT = re.compile(r"\+?(\d{1,9}|[1-9]\d{0,2}(?:[, '_\u2019\u00a0\u202f]\d{3}){1,2})(?:[.,]0{1,2})?", re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", re.ASCII)

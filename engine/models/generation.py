@@ -86,13 +86,13 @@ def read_end_tokens(folder: Path, vocab: int) -> tuple[int, ...]:
     for config in reversed(_configs(folder)):
         named = config.get("eos_token_id", [])
         tokens = list(named) if isinstance(named, list) else [named]
-        if any(type(token) is not int or not 0 <= token < vocab for token in tokens):
+        if any(type(token) not in (int, float) or not 0 <= token < vocab or token % 1 for token in tokens):
             raise config.invalid("eos_token_id", f"a token id from 0 to {vocab - 1:,}, or a list of them")
         if tokens:
             break
     if text := special_tokens(folder).get("eos_token"):
         tokens += [token for token in _ids_of(text, folder) if token < vocab]
-    return tuple(dict.fromkeys(tokens))
+    return tuple(dict.fromkeys(map(int, tokens)))
 
 
 def _ids_of(text: str, folder: Path) -> list[int]:

@@ -12,6 +12,7 @@ SAME = {
     "clean": CLEAN,
     "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "comments and exponents": CLEAN.replace("1200", "1.2E+03") + "# the end, at last\n",
+    "in a Markdown fence": f"```csv\n{CLEAN}```\n",
     "cr": CLEAN.replace("\n", "\r"),
     "utf-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "semicolons and decimal commas": "sep=;\n" + CLEAN.replace(",", ";").replace(".", ","),

@@ -40,7 +40,7 @@ def refusal(folder):
 
 @pytest.mark.parametrize(
     ("stale", "named", "expected"),
-    [(5, [6, 7], (6, 7)), (5, 0, (0,)), (50_256, 6, (6,)), (5, None, (5,)), ([5, 6], [], (5, 6))],
+    [(5, [6, 7.0], (6, 7)), (5, 0, (0,)), (50_256, 6, (6,)), (5, None, (5,)), ([5, 6], [], (5, 6))],
 )
 def test_end_tokens_are_the_generation_configs_or_else_the_configs_and_the_tokenizers(folder, stale, named, expected):
     edit(folder / "config.json", eos_token_id=stale)

@@ -14,11 +14,13 @@ from autoscaling.load import Load
 from autoscaling.tracker import Tracker
 from engine.devices.profiles import Profile
 from engine.layout import PAGE_TOKENS
+from engine.scheduler.shares import MOST_PASSED, OVERTAKING, SHORT
 
 ROWS, STEP_TOKENS = 256, 2048  # the engine's defaults on a GPU
+_ROW_SLACK = 1.5 * PAGE_TOKENS  # a spare page, and the empty half of its last
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Job:
     id: int
     tokens: int  # in the KV cache, when it was last admitted
@@ -26,6 +28,7 @@ class _Job:
     to_make: int
     answered: bool = False
     first_step: int = 0
+    overtook: "_Job | None" = None  # which lacked room in the KV cache
 
 
 @cache
@@ -46,6 +49,8 @@ class Replica:
         self._decoding: dict[int, _Job] = {}  # oldest first
         self._ends: list[tuple[int, int]] = []  # a heap of (last step, id)
         self._steps, self._busy = 0, 0.0
+        self._room = self._chunks = 0  # of the step being planned
+        self._passed_at = -2
         self._since, self._count, self._each = now, 0, 1.0  # the stretch: its start, its steps, and their length
 
     def add(self, id: int, prompt_tokens: int, output_tokens: int, hint: Hint, now: float) -> None:
@@ -55,7 +60,7 @@ class Replica:
         self.requests += 1
         if self.due == math.inf:
             self._plan(now)
-        elif self._count > 1 and len(self._waiting) == 1:
+        elif self._count > 1 and len(self._waiting) <= MOST_PASSED:
             self._count = min(self._count, int((now - self._since) / self._each) + 1)
             self.due = self._since + self._count * self._each
 
@@ -65,8 +70,8 @@ class Replica:
         self._steps += self._count
         self._busy += self._count * self._each
         self._held += self._count * len(decoding)
-        while self._prefilling and not self._prefilling[0].uncomputed:
-            job = self._prefilling.popleft()
+        for job in [job for job in self._prefilling if not job.uncomputed]:
+            self._prefilling.remove(job)
             decoding[job.id], job.first_step = job, self._steps
             heapq.heappush(ends, (self._steps + job.to_make - 1, job.id))
             if not job.answered:
@@ -92,27 +97,54 @@ class Replica:
         decoding, prefilling, waiting = self._decoding, self._prefilling, self._waiting
         while len(decoding) > 1 and self._held + len(decoding) > self._kv_tokens:
             self._preempt()
-        rows, tokens = len(decoding), 0
-        room = STEP_TOKENS - rows
-        if prefilling:
-            tokens = min(room, prefilling[0].uncomputed)
-            prefilling[0].uncomputed -= tokens
-            rows += 1
-        while waiting and tokens < room and rows < ROWS:
-            if self._held + waiting[0].tokens + rows * PAGE_TOKENS > self._kv_tokens:
-                break
-            prefilling.append(job := waiting.popleft())
-            self._tracker.started(job.id, 0)
-            size = min(room - tokens, job.uncomputed)
-            job.uncomputed -= size
-            self._held += job.tokens
-            tokens, rows = tokens + size, rows + 1
-        self._since, self._each = now, self._times[rows] + (tokens - len(prefilling)) * self._token_seconds
+        self._room = room = STEP_TOKENS - len(decoding)
+        self._chunks, under_way = 0, list(prefilling)
+        passes = self._passed_at != self._steps - 1 and sum(job.uncomputed for job in under_way) >= room
+        if passes:  # short prompts go before the oldest, in every other step
+            self._admit(max(STEP_TOKENS // SHORT, min(job.uncomputed for job in under_way) // 2))
+            for job in sorted(under_way[1:], key=lambda job: job.uncomputed):
+                self._prefill(job)
+            if self._chunks:
+                self._passed_at = self._steps
+        for job in under_way[:1] if passes else under_way:
+            self._prefill(job)
+        if waiting:
+            self._admit(math.inf)
+        rows, tokens = len(decoding) + self._chunks, room - self._room
+        self._since, self._each = now, self._times[rows] + (tokens - self._chunks) * self._token_seconds
         if prefilling or not rows:
-            self._count = len(prefilling) and 1
+            self._count = min(1, len(prefilling))
         else:
             self._count = max(1, min(self._ends[0][0] - self._steps, (self._kv_tokens - self._held) // rows))
         self.due = now + self._count * self._each if rows else math.inf
+
+    def _prefill(self, job: _Job) -> None:
+        if size := min(self._room, job.uncomputed):
+            job.uncomputed -= size
+            self._room, self._chunks = self._room - size, self._chunks + 1
+
+    def _admit(self, longest: float) -> None:
+        """In order, but a few short ones go past the first that lacks room."""
+        refused, passed, allowed = None, 0, 0
+        while self._room and passed < min(len(self._waiting), MOST_PASSED):
+            job, rows = self._waiting[passed], len(self._decoding) + len(self._prefilling)
+            if rows == ROWS:
+                return
+            if job.uncomputed > longest or (refused and job.tokens > allowed):
+                passed += 1
+            elif self._held + job.tokens + rows * _ROW_SLACK <= self._kv_tokens:
+                del self._waiting[passed]
+                self._prefilling.append(job)
+                self._tracker.started(job.id, 0)
+                self._held, allowed, job.overtook = self._held + job.tokens, allowed - job.tokens, refused
+                self._prefill(job)
+            else:
+                passed += 1
+                if not refused:
+                    refused, ahead = job, [each.tokens for each in self._prefilling if each.overtook is job]
+                    decoding = (each for each in self._decoding.values() if each.overtook is job)
+                    ahead += [each.tokens + self._steps - each.first_step for each in decoding]
+                    allowed = self._kv_tokens // OVERTAKING - sum(ahead) if len(ahead) < rows else 0
 
     def _preempt(self) -> None:
         """The youngest gives way. Its pages are taken to be in the prefix cache still when it comes back."""

@@ -1,12 +1,11 @@
 """The two ways to ask for structured output, and the grammar that each means."""
 
 import json
-import re
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from deployments.schemas.body import Items, Part
+from deployments.schemas.body import Items, Part, Refusal
 from engine.errors import RequestError
 from engine.request import Grammar
 
@@ -14,7 +13,6 @@ MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_CHOICE_CHARACTERS = 2**17
 
 _ANY_OBJECT = Grammar("json", '{"type": "object"}')
-_BLANK_LINES = re.compile(r"\n\s{64,}\n")  # llguidance takes time in the square of their number, and holds the GIL
 
 
 class JsonSchema(Part):
@@ -24,18 +22,29 @@ class JsonSchema(Part):
 class ResponseFormat(Part):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp takes it
 
     def to_grammar(self) -> Grammar | None:
-        if self.type != "json_schema":
-            return _ANY_OBJECT if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.definition is None:
+        wrapped = self.json_schema.definition if self.json_schema else None
+        if wrapped is not None and self.definition not in (None, wrapped):
+            raise RequestError("response_format has two different schemas; give one", "response_format")
+        schema = self.definition if wrapped is None else wrapped
+        if schema is None and self.type == "json_schema":
             raise RequestError("response_format of type json_schema needs json_schema.schema", "response_format")
-        return Grammar("json", json.dumps(self.json_schema.definition))
+        if self.type == "text":
+            if schema:
+                raise RequestError("response_format of type text takes no schema; use json_schema", "response_format")
+            return None
+        return Grammar("json", json.dumps(schema)) if schema or self.type == "json_schema" else _ANY_OBJECT
 
 
 class StructuredOutputs(Part):
     # An unknown key here is a constraint that would not hold.
     model_config = ConfigDict(extra="forbid")
+    refused: ClassVar[dict[str, Refusal]] = dict.fromkeys(
+        ("disable_any_whitespace", "disable_additional_properties", "disable_fallback"),
+        Refusal("say it in the schema or a grammar", (False,)),
+    )
 
     schema_: Any = Field(None, alias="json")
     json_object: bool = False
@@ -55,7 +64,7 @@ class StructuredOutputs(Part):
                 raise RequestError(message, "structured_outputs")
             asked.append(Grammar("regex", "|".join(map(_literal, self.choice))))
         if self.grammar is not None:
-            asked.append(Grammar("grammar", _BLANK_LINES.sub("\n", self.grammar)))
+            asked.append(Grammar("grammar", self.grammar))
         if len(asked) != 1:
             raise RequestError(
                 f"structured_outputs has {len(asked)} of json, regex, choice and grammar but needs exactly one",

@@ -9,7 +9,9 @@ from engine.errors import RequestError
 from engine.text.template import Json
 
 NAME = re.compile(r"[\w.:/-]{1,128}")
-_OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref", "minProperties"}
+# With one of these, `properties` may not list all the arguments.
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "unevaluatedProperties", "propertyNames", "minProperties"}
+_OPEN_ENDED |= {"$ref", "allOf", "anyOf", "oneOf", "if", "dependencies", "dependentRequired", "dependentSchemas"}
 
 
 def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> list[Json]:
@@ -59,4 +61,4 @@ def arguments_schema(function: Json) -> str:
     listed = isinstance(declared, dict) and isinstance(required, list) and all(str(n) in declared for n in required)
     if listed and not parameters.keys() & _OPEN_ENDED:
         parameters["additionalProperties"] = False  # a function takes no argument that it does not declare
-    return json.dumps(parameters, ensure_ascii=False)
+    return json.dumps(parameters)

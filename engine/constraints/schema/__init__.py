@@ -1,32 +1,71 @@
 """JSON Schemas: a grammar enforces what it can, and a validator checks the rest on the finished reply."""
 
 import json
+import threading
+from functools import lru_cache
 
+from engine.constraints.schema.budget import Budget, OutOfTime
+from engine.constraints.schema.document import Document, Node
+from engine.constraints.schema.rules import TooLarge
+from engine.constraints.schema.translation import Translation
+from engine.constraints.schema.validation import fault
 from engine.errors import RequestError
 
-_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "json_allow_general_unicode_escapes": True,
-}
+TRANSLATION_SECONDS = 3.0
+CHECK_SECONDS, CHECK_SECONDS_PER_CHARACTER = 0.2, 2e-5
+CACHED_SCHEMAS = 128
 
 
 def lark_of(source: str) -> str:
     """A whole Lark grammar for the schema with this text. Raises RequestError."""
-    try:
-        schema = json.loads(source)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"the schema is not valid JSON: {error}", "grammar") from None
-    schema = schema if isinstance(schema, dict) else {"allOf": [schema]}
-    return f"start: %json {json.dumps(schema | {'x-guidance': _OPTIONS})}\n"
-
-
-def needs_check(source: str) -> bool:
-    """Whether the grammar lets through replies that the schema forbids."""
-    return False
+    return _translated(source, Budget(TRANSLATION_SECONDS))[1].lark
 
 
 def reply_fault(source: str, reply: str) -> str | None:
-    """How a finished reply that follows the grammar breaks the schema, if it does."""
-    return None
+    """Why a finished reply that follows the schema's grammar is no success, if it is not. Thread-safe."""
+    try:
+        if (schema := _remainder(source).schema()) is None:
+            return None
+        found = fault(json.loads(reply), schema, Budget(CHECK_SECONDS + CHECK_SECONDS_PER_CHARACTER * len(reply)))
+    except OutOfTime:
+        return "the reply could not be checked against the JSON schema in time; simplify its patterns and unions"
+    except RecursionError:
+        return "the reply or its JSON schema is nested too deeply to be checked"
+    except (ValueError, RequestError) as error:
+        return f"the reply could not be checked against the JSON schema: {error}"
+    return found and f"the reply does not fit the JSON schema: {found}"
+
+
+class _Remainder:
+    """What a grammar leaves to be checked. It is worked out once, however many replies end together."""
+
+    def __init__(self, source: str) -> None:
+        self._source, self._lock = source, threading.Lock()
+        self._known: list[Node | None] = []
+
+    def schema(self) -> Node | None:
+        with self._lock:
+            if not self._known:
+                budget = Budget(2 * TRANSLATION_SECONDS)  # it has been translated in half of this
+                document, translation = _translated(self._source, budget)
+                for pattern in () if translation.exact else document.patterns.values():
+                    pattern.found_in("", budget)  # compiles it, which a reply's check has no time for
+                self._known.append(None if translation.exact else document.root)
+            return self._known[0]
+
+
+_remainder = lru_cache(maxsize=CACHED_SCHEMAS)(_Remainder)
+
+
+def _translated(source: str, budget: Budget) -> tuple[Document, Translation]:
+    try:
+        document = Document(source, budget)
+        try:
+            return document, Translation(document.root, budget, conditions=True)
+        except TooLarge:
+            return document, Translation(document.root, budget, conditions=False)
+    except (OutOfTime, TooLarge):
+        advice = "use fewer or simpler properties, patterns and unions"
+        raise RequestError(f"the JSON schema is too complex to enforce; {advice}", "grammar") from None
+    except RecursionError:
+        raise RequestError("the JSON schema is nested too deeply; flatten it", "grammar") from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from time import perf_counter
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,29 +15,23 @@ _SECONDS_PER_STEP, _SECONDS_PER_MASK, _MOST_SAVED = 5e-4, 2.5e-4, 0.02
 _SECONDS_ALONE = 0.05  # for a grammar that has the step to itself
 
 
+class Forward(NamedTuple):
+    """It runs while the masks are made. Until it is done, waiting for them holds nobody up."""
+
+    entries: int
+    likely_seconds: float
+    synchronize: Callable[[], None]
+
+
 def fill_masks(
-    constraints: Sequence[Constraint | None], masks: NDArray[np.int32], entries: int, await_forward: Callable[[], None]
+    constraints: Sequence[Constraint | None], masks: NDArray[np.int32], forward: Forward
 ) -> tuple[dict[int, str], list[int]]:
-    """One line of `masks` for each, in a step of so many entries. None allows everything.
+    """One line of `masks` for each; None allows everything.
 
     Returns the errors by line, and the lines that are late. The masks of both allow everything.
     """
     wanted = _by_grammar(constraints)
-    for grammar, positions in wanted.items():
-        grammar.ask(positions)
-    last = perf_counter() + _MOST_SAVED + _SECONDS_PER_MASK * len(constraints)
-    behind = []
-    for grammar, positions in wanted.items():
-        patience = min(grammar.patience, _MOST_SAVED) + _SECONDS_PER_STEP + _SECONDS_PER_MASK * len(positions)
-        began = perf_counter()
-        timeout = max(patience, _SECONDS_ALONE) if len(positions) == entries else min(patience, last - began)
-        if not grammar.serve(positions, timeout):
-            behind.append(grammar)
-        grammar.patience = max(0, patience - (perf_counter() - began))
-    if behind:
-        await_forward()  # until then, waiting holds nobody up
-        for grammar in behind:
-            grammar.serve(wanted[grammar], 0)
+    behind = _await(wanted, forward) if wanted else []
     errors, late = {}, []
     for line, constraint in enumerate(constraints):
         if constraint and behind and not is_ready(constraint):
@@ -58,6 +53,26 @@ def catch_up(constraints: Iterable[Constraint | None], timeout: float) -> None:
 
 def is_ready(constraint: Constraint | None) -> bool:
     return not constraint or not constraint.position or constraint.position.ready
+
+
+def _await(wanted: dict[CompiledGrammar, list[Position]], forward: Forward) -> list[CompiledGrammar]:
+    """Returns the grammars for which the loop's patience ran out."""
+    free_until = perf_counter() + min(forward.likely_seconds, _MOST_SAVED)
+    last = free_until + _MOST_SAVED + _SECONDS_PER_MASK * sum(map(len, wanted.values()))
+    for grammar, positions in wanted.items():
+        grammar.ask(positions)
+    behind = []
+    for grammar, positions in wanted.items():
+        patience = min(grammar.patience, _MOST_SAVED) + _SECONDS_PER_STEP + _SECONDS_PER_MASK * len(positions)
+        began = max(now := perf_counter(), free_until)
+        alone = len(positions) == forward.entries
+        deadline = began + max(patience, _SECONDS_ALONE) if alone else min(began + patience, last)
+        if not grammar.serve(positions, deadline - now):
+            behind.append(grammar)
+        grammar.patience = max(0, patience - max(0, perf_counter() - began))
+    if behind:
+        forward.synchronize()
+    return [grammar for grammar in behind if not grammar.serve(wanted[grammar], 0)]
 
 
 def _by_grammar(constraints: Iterable[Constraint | None]) -> dict[CompiledGrammar, list[Position]]:

@@ -13,6 +13,8 @@ from engine.constraints import limits
 from engine.constraints.process import MOST_MASKS, ForkServer, GrammarProcess, Order
 from engine.request import Grammar
 
+_NO_PROCESS = "no process could be started for structured output"
+
 
 @dataclass(slots=True, eq=False)
 class Position:
@@ -70,7 +72,7 @@ class CompiledGrammar:
             self._process = GrammarProcess(self._server, Order(self._grammar, not self.compiled, *costs))
             self._compiling = self._fresh = True
         except OSError as error:
-            self.failure = f"no process could be started for the {limits.name_of(self._grammar)}: {error}"
+            self.failure = f"{_NO_PROCESS}: {error}"
 
     def ask(self, positions: Sequence[Position]) -> bool:
         """Have the masks made that `positions` lack, once the process is free. Returns whether any is lacking."""
@@ -97,8 +99,9 @@ class CompiledGrammar:
         except (EOFError, ConnectionError):
             error, lost = None, True
         if self._compiling:
-            self._compiling = False
-            self.failure = self._over_limit("to compile", limits.COMPILE_SECONDS) if lost else error
+            if lost:
+                error = self._over_limit("to compile", limits.COMPILE_SECONDS) if process.took_order else _NO_PROCESS
+            self._compiling, self.failure = False, error
             self.compiled |= not self.failure
         else:
             if lost and self._fresh and not process.masks_done:
@@ -170,6 +173,6 @@ class GrammarConstraint:
         position = self.position
         while position.mask is None and position.error is None:
             self.grammar.serve([position], 1)
-        if position.error is None:
+        if position.mask is not None:
             mask[:] = position.mask
         return position.error

@@ -1,8 +1,8 @@
 """The processes of `engine.constraints.worker`, as the engine sees them.
 
 A grammar's process shares a file with the engine: a header of one number, then lines of masks. At first the file holds
-a pickled Order, and the header its length. The process sends an Answer when it has compiled, and one for each Ask.
-It counts the masks of an Ask in the header as it goes, so the count outlives it.
+a pickled Order, and the header its length, until the process has read it. The process sends an Answer when it has
+compiled, and one for each Ask. It counts the masks of an Ask in the header as it goes, so the count outlives it.
 """
 
 import mmap
@@ -14,9 +14,8 @@ import subprocess
 import sys
 import threading
 import weakref
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +39,31 @@ class Order(NamedTuple):
     compile_seconds: float
     mask_seconds: float
     most_bytes: int
+
+
+class Channel:
+    """Pickles over a socket, which takes half the time of multiprocessing's Connection. The two ends take turns."""
+
+    def __init__(self, end: socket.socket) -> None:
+        self._socket = end
+        self._reader = open(end.fileno(), "rb", closefd=False)  # noqa: SIM115
+        self._readable = select.poll()
+        self._readable.register(end, select.POLLIN)
+
+    def send(self, message: object) -> None:
+        """Raises ConnectionError if the other end has closed."""
+        self._socket.sendall(pickle.dumps(message))
+
+    def poll(self, timeout: float) -> bool:
+        """Whether a message or a hang-up comes within `timeout`."""
+        return bool(self._readable.poll(1000 * timeout))
+
+    def receive(self) -> Any:
+        """Raises EOFError or ConnectionError if the other end has closed."""
+        return pickle.load(self._reader)
+
+    def close(self) -> None:
+        self._socket.close()
 
 
 class ForkServer:
@@ -86,7 +110,7 @@ class GrammarProcess:
         """Raises OSError if the system has no room for it."""
         words, pickled = mask_words(server.vocab), pickle.dumps(order)
         ours, theirs = socket.socketpair()
-        self._connection = Connection(ours.detach())
+        self._channel = Channel(ours)
         with theirs:
             file = new_arena_file(HEADER_BYTES + max(MOST_MASKS * 4 * words, len(pickled)))
             try:
@@ -98,8 +122,11 @@ class GrammarProcess:
                 os.close(file)
         lines = np.frombuffer(memory, np.int32, MOST_MASKS * words, HEADER_BYTES)
         self.masks: NDArray[np.int32] = lines.reshape(-1, words)
-        self._readable = select.poll()
-        self._readable.register(self._connection, select.POLLIN)
+
+    @property
+    def took_order(self) -> bool:
+        """Valid until the first Ask."""
+        return not self._header[0]
 
     @property
     def masks_done(self) -> int:
@@ -108,14 +135,12 @@ class GrammarProcess:
     def ask(self, ask: Ask) -> None:
         """Raises ConnectionError if it is gone."""
         self._header[0] = 0
-        self._connection.send_bytes(pickle.dumps(ask))
+        self._channel.send(ask)
 
     def answer(self, timeout: float) -> Answer | None:
         """None if it is still at work after `timeout`. Raises EOFError or ConnectionError if it is gone."""
-        if not self._readable.poll(1000 * timeout):
-            return None
-        answer: Answer = pickle.loads(self._connection.recv_bytes())
+        answer: Answer | None = self._channel.receive() if self._channel.poll(timeout) else None
         return answer
 
     def close(self) -> None:
-        self._connection.close()
+        self._channel.close()

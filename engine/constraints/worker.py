@@ -11,7 +11,6 @@ import os
 import pickle
 import random
 import resource
-import select
 import signal
 import socket
 import sys
@@ -19,23 +18,23 @@ import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from ctypes import addressof, c_char
-from multiprocessing.connection import Connection
 from pathlib import Path
 from time import process_time
 
 import psutil
 from llguidance import LLMatcher, LLTokenizer
 
-from engine.constraints.process import HEADER_BYTES, Answer, Ask, Order
+from engine.constraints.process import HEADER_BYTES, Answer, Ask, Channel, Order
 from engine.constraints.translation import dead_end, has_outgrown_lexer, matcher_of
 from engine.errors import RequestError
 from engine.layout import mask_words
 
 _TRIAL_TOKENS = 24
 _STACK_BYTES = 128 * 2**20  # llguidance recurses along references
-# Work that takes longer than this gives way to all other work on the machine.
-_PROMPT_SECONDS, _PROMPT_SECONDS_PER_MASK, _NICENESS = 0.25, 0.002, 19
+# Work that takes longer than this gives way to other work on the machine.
+_PROMPT_SECONDS, _PROMPT_SECONDS_PER_MASK, _NICENESS = 0.25, 0.002, 10
 _LOOK_SECONDS = 0.05
+_MOST_ERROR_CHARACTERS = 2000  # an answer arrives whole, so the loop never waits for the rest of one
 
 # Sets of tokens that llguidance can allow in one go. Its own have two lengths; more make the masks near the end
 # of a bounded string a quarter cheaper.
@@ -49,26 +48,28 @@ class Worker:
     The copies share a lexer, which is built as it is used, so each reply makes the masks of the next cheaper.
     """
 
-    def __init__(self, tokenizer: LLTokenizer, vocab: int, engine: Connection, memory: mmap.mmap) -> None:
+    def __init__(self, tokenizer: LLTokenizer, vocab: int, engine: Channel, memory: mmap.mmap) -> None:
         self._tokenizer, self._vocab, self._engine, self._memory = tokenizer, vocab, engine, memory
-        self._order: Order = pickle.loads(memory[HEADER_BYTES : HEADER_BYTES + _header(memory)[0]])
-        self._mask_bytes = 4 * mask_words(vocab)
-        self._first_size = _size()
+        self._header = memoryview(memory)[:HEADER_BYTES].cast("i")
+        self._order: Order = pickle.loads(memory[HEADER_BYTES : HEADER_BYTES + self._header[0]])
+        self._header[0] = 0
+        self._masks, self._mask_bytes = addressof(c_char.from_buffer(memory, HEADER_BYTES)), 4 * mask_words(vocab)
+        self._whole = tokenizer.vocab_size == vocab
         self._matchers: dict[int, LLMatcher] = {}
         self._compiler = ThreadPoolExecutor(1)  # kept, since the limit on memory allows for its stack
 
     def run(self) -> None:
-        try:
-            self._start = self._compile()
-        except RequestError as error:
-            return self._answer(str(error))
-        self._answer(None)
-        allowed = process_time() + _PROMPT_SECONDS
+        """Raises RequestError if the grammar cannot be used."""
+        first_size, self._start = _usage()[0], self._compile()
+        error, allowed = None, process_time() + _PROMPT_SECONDS
         while True:
-            ask: Ask = pickle.loads(self._engine.recv_bytes())
-            self._answer(self._fill(*ask))
+            size, seconds = _usage()
+            answer: Answer = error, size - first_size
+            self._engine.send(answer)
+            ask: Ask = self._engine.receive()
+            error = self._fill(*ask)
             allowed += _PROMPT_SECONDS_PER_MASK * len(ask[0])
-            if process_time() > allowed:
+            if seconds > allowed:
                 os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
 
     def _compile(self) -> LLMatcher:
@@ -78,9 +79,8 @@ class Worker:
         _limit_memory(self._order.most_bytes)
         signal.setitimer(signal.ITIMER_PROF, self._order.compile_seconds)  # its signal ends the process
         compiled = self._compiler.submit(self._build)
-        (hang_up := select.poll()).register(self._engine, select.POLLIN)
         while wait([compiled], _LOOK_SECONDS).not_done:
-            if hang_up.poll(0):
+            if self._engine.poll(0):
                 os._exit(0)
             if process_time() > _PROMPT_SECONDS and sys.platform == "linux":
                 os.setpriority(os.PRIO_PROCESS, thread, _NICENESS)
@@ -114,16 +114,14 @@ class Worker:
         for id in ended:
             self._matchers.pop(id, None)
         memory, size, matchers = self._memory, self._mask_bytes, self._matchers
-        done, masks = _header(memory), addressof(c_char.from_buffer(memory, HEADER_BYTES))
-        whole = self._tokenizer.vocab_size == self._vocab
         for line, (id, tokens) in enumerate(replies):
             signal.setitimer(signal.ITIMER_PROF, self._order.mask_seconds)
             if not (matcher := matchers.get(id)):
                 matcher = matchers[id] = self._start.deep_copy()
             for token in tokens:
                 matcher.consume_token(token)
-            if whole:
-                matcher.unsafe_compute_mask_ptr(masks + line * size, size)
+            if self._whole:
+                matcher.unsafe_compute_mask_ptr(self._masks + line * size, size)
             elif allowed := self._allowed(matcher):
                 memory[(at := HEADER_BYTES + line * size) : at + size] = allowed.to_bytes(size, "little")
             else:
@@ -132,21 +130,14 @@ class Worker:
                 if has_outgrown_lexer(matcher):
                     os._exit(0)  # as at any other limit: the engine goes on with a new process
                 return dead_end(self._order.grammar, matcher)
-            done[0] = line + 1
+            self._header[0] = line + 1
         return None
 
-    def _answer(self, error: str | None) -> None:
-        answer: Answer = error, _size() - self._first_size
-        self._engine.send_bytes(pickle.dumps(answer))
 
-
-def _header(memory: mmap.mmap) -> memoryview:
-    return memoryview(memory)[:HEADER_BYTES].cast("i")
-
-
-def _size() -> int:
-    """The most bytes that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+def _usage() -> tuple[int, float]:
+    """The most bytes that this process has held, and its seconds of CPU."""
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), usage.ru_utime + usage.ru_stime
 
 
 def _limit_memory(more: int) -> None:
@@ -169,7 +160,7 @@ def _read_tokenizer(path: Path, vocab: int, ends: list[int]) -> LLTokenizer | st
         return f"its tokenizer cannot be read for that: {str(error)[:200]}"
 
 
-def _work(tokenizer: LLTokenizer | str, vocab: int, engine: Connection, file: int) -> None:
+def _work(tokenizer: LLTokenizer | str, vocab: int, engine: Channel, file: int) -> None:
     with suppress(OSError):  # if the machine runs short, this process should go before the engine does
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # an abort at a limit is the request's error, not the operator's
@@ -181,7 +172,7 @@ def _work(tokenizer: LLTokenizer | str, vocab: int, engine: Connection, file: in
         pass
     except Exception as error:
         cause = str(error) if isinstance(error, RequestError) else f"structured output failed: {error!r:.200}"
-        engine.send_bytes(pickle.dumps((cause, 0)))
+        engine.send((cause[:_MOST_ERROR_CHARACTERS], 0))
 
 
 def main() -> None:
@@ -196,7 +187,7 @@ def main() -> None:
             if not os.fork():
                 try:
                     engine.close()
-                    _work(tokenizer, vocab, Connection(descriptors[0]), descriptors[1])
+                    _work(tokenizer, vocab, Channel(socket.socket(fileno=descriptors[0])), descriptors[1])
                 finally:
                     os._exit(0)
         for descriptor in descriptors:

@@ -6,7 +6,7 @@ from time import perf_counter
 import torch
 
 from engine import layout
-from engine.constraints.masks import catch_up, fill_masks, is_ready
+from engine.constraints.masks import Forward, catch_up, fill_masks, is_ready
 from engine.constraints.workshop import Workshop
 from engine.messages import EngineInfo, Finish, Results, Stats
 from engine.pipeline.packing import Packer
@@ -178,7 +178,9 @@ class Loop:
         self.phases.enter("masks")
         slot, masked = step.slot, step.plan.masked
         constraints = [None if row.zombie else row.job.constraint for _, row in masked]
-        errors, late = fill_masks(constraints, slot.masks.host, step.plan.entries, step.marks.forwarded.synchronize)
+        recent = self.timeline.recent
+        forward = Forward(step.plan.entries, recent[-1].forward if recent else 0, step.marks.forwarded.synchronize)
+        errors, late = fill_masks(constraints, slot.masks.host, forward)
         for line, error in errors.items():
             self.scheduler.finish(masked[line][1].job, "error", results, error)
         for line in late:

@@ -136,7 +136,7 @@ def composed(grammar, function=None):
 @pytest.mark.parametrize(
     ("grammar", "cause"),
     [
-        (Grammar("json", "{"), "not valid JSON"),
+        (Grammar("json", "{"), "JSON.*line 1 column 2"),
         (Grammar("json", '{"$ref": "#/$defs/missing"}'), "missing"),
         (Grammar("regex", "(a"), "^the regular expression is invalid: unclosed group$"),
         (Grammar("regex", r"(a)\1"), "backreference"),

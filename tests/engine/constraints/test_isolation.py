@@ -40,11 +40,11 @@ def grammar_processes(loop):
     return set(psutil.Process(loop.workshop.compiler._server._process.pid).children())
 
 
-def tick_until(loop, condition):
+def until(condition):
+    """The limit only turns a hang into a failure."""
     deadline = time.monotonic() + 60
     while not (found := condition()):
         assert time.monotonic() < deadline
-        loop.tick()
     return found
 
 
@@ -142,13 +142,14 @@ def test_slow_compiles_hold_up_no_other_run_once_and_stop_when_their_last_reques
     before = grammar_processes(loop)
     for id in range(5):
         loop.add(request(id, Grammar("regex", SLOW_TO_COMPILE + str(id % 4))))
-    tick_until(loop, lambda: len(grammar_processes(loop) - before) >= 4)
+    loop.tick()
+    until(lambda: len(grammar_processes(loop) - before) >= 4)
     slow = grammar_processes(loop) - before
     loop.add(request(9, LETTERS))
-    assert tick_until(loop, loop.tick).compiled == [9] and len(grammar_processes(loop) - before) == 5
+    assert until(loop.tick).compiled == [9] and len(grammar_processes(loop) - before) == 5
     for id in range(4):
         loop.abort(id)
-    tick_until(loop, lambda: len(slow & grammar_processes(loop)) == 1)
+    until(lambda: len(slow & grammar_processes(loop)) == 1)
     loop.abort(4)
     assert psutil.wait_procs(slow, timeout=30)[1] == []
 
@@ -169,3 +170,14 @@ def test_a_fork_server_that_was_killed_is_replaced(loop):
     process.kill()
     process.wait()
     assert play_together(loop, request(0, LETTERS))[0].reason == "stop"
+
+
+def test_a_grammar_is_not_blamed_for_a_process_that_never_started(loop):
+    process = psutil.Process(loop.workshop.compiler._server._process.pid)
+    process.suspend()
+    loop.add(request(0, LETTERS))
+    loop.tick()
+    process.kill()
+    (finish,) = until(loop.tick).finishes
+    assert finish.error == "no process could be started for structured output"
+    loop.workshop.compiler._server._process.wait()

@@ -24,7 +24,7 @@ def open_heif(data: bytes) -> Image.Image | None:
         if box := _COLOUR_BOX.search(data):  # Pillow does not tell. The picture's comes before its gain map's
             image.info[CODE_POINTS] = ord(box[1]), ord(box[2])
     elif brands & _HEIC:
-        from pi_heif.as_plugin import HeifImageFile
+        from pillow_heif.as_plugin import HeifImageFile
 
         image = HeifImageFile(io.BytesIO(data))  # the container turns it, so its EXIF orientation is reset
     elif brands & {b"mif1", b"msf1"}:

@@ -42,7 +42,7 @@ class _Lazy(click.Group):
 
 
 class _Serve(click.Command):
-    """Once MODEL has been given, a flag that may be repeated also takes several values in a row, as vLLM's do."""
+    """If MODEL comes first, a flag that may be repeated also takes several values in a row, as vLLM's do."""
 
     def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
         if not words or words[0].startswith("-"):

@@ -24,6 +24,11 @@ def _keys_of_environment() -> tuple[str, ...]:
     return tuple(line for line in text.splitlines() if line) or ("",)
 
 
+def first_key(keys: str | None) -> str:
+    """For a client, which may be given the server's whole variable."""
+    return next(filter(None, (keys or "").splitlines()), "")
+
+
 @dataclass(frozen=True)
 class ModelConfig:
     engine: EngineConfig

@@ -43,7 +43,7 @@ def _complete(schema: dict[str, Any], kind: type["Part"]) -> None:
         shapes = field.pop("anyOf", None) or [{key: field.pop(key) for key in list(field) if key != "default"}]
         for shape in shapes:
             shape.update({key: shape.pop(own) for own, key in (("ge", "minimum"), ("le", "maximum")) if own in shape})
-            if name in RANGES and shape.get("type") in ("integer", "number"):
+            if name in RANGES and shape.get("type") in ("integer", "number") and "const" not in shape:
                 shape.setdefault("minimum", RANGES[name][0])
                 shape.setdefault("maximum", RANGES[name][1])
         if name not in schema.get("required", ()) and null not in shapes:

@@ -24,12 +24,8 @@ _NAMES = {
     "n": ("n_cmpl", "n"),
     "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
 }
-_SHORTHANDS = {
-    "json_schema": "json",
-    "regex": "regex",
-    "grammar": "grammar",
-    "ebnf": "grammar",
-}  # of structured_outputs
+# Fields that stand for one of structured_outputs.
+_SHORTHANDS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
 _ANY_OBJECT = StructuredOutputs.model_validate({"json_object": True}).to_grammar()
 
 

@@ -5,7 +5,7 @@ A field that only tunes one of these (`dry_base`, `mirostat_tau`, `truncation_si
 
 from deployments.schemas.body import Refusal
 
-_OFF, _NONE = (False,), ({},)
+_OFF, _NONE = (False,), (dict[str, object](),)
 _SAMPLE = "sample with temperature, top_k, top_p and min_p"
 _TOKENIZE = "use /tokenize"
 _LLAMA_SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_p", "xtc", "temperature"]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from deployments.config import KEY_VARIABLE
+from deployments.config import KEY_VARIABLE, first_key
 from engine.errors import DegasError
 
 _TIMEOUT = 45  # above the gateway's own wait for a trace
@@ -56,9 +56,10 @@ class Client:
             connection = kind(parts.hostname, parts.port, timeout=_TIMEOUT)
         except (KeyError, ValueError, http.client.InvalidURL):
             raise DegasError(f"--url is {self.url!r} but must be like http://HOST:PORT") from None
-        if self.api_key and not (self.api_key.isascii() and self.api_key.isprintable()):
-            raise DegasError("the API key must be visible ASCII characters, without line breaks")
-        headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        key = first_key(self.api_key)
+        if not (key.isascii() and key.isprintable()):
+            raise DegasError("the API key must be visible ASCII characters")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
             connection.request("GET", parts.path.rstrip("/").removesuffix("/v1") + path, headers=headers)
             response = connection.getresponse()

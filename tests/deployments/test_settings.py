@@ -1,5 +1,6 @@
 """The YAML file and a builder's arguments: what they mean, and how a mistake in them is named."""
 
+import os
 import re
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from click.testing import CliRunner
 
 from deployments import document, settings
 from deployments.cli import main
-from deployments.config import ModelConfig, ServerConfig
+from deployments.config import ModelConfig, ServerConfig, first_key
 from deployments.variables import CLUSTER_VARIABLES
 from engine.config import EngineConfig
 from engine.errors import DegasError
@@ -181,6 +182,7 @@ def test_several_keys_and_names_come_alike_from_flags_file_builder_and_environme
     configs.append(_config(rest))
     found = [(each.keys, each.models[0].names, each.allowed_origins) for each in configs]
     assert found == [(("k,1", "k2"), ("x", "y"), ("http://o",))] * 5
+    assert first_key(os.environ["DEGAS_API_KEY"]) == "k,1"
 
 
 def test_a_blank_key_in_the_environment_is_refused_rather_than_taken_for_none(read, monkeypatch):

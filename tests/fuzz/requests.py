@@ -55,6 +55,9 @@ def _likely(sees):
         "stop_token_ids": tokens,
         "logit_bias": st.dictionaries(st.integers(0, 300).map(str), st.sampled_from([-100, 100]), max_size=2),
         "stop": st.lists(odd.texts | st.sampled_from("ea "), max_size=3),
+        "json_schema": odd.json_schemas,
+        "regex": odd.patterns,
+        "grammar": odd.grammars,
         "tools": odd.json_schemas.map(_tools),
         "tool_choice": st.sampled_from(["required", {"type": "function", "function": {"name": "f"}}]),
         "chat_template_kwargs": st.dictionaries(st.sampled_from(["enable_thinking", "eos_token", "self"]), odd.values),
@@ -82,8 +85,8 @@ def _bodies(schema, sees):
     """The fields that a route needs, and a few others. Of many at once, one would nearly always be refused."""
     properties, likely = schema["properties"], _likely(sees)
     drawn = {name: st.deferred(lambda each=each: from_schema(each)) for name, each in properties.items()}
-    needed = [*schema.get("required", ["messages"]), *({"settings", "detail"} & properties.keys())]
     usual = sorted(name for name in properties if "Not supported" not in properties[name].get("description", ""))
+    needed = [*schema.get("required", ["messages"]), *({"settings", "detail"} & {*usual})]
     weighty = [name for name in ("stream", "tools", "response_format", "structured_outputs") if name in usual]
     names = st.lists(st.sampled_from([*properties, *usual * 3, *weighty * 8]), max_size=4)
 

@@ -111,7 +111,7 @@ def test_no_request_drawn_from_the_schema_fails_the_server(run, servers, model):
     print(f"{model}: {len(drawn):,} requests, {sum(statuses[path, 200] for path in document['paths']):,} served")
     assert not faults, "\n\n".join(sorted(faults, key=len)[:20])
     served = document["paths"] if model != "text" else [CHAT, TEXT, "/tokenize", "/detokenize"]
-    assert all(statuses[path, 200] for path in served), "the requests are too wild to get far"
+    assert not [path for path in served if not statuses[path, 200]], "the requests are too wild to get far"
     run(check_sound(server))
 
 
@@ -145,7 +145,7 @@ def test_body_is_read_as_utf_8_whatever_its_type_and_a_compressed_one_is_named(r
 def test_grammar_that_leads_nowhere_after_its_trial_is_the_requests_fault(run, servers):
     body = {"prompt": "a", "structured_outputs": {"grammar": "start: <[100]>{30} trap\ntrap: trap"}}
     plain, streamed = (run(servers["text"].ask(TEXT, body | {"stream": stream})) for stream in (False, True))
-    assert plain.status == 400 and "cannot go on" in plain.json["error"]["message"]
+    assert plain.status == 400 and "no token can follow" in plain.json["error"]["message"]
     assert streamed.status == 200 and streamed.events[-1] == plain.json
 
 

@@ -70,7 +70,7 @@ class Worker:
             error = self._fill(*ask)
             allowed += _PROMPT_SECONDS_PER_MASK * len(ask[0])
             if seconds > allowed:
-                os.setpriority(os.PRIO_PROCESS, 0, _NICENESS)
+                _give_way(0)
 
     def _compile(self) -> LLMatcher:
         """On another thread, so that this one sees a hang-up, and keeps its priority for the masks."""
@@ -83,7 +83,7 @@ class Worker:
             if self._engine.poll(0):
                 os._exit(0)
             if process_time() > _PROMPT_SECONDS and sys.platform == "linux":
-                os.setpriority(os.PRIO_PROCESS, thread, _NICENESS)
+                _give_way(thread)
         return compiled.result()
 
     def _build(self) -> LLMatcher:
@@ -138,6 +138,11 @@ def _usage() -> tuple[int, float]:
     """The most bytes that this process has held, and its seconds of CPU."""
     usage = resource.getrusage(resource.RUSAGE_SELF)
     return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), usage.ru_utime + usage.ru_stime
+
+
+def _give_way(thread: int) -> None:
+    if os.getpriority(os.PRIO_PROCESS, thread) < _NICENESS:  # only root may lower it
+        os.setpriority(os.PRIO_PROCESS, thread, _NICENESS)
 
 
 def _limit_memory(more: int) -> None:

@@ -170,7 +170,7 @@ class Cases:
 
     def _negated(self, node: Node) -> Choice | _Simple:
         if node.keys() in ({"enum"}, {"pattern"}, {"format"}):  # the terminals can say these
-            return _Simple(Node({"not": node}))
+            return _Simple(Node({"not": node} | ({} if "enum" in node else {"type": ["string"]})))
         ways = list(self._ways_to_break(node))
         return Choice(None if None in ways else [each for each in ways if each is not None], True, node)
 
@@ -179,7 +179,7 @@ class Cases:
             if key == "type":
                 yield Node({"kinds": KINDS - _named_kinds(value)})
             elif key in ("enum", "pattern", "format"):
-                yield Node(({} if key == "enum" else {"type": ["string"]}) | {"not": Node({key: value})})
+                yield Node({"not": Node({key: value})})
             elif key in _OPPOSITES:
                 type, opposite, step = _OPPOSITES[key]
                 yield Node({"type": [type], opposite: value + step})

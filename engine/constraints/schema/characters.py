@@ -4,6 +4,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cache, lru_cache
 
+import numpy as np
 import regex
 
 Characters = tuple[tuple[int, int], ...]  # sorted runs of code points, with both ends, that do not touch
@@ -42,7 +43,7 @@ def single(character: str) -> Characters:
 @lru_cache(maxsize=256)
 def of_class(text: str) -> Characters:
     """The members of a class such as `\\p{L}`. Raises regex.error."""
-    every = "".join(map(chr, range(_LAST + 1)))
+    every = np.arange(_LAST + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
     return tuple((run.start(), run.end() - 1) for run in regex.finditer(text + "+", every))
 
 

@@ -14,6 +14,7 @@ from engine.constraints.schema.document import Node
 from engine.constraints.schema.rules import Rules, probe
 
 _WHOLE, _FRACTION = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?"
+_EXPONENT = r"[eE](-[0-9]+|\+?([0-2]?[0-9]{1,2}|30[0-8]))"  # a float holds no more
 _MANTISSA = "[1-9]" + _FRACTION
 _GREATEST_DIVISOR = 10_000  # llguidance keeps a state for each remainder, and its limits do not count them
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
@@ -31,7 +32,7 @@ def number(rules: Rules, nodes: Sequence[Node], kinds: frozenset[str], excluded:
     if not steps:
         # Only one form of exponent can be compared with a bound, and two digits keep it within a float's range.
         form = f"({_WHOLE}{_FRACTION}|{_MANTISSA}[eE][+-]?[0-9]{{1,2}})"
-        form = form if conditions else f"{_WHOLE}{_FRACTION}([eE][+-]?[0-9]+)?"
+        form = form if conditions else f"{_WHOLE}{_FRACTION}({_EXPONENT})?"
     else:
         step = Fraction(math.lcm(*(each.numerator for each in steps)), math.gcd(*(each.denominator for each in steps)))
         if not _has_multiple(step, bounds):

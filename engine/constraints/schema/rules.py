@@ -157,4 +157,4 @@ def probe(lark: str) -> bool | None:
     matcher = LLMatcher(_BYTES, lark + '\n%llguidance {"no_forcing": true}', log_level=0, limits=limits)
     if not matcher.is_error():
         matcher.compute_bitmask()
-    return True if not matcher.is_error() else False if matcher.stop_reason() == "NoExtensionBias" else None
+    return True if not matcher.is_error() else False if matcher.get_error().startswith("NoExtensionBias") else None

@@ -12,7 +12,7 @@ from engine.errors import INVALID_REPLY
 AnyChoice = Choice | SkillChoice
 
 # Tokens and logprobs in a message. So many take an event loop a few milliseconds, here and in the gateway.
-PIECE = 8192
+PIECE = 4096
 _CHARACTERS_PER_TOKEN = 32  # of an echo, which costs little
 
 _validators = ThreadPoolExecutor(4, "validators")  # each answer takes one at a time

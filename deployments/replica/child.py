@@ -10,7 +10,8 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from time import perf_counter
+from typing import Any, cast
 
 import psutil
 
@@ -20,6 +21,11 @@ from engine.errors import DegasError
 from engine.messages import EngineInfo, History, Results, Stats
 from engine.pipeline.memory import memory_kills
 from engine.request import Request, Work
+
+# Results can take the replica longer than their step takes the engine. They are then handled in turns, with a rest
+# after each for all else on the event loop, and the engine is kept from running ahead of a new request's tokens.
+_TURN_SECONDS, _REST_SECONDS = 0.005, 0.004
+_AHEAD_BYTES = 2**15  # some 30 to 50 steps
 
 
 class Child(asyncio.Protocol):
@@ -48,12 +54,13 @@ class Child(asyncio.Protocol):
         """`arena` is the descriptor of the memory for pixels. Raises DegasError if the engine cannot start."""
         ours, theirs = socket.socketpair()
         with theirs:
+            theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _AHEAD_BYTES)
             # No session of its own: it must die with the replica.
             command = [sys.executable, "-P", "-m", "engine.process", str(theirs.fileno()), str(arena)]
             self._process = subprocess.Popen(
                 command, pass_fds=[theirs.fileno(), arena], env=_environment(), stdin=subprocess.DEVNULL
             )
-        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
+        await self._loop.create_unix_connection(lambda: self, sock=ours)
         self._send(config)
         info = await self._ready
         self._watchdog = watchdog.Watchdog(info.device)
@@ -88,18 +95,33 @@ class Child(asyncio.Protocol):
         if self._transport:
             self._transport.close()
 
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+
     def data_received(self, data: bytes) -> None:
-        received = self._received
-        received += data
-        while len(received) >= 4 and len(received) >= (end := 4 + int.from_bytes(received[:4], "big")):
-            message = pickle.loads(received[4:end])
-            del received[:end]
-            self._handle(message)
+        self._received += data
+        self._take_turn()
 
     def connection_lost(self, error: Exception | None) -> None:
-        if error and not isinstance(error, ConnectionError):
-            self._die(f"the engine's messages could not be handled: {error!r}")
         self._burial = self._loop.create_task(self._bury())
+
+    def _take_turn(self) -> None:
+        received, transport, until = self._received, self._transport, perf_counter() + _TURN_SECONDS
+        assert transport
+        try:
+            while len(received) >= 4 and len(received) >= (end := 4 + int.from_bytes(received[:4], "big")):
+                message = pickle.loads(received[4:end])
+                del received[:end]
+                self._handle(message)
+                if perf_counter() > until:
+                    transport.pause_reading()
+                    self._loop.call_later(_REST_SECONDS, self._take_turn)
+                    return
+        except Exception as error:
+            self._die(f"the engine's messages could not be handled: {error!r}")
+            transport.abort()
+            raise
+        transport.resume_reading()
 
     def _handle(self, message: Any) -> None:
         if isinstance(message, Results):

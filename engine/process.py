@@ -39,7 +39,7 @@ class Server:
 
     def __init__(self, loop: "Loop", parent: Connection, arena: Arena | None = None) -> None:
         self._loop, self._parent, self._arena = loop, parent, arena
-        self._inbox = Inbox()
+        self._inbox, self._descriptor = Inbox(), parent.fileno()
         self._readable = select.poll()
         self._readable.register(parent, select.POLLIN)
         self._stats_due = 0.0
@@ -88,7 +88,11 @@ class Server:
                 self._send(Results(finishes=[Finish(request.id, "error", str(error))]))
 
     def _send(self, message: object) -> None:
-        self._parent.send_bytes(pickle.dumps(message))  # `send` sets up a pickler of its own, at several times the cost
+        """As the connection's own `send` does, which takes several times as long."""
+        body = pickle.dumps(message)
+        frame = len(body).to_bytes(4, "big") + body
+        while frame:
+            frame = frame[os.write(self._descriptor, frame) :]
 
 
 def _die_with(parent: Connection) -> None:

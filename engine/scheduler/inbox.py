@@ -1,6 +1,6 @@
 """Requests that have reached the engine and are not in its loop yet."""
 
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Iterator
 
 from engine.request import Request
@@ -14,19 +14,19 @@ class Inbox:
 
     def __init__(self) -> None:
         self.requests: dict[int, Request] = {}  # by id; deleting one aborts it
-        self._turns: OrderedDict[object, deque[int]] = OrderedDict()
+        self._turns: OrderedDict[object, list[int]] = OrderedDict()
 
     def add(self, request: Request) -> None:
         self.requests[request.id] = request
         key = (request.id,) if request.group is None else request.group
-        self._turns.setdefault(key, deque()).append(request.id)
+        self._turns.setdefault(key, []).append(request.id)
 
     def take(self) -> Iterator[Request]:
         """One tick's worth."""
         budget = _TOKENS_PER_TICK
         while self._turns and budget > 0:
             key, ids = self._turns.popitem(last=False)
-            request = self.requests.pop(ids.popleft(), None)
+            request = self.requests.pop(ids.pop(0), None)
             if ids:
                 self._turns[key] = ids
             if request:

@@ -1,9 +1,8 @@
 """A request's progress, the row that it runs in, and the group whose share that counts against."""
 
 from array import array
-from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from engine.constraints.interface import Constraint
 from engine.request import Request
@@ -38,7 +37,8 @@ class Job:
         params = request.params
         assert params.max_tokens is not None, "the request has not been resolved"
         prompt, resumed = compact(request.prompt), compact(request.resumed)
-        self.id, self.request, self.arrived = request.id, replace(request, prompt=prompt, resumed=resumed), arrived
+        self.id, self.arrived = request.id, arrived
+        self.request = Request(**vars(request) | {"prompt": prompt, "resumed": resumed})  # `replace` is twice as slow
         self.tokens = prompt + resumed  # then each committed token
         self.limit = len(request.prompt) + params.max_tokens
         self.both_ways = both_ways  # leading positions that attend to each other, and so run in one step
@@ -70,7 +70,7 @@ class Group:
     __slots__ = ("modest_until", "rows", "waiting")
 
     def __init__(self) -> None:
-        self.waiting: deque[Job] = deque()
+        self.waiting: list[Job] = []
         self.rows: list[Row] = []  # oldest first
         self.modest_until = 0  # a step; having lost a row, it leaves some room free until then
 
@@ -87,6 +87,7 @@ class Row:
     published: int  # leading pages that the prefix cache has been offered
     cached_tokens: int = field(init=False)
     last_step: int = -1  # the latest step that refers to it
+    steady_until: int = 0  # below this position it decodes with no new page, mask or other care
     zombie: bool = False
     held: bool = False  # its mask is late: its step in flight samples nothing, and it is planned no further
 
@@ -96,7 +97,7 @@ class Row:
     def sit_out(self) -> None:
         """Take back the position in flight, to be run again once the row is no longer held."""
         self.launched -= 1
-        self.held = True
+        self.held, self.steady_until = True, 0
 
     @property
     def ending(self) -> bool:

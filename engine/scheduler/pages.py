@@ -9,13 +9,12 @@ from engine.layout import PAGE_TOKENS
 from engine.request import Visual
 
 
-def extend_keys(
-    keys: list[bytes], tokens: Sequence[int], salt: str, pages: int, visuals: Sequence[Visual] = ()
-) -> None:
+def extend_keys(keys: list[bytes], tokens: "array[int]", salt: str, pages: int, visuals: Sequence[Visual] = ()) -> None:
     """Grow `keys` to cover `pages` pages. A key stands for the salt and all tokens and images up to its page's end."""
     key = keys[-1] if keys else hashlib.sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
-    for start in range(len(keys) * PAGE_TOKENS, pages * PAGE_TOKENS, PAGE_TOKENS):
-        key = hashlib.sha256(b"page" + key + array("i", tokens[start : start + PAGE_TOKENS])).digest()
+    while len(keys) < pages:
+        start = len(keys) * PAGE_TOKENS
+        key = hashlib.sha256(b"page" + key + tokens[start : start + PAGE_TOKENS]).digest()
         for visual in visuals:
             if start <= visual.position < start + PAGE_TOKENS:
                 key = hashlib.sha256(b"image" + key + bytes([visual.position - start]) + visual.key).digest()

@@ -1,7 +1,8 @@
 """Plans each step ahead of the one in flight, and applies its tokens when they arrive."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 
 from engine import layout
@@ -27,7 +28,7 @@ class Limits:
     step_tokens: int
     context: int
 
-    @property
+    @cached_property
     def admission_writes(self) -> int:
         """Room in a step's inputs for setting up new rows: the longest request, or dozens of usual ones."""
         return most_writes(self.context) + 32 * most_writes(1024)
@@ -72,29 +73,34 @@ class Scheduler:
     def plan(self, now: float) -> Plan | None:
         """Decodes first, then prompts under way, then new requests, within one budget of tokens."""
         plan = Plan(self._planned, now)
-        prefilling, short = [], 0
+        step, decodes, prefilling, short = plan.step, plan.decodes, [], 0
         for row in list(self.running):
-            if row.held:
-                continue
-            job, launched = row.job, row.launched
-            if launched < row.known:
-                prefilling.append(row)
-            elif launched + 1 < job.limit and not row.zombie:
+            if (launched := row.launched) >= row.steady_until:
+                job = row.job
+                if row.zombie or row.held:
+                    continue
+                if launched < row.known:
+                    prefilling.append(row)
+                    continue
+                if launched + 1 >= job.limit:
+                    continue
                 if launched == len(row.pages) * PAGE_TOKENS and not self._grow(row, plan, short):
                     short += 1
                     continue
-                row.launched, row.last_step = launched + 1, plan.step
                 if job.constraint or job.reports_logprobs or job.locates:
-                    _note_sampling(plan, row, len(plan.decodes))
-                plan.decodes.append(row)
-        plan.tokens = len(plan.decodes)
+                    _note_sampling(plan, row, len(decodes))
+                else:
+                    row.steady_until = min(len(row.pages) * PAGE_TOKENS, job.limit - 1)
+            row.launched, row.last_step = launched + 1, step
+            decodes.append(row)
+        plan.tokens = len(decodes)
         if prefilling and (prefilling := [row for row in prefilling if not row.zombie]):
             if not short and self._has_room(plan):
                 self._let_short_ones_pass(prefilling, plan)
             for row in prefilling:
                 if row.last_step < plan.step and not row.zombie:
                     self._prefill(row, plan)
-        if not short and self.waiting:
+        if not short and self.waiting.count and (self.free_rows or self.waiting.donors):
             self._admit(plan)
         if not plan.tokens:
             return None
@@ -104,20 +110,21 @@ class Scheduler:
     def commit(self, plan: Plan, tokens: Sequence[int], logprobs: ReadLogprobs, results: Results) -> None:
         """Apply a step's `tokens`, one for each entry. Steps are committed in the order of their plans."""
         self._committed += 1
-        prefilled = self._commit_chunks(plan, logprobs, results) if plan.chunks else ()
-        for entry, row in chain(enumerate(plan.decodes), prefilled):
-            if row.zombie:
-                self.zombie_rows += 1
-                continue
-            if row.held:
+        sampled: Iterable[tuple[int, Row]] = enumerate(plan.decodes)
+        if plan.chunks:
+            sampled = chain(sampled, self._commit_chunks(plan, logprobs, results))
+        ids, reported = results.requests, results.tokens
+        for entry, row in sampled:
+            if row.zombie or row.held:
+                self.zombie_rows += row.zombie
                 continue
             job, token = row.job, tokens[entry]
             written = len(job.tokens)
             if not written % PAGE_TOKENS:
                 self._publish(row, written)
             job.tokens.append(token)
-            results.requests.append(job.id)
-            results.tokens.append(token)
+            ids.append(job.id)
+            reported.append(token)
             if job.reports_logprobs:
                 results.logprobs[job.id] = logprobs(entry, job)
             if token in job.stop_tokens:
@@ -167,13 +174,14 @@ class Scheduler:
         return True
 
     def _has_room(self, plan: Plan) -> bool:
-        return plan.tokens < self._limits.step_tokens and plan.entries < self._limits.rows
+        return plan.tokens < self._limits.step_tokens and len(plan.decodes) + len(plan.chunks) < self._limits.rows
 
     def _prefill(self, row: Row, plan: Plan) -> None:
         job = row.job
         prompt = len(job.request.prompt)
-        # Scoring would take every entry, so it leaves half of them to any other request.
-        most_entries = self._limits.rows if len(self._jobs) == 1 else (plan.entries + self._limits.rows + 1) // 2
+        most_entries = self._limits.rows
+        if job.scored < prompt and len(self._jobs) > 1:  # scoring would take every entry, so it leaves half to others
+            most_entries = (plan.entries + most_entries + 1) // 2
         while row.launched < row.known and self._has_room(plan):
             start = row.launched
             if job.scored < prompt and start + 1 < prompt:
@@ -204,7 +212,7 @@ class Scheduler:
         if self._passed_at == plan.step - 1 or sum(map(left, prefilling)) < limits.step_tokens - plan.tokens:
             return
         tokens, oldest, prefilling = plan.tokens, prefilling[0].job.group, sorted(prefilling, key=left)
-        if self.waiting:
+        if self.waiting.count:
             short = max(limits.step_tokens // SHORT, left(prefilling[0]) // 2)
             self._admit(plan, short, {row.job.group for row in prefilling})
         for row in prefilling:
@@ -215,7 +223,7 @@ class Scheduler:
 
     def _admit(self, plan: Plan, most_tokens: int | None = None, barred: Container[Group] = ()) -> None:
         """By turns. A job is passed if it waits for a prefix that another row is filling, or if it lacks pages."""
-        if plan.step < self._looks_at or not (self.free_rows or self.waiting.donors):
+        if plan.step < self._looks_at:
             return
         refused: Job | None = None
         wanted, settled = 0, most_tokens is None  # `wanted` counts the rows that passed jobs are about to take
@@ -260,7 +268,7 @@ class Scheduler:
     def _find_pages(self, job: Job, shared: list[int], modest: bool) -> bool | None:
         """Whether there are pages for `job`. None if there will be, since a larger group is giving them up."""
         pool = self.pages
-        needed = pages_for(len(job.tokens)) - len(shared) + pool.unheld(shared)
+        needed = pages_for(len(job.tokens)) + (pool.unheld(shared) - len(shared) if shared else 0)
         # A spare page for each running row keeps a newcomer from being preempted at once.
         if needed + len(self.running) + (pool.size // _SPARE if modest else 0) <= pool.available:
             return True
@@ -316,9 +324,9 @@ class Scheduler:
         if self._prefix_caching:
             job, full = row.job, written // PAGE_TOKENS
             extend_keys(job.keys, job.tokens, job.request.cache_salt, full, job.request.visuals)
-            for index in range(row.published, full):
+            while (index := row.published) < full:
                 self.pages.publish(row.pages[index], job.keys[index])
-            row.published = full
+                row.published = index + 1
 
     def _displace(self, row: Row) -> None:
         self.displacements += 1
@@ -341,7 +349,7 @@ class Scheduler:
         """The one way out of a row, for a stop, an abort, an error and a preemption alike."""
         del self.running[row]
         self.waiting.unseat(row)
-        row.zombie, row.job.row = True, None
+        row.zombie, row.steady_until, row.job.row = True, 0, None
         self._release_when_unused(row)
 
     def _release_when_unused(self, row: Row) -> None:

@@ -14,17 +14,17 @@ SHORT = 8  # a prompt of one part in so many of a step goes past any that is und
 
 
 class Shares:
-    """Groups with fewer rows go first, and those with none in their order of arrival. Its length counts jobs."""
+    """Groups with fewer rows go first, and those with none in their order of arrival."""
 
     def __init__(self) -> None:
         self.donors: dict[Group, None] = {}  # they hold several rows; a group's last is never taken for a newcomer
         self._groups: dict[int, Group] = {}
         self._unserved: OrderedDict[Group, None] = OrderedDict()  # a job of theirs waits, and they hold no row
         self._served: dict[Group, None] = {}  # a job of theirs waits, and they hold some
-        self._count = 0
+        self.count = 0  # of waiting jobs
 
     def __len__(self) -> int:
-        return self._count
+        return self.count
 
     def add(self, job: Job) -> None:
         if (key := job.request.group) is None:
@@ -35,7 +35,7 @@ class Shares:
             group = self._groups[key] = Group()
         job.group = group
         group.waiting.append(job)
-        self._count += 1
+        self.count += 1
         (self._served if group.rows else self._unserved)[group] = None
 
     def remove(self, job: Job) -> None:
@@ -68,7 +68,7 @@ class Shares:
     def put_back(self, job: Job) -> None:
         """A job that has lost its row is the next of its group, and that the next of those without a row."""
         self.add(job)
-        job.group.waiting.rotate()
+        job.group.waiting.insert(0, job.group.waiting.pop())
         if not job.group.rows:
             self._unserved.move_to_end(job.group, last=False)
 
@@ -78,7 +78,7 @@ class Shares:
         The caller may seat the job, and unseat rows of donors, before it takes the next.
         """
         passed: dict[Group, int] = {}
-        while len(passed) < min(len(self._unserved), MOST_PASSED):
+        while len(self._unserved) > len(passed) < MOST_PASSED:
             job = (group := next(islice(self._unserved, len(passed), None))).waiting[0]
             yield job, 0
             if not job.row:
@@ -109,7 +109,7 @@ class Shares:
     def _take(self, job: Job) -> None:
         group = job.group
         group.waiting.remove(job)
-        self._count -= 1
+        self.count -= 1
         if not group.waiting:
             del (self._served if group.rows else self._unserved)[group]
 

@@ -3,7 +3,7 @@ import gc
 from engine.layout import NOTHING, SAMPLE
 from engine.messages import Results
 from engine.request import Request, SamplingParams
-from engine.scheduler.job import Job
+from engine.scheduler.job import Job, compact
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.scheduler import Limits, Scheduler
 
@@ -68,7 +68,7 @@ def test_a_waiting_request_can_be_aborted():
 
 
 def keys_of(tokens, salt=""):
-    extend_keys(keys := [], tokens, salt, len(tokens) // 16)
+    extend_keys(keys := [], compact(tokens), salt, len(tokens) // 16)
     return keys
 
 

@@ -87,8 +87,8 @@ class _Body:
         return pieces
 
     def _encoded(self, choice: _Choice, last: Delta) -> Iterator[bytes]:
-        texts = {"text": "".join(choice.text), "reasoning": "".join(choice.reasoning)}
-        shape = self._reply.choice(last._replace(**texts, tools=list(choice.tools.values()), logprobs=None))
+        text, reasoning, tools = "".join(choice.text), "".join(choice.reasoning), list(choice.tools.values())
+        shape = self._reply.choice(last._replace(text=text, reasoning=reasoning, tools=tools, logprobs=None))
         if last.logprobs is None:
             yield _encode(shape)
             return

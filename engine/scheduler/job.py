@@ -38,7 +38,9 @@ class Job:
         assert params.max_tokens is not None, "the request has not been resolved"
         prompt, resumed = compact(request.prompt), compact(request.resumed)
         self.id, self.arrived = request.id, arrived
-        self.request = Request(**vars(request) | {"prompt": prompt, "resumed": resumed})  # `replace` is twice as slow
+        fields = vars(request).copy()  # `dataclasses.replace` is slower
+        fields.update(prompt=prompt, resumed=resumed)
+        self.request = Request(**fields)
         self.tokens = prompt + resumed  # then each committed token
         self.limit = len(request.prompt) + params.max_tokens
         self.both_ways = both_ways  # leading positions that attend to each other, and so run in one step

@@ -1,42 +1,20 @@
 """Plans each step ahead of the one in flight, and applies its tokens when they arrive."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
 from engine import layout
 from engine.layout import PAGE_TOKENS, pages_for
 from engine.messages import Finish, Logprobs, Reason, Results, Start
+from engine.scheduler.admission import MODEST_STEPS, Admission
 from engine.scheduler.features import FeatureCache
-from engine.scheduler.job import Group, Job, Row
+from engine.scheduler.job import Job, Row
+from engine.scheduler.limits import Limits
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.plan import Chunk, Plan
-from engine.scheduler.shares import OVERTAKING, SHORT, Shares
-
-# For so many steps after it has lost a row, a group leaves one part in `_SPARE` of the rows and pages to others.
-# Else each of a series of short requests would displace it again.
-_MODEST_STEPS, _SPARE = 512, 32
-_LOOK_STEPS = 32  # between looks at a job that lacks pages, while nothing comes or goes
+from engine.scheduler.shares import SHORT, Shares
 
 ReadLogprobs = Callable[[int, Job], Logprobs]  # of one of the step's entries
-
-
-@dataclass(frozen=True)
-class Limits:
-    rows: int  # also the most entries in a step
-    step_tokens: int
-    context: int
-
-    @cached_property
-    def admission_writes(self) -> int:
-        """Room in a step's inputs for setting up new rows: the longest request, or dozens of usual ones."""
-        return most_writes(self.context) + 32 * most_writes(1024)
-
-
-def most_writes(tokens: int) -> int:
-    """A bound on the row-table writes that admit a request: settings, pages and penalty counts."""
-    return layout.PAGES + pages_for(tokens) + tokens
 
 
 class Scheduler:
@@ -50,7 +28,7 @@ class Scheduler:
         self._limits, self._prefix_caching, self._features = limits, prefix_caching, features
         self._jobs: dict[int, Job] = {}
         self._planned = self._committed = 0  # numbers of steps
-        self._looks_at = 0  # the step before which nobody can be admitted, unless something comes or goes
+        self._admission = Admission(self, limits)
         self._passed_at = -2  # the last step in which the oldest prompt under way did not go first
 
     @property
@@ -60,7 +38,7 @@ class Scheduler:
     def add(self, job: Job) -> None:
         self._jobs[job.id] = job
         self.waiting.add(job)
-        self._looks_at = 0
+        self._admission.looks_at = 0
 
     def abort(self, request: int) -> None:
         if job := self._jobs.get(request):
@@ -95,13 +73,13 @@ class Scheduler:
             decodes.append(row)
         plan.tokens = len(decodes)
         if prefilling and (prefilling := [row for row in prefilling if not row.zombie]):
-            if not short and self._has_room(plan):
+            if not short and self.has_room(plan):
                 self._let_short_ones_pass(prefilling, plan)
             for row in prefilling:
                 if row.last_step < plan.step and not row.zombie:
                     self._prefill(row, plan)
         if not short and self.waiting.count and (self.free_rows or self.waiting.donors):
-            self._admit(plan)
+            self._admission.admit(plan)
         if not plan.tokens:
             return None
         self._planned += 1
@@ -173,7 +151,7 @@ class Scheduler:
         plan.grown.append(row)
         return True
 
-    def _has_room(self, plan: Plan) -> bool:
+    def has_room(self, plan: Plan) -> bool:
         return plan.tokens < self._limits.step_tokens and len(plan.decodes) + len(plan.chunks) < self._limits.rows
 
     def _prefill(self, row: Row, plan: Plan) -> None:
@@ -182,7 +160,7 @@ class Scheduler:
         most_entries = self._limits.rows
         if job.scored < prompt and len(self._jobs) > 1:  # scoring would take every entry, so it leaves half to others
             most_entries = (plan.entries + most_entries + 1) // 2
-        while row.launched < row.known and self._has_room(plan):
+        while row.launched < row.known and self.has_room(plan):
             start = row.launched
             if job.scored < prompt and start + 1 < prompt:
                 if plan.entries == most_entries:
@@ -214,83 +192,14 @@ class Scheduler:
         tokens, oldest, prefilling = plan.tokens, prefilling[0].job.group, sorted(prefilling, key=left)
         if self.waiting.count:
             short = max(limits.step_tokens // SHORT, left(prefilling[0]) // 2)
-            self._admit(plan, short, {row.job.group for row in prefilling})
+            self._admission.admit(plan, short, {row.job.group for row in prefilling})
         for row in prefilling:
             if row.job.group is not oldest and not row.zombie:
                 self._prefill(row, plan)
         if plan.tokens > tokens:
             self._passed_at = plan.step
 
-    def _admit(self, plan: Plan, most_tokens: int | None = None, barred: Container[Group] = ()) -> None:
-        """By turns. A job is passed if it waits for a prefix that another row is filling, or if it lacks pages."""
-        if plan.step < self._looks_at:
-            return
-        refused: Job | None = None
-        wanted, settled = 0, most_tokens is None  # `wanted` counts the rows that passed jobs are about to take
-        for job, rows in self.waiting.turns():
-            if job.group in barred or (refused and not self._may_overtake(job, refused)):
-                continue
-            if not self.free_rows:
-                if not (victim := self.waiting.row_for(rows)):
-                    return
-                if (wanted := wanted + 1) > len(self.zombies):
-                    self._displace(victim)
-                settled = False
-                continue
-            modest = rows > 0 and plan.step < job.group.modest_until
-            if modest and len(self.free_rows) <= wanted + max(1, self._limits.rows // _SPARE):
-                settled = False
-                continue
-            if most_tokens is not None and job.uncached > most_tokens:
-                continue
-            writes = plan.writes + most_writes(len(job.tokens))
-            if not self._has_room(plan) or writes > self._limits.admission_writes:
-                return
-            if (shared := self._cached_prefix(job)) is None:
-                wanted, settled = wanted + 1, False
-                continue
-            job.uncached = len(job.tokens) - len(shared) * PAGE_TOKENS
-            if most_tokens is not None and job.uncached > most_tokens:
-                plan.writes = writes  # which so bounds the hashing in one step too
-            elif (fits := self._find_pages(job, shared, modest)) is None:
-                return
-            elif fits:
-                plan.writes, row = writes, self._seat(job, shared, plan)
-                if refused:
-                    refused.overtakers = (*(other for other in refused.overtakers if not other.zombie), row)
-                if not (self.free_rows or self.waiting.donors):
-                    return
-            else:
-                refused = refused or job
-        if refused and settled:
-            self._looks_at = plan.step + _LOOK_STEPS
-
-    def _find_pages(self, job: Job, shared: list[int], modest: bool) -> bool | None:
-        """Whether there are pages for `job`. None if there will be, since a larger group is giving them up."""
-        pool = self.pages
-        needed = pages_for(len(job.tokens)) + (pool.unheld(shared) - len(shared) if shared else 0)
-        # A spare page for each running row keeps a newcomer from being preempted at once.
-        if needed + len(self.running) + (pool.size // _SPARE if modest else 0) <= pool.available:
-            return True
-        if modest or not self.waiting.pages_for(job.group, needed):
-            return False
-        if needed <= pool.available:
-            return True  # it needs no spare, as the larger group is the first to be preempted
-        lacking = needed - pool.available - pool.gain(page for row in self.zombies for page in row.pages)
-        while lacking > 0 and (victim := self.waiting.pages_for(job.group, needed)):
-            lacking -= pool.gain(victim.pages) or 1
-            self._displace(victim)
-        return None
-
-    def _may_overtake(self, job: Job, refused: Job) -> bool:
-        """Newcomers take a small part of the pages, and only while `refused` has earlier rows to wait for anyway."""
-        ahead = [row for row in refused.overtakers if not row.zombie]
-        if job.group.rows or len(ahead) == len(self.running):
-            return False
-        room = self.pages.size // OVERTAKING - sum(len(row.pages) for row in ahead)
-        return pages_for(len(job.tokens)) <= min(room, self.pages.available)
-
-    def _seat(self, job: Job, shared: list[int], plan: Plan) -> Row:
+    def seat(self, job: Job, shared: list[int], plan: Plan) -> Row:
         self.pages.share(shared)
         known = len(job.tokens)
         pages = shared + [self.pages.take() for _ in range(pages_for(known) - len(shared))]
@@ -303,7 +212,7 @@ class Scheduler:
         self._prefill(row, plan)
         return row
 
-    def _cached_prefix(self, job: Job) -> list[int] | None:
+    def cached_prefix(self, job: Job) -> list[int] | None:
         """The cached pages that `job` begins with; None if a prefill under way is about to add to them."""
         if not self._prefix_caching:
             return []
@@ -328,14 +237,14 @@ class Scheduler:
                 self.pages.publish(row.pages[index], job.keys[index])
                 row.published = index + 1
 
-    def _displace(self, row: Row) -> None:
+    def displace(self, row: Row) -> None:
         self.displacements += 1
         self._set_back(row)
 
     def _set_back(self, row: Row) -> None:
         self._retire(row)
         self.waiting.put_back(row.job)
-        row.job.group.modest_until = self._planned + _MODEST_STEPS
+        row.job.group.modest_until = self._planned + MODEST_STEPS
 
     def _drop(self, job: Job) -> None:
         del self._jobs[job.id]
@@ -343,7 +252,7 @@ class Scheduler:
             self._retire(job.row)
         else:
             self.waiting.remove(job)
-            self._looks_at = 0
+            self._admission.looks_at = 0
 
     def _retire(self, row: Row) -> None:
         """The one way out of a row, for a stop, an abort, an error and a preemption alike."""
@@ -359,7 +268,7 @@ class Scheduler:
             self.zombies.append(row)
 
     def _release(self, row: Row) -> None:
-        self._looks_at = 0
+        self._admission.looks_at = 0
         self.pages.release(row.pages)
         self.free_rows.append(row.index)
 

@@ -1,0 +1,24 @@
+"""The sizes of a step."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from engine import layout
+from engine.layout import pages_for
+
+
+@dataclass(frozen=True)
+class Limits:
+    rows: int  # also the most entries in a step
+    step_tokens: int
+    context: int
+
+    @cached_property
+    def admission_writes(self) -> int:
+        """Room in a step's inputs for setting up new rows: the longest request, or dozens of usual ones."""
+        return most_writes(self.context) + 32 * most_writes(1024)
+
+
+def most_writes(tokens: int) -> int:
+    """A bound on the row-table writes that admit a request: settings, pages and penalty counts."""
+    return layout.PAGES + pages_for(tokens) + tokens

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 import torch
 
 from engine.config import EngineConfig
+from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.workshop import Workshop
 from engine.core.limits import limits_for
 from engine.devices.choice import open_device
@@ -26,9 +26,6 @@ from engine.pipeline.programs import Launches, Programs
 from engine.pipeline.rehearsal import check_graphs, rehearse
 from engine.scheduler.features import FeatureCache
 from engine.scheduler.scheduler import Limits, Scheduler
-
-if TYPE_CHECKING:
-    from engine.constraints.grammar import GrammarCompiler
 
 Progress = Callable[[str], None]
 
@@ -111,7 +108,7 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
         regions=spec.regions,
     )
 
-    def new_loop(launches: Launches, compiler: "GrammarCompiler | None" = None) -> Loop:
+    def new_loop(launches: Launches, compiler: GrammarCompiler | None = None) -> Loop:
         caching = config.enable_prefix_caching
         features = FeatureCache(spec.vision, sizes.feature_slots, sizes.crops, caching) if spec.vision else None
         scheduler = Scheduler(limits, pages, caching, features)
@@ -155,10 +152,8 @@ def _cache_pages(config: EngineConfig, device: Device, page_bytes: int, scratch:
     return pages
 
 
-def _grammar_compiler(checkpoint: Checkpoint) -> "GrammarCompiler | None":
-    """Built now, since reading the tokenizer holds the GIL. Benchmarks may run where llguidance is missing."""
+def _grammar_compiler(checkpoint: Checkpoint) -> GrammarCompiler | None:
+    """Built now, so that it has read the tokenizer before the first grammar. Benchmarks may lack llguidance."""
     if not checkpoint.folder or not find_spec("llguidance"):
         return None
-    from engine.constraints.grammar import GrammarCompiler
-
     return GrammarCompiler(checkpoint.folder / "tokenizer.json", checkpoint.spec.vocab, checkpoint.end_tokens)

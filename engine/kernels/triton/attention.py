@@ -75,7 +75,7 @@ def chunk_tiling(padded_dim: int, dtype: torch.dtype, card: Card) -> Tiling:
         return Tiling(64, 64, 4, 3, 2)
     if padded_dim <= 128:
         return Tiling(128, 64, 8, 3, 1)
-    return Tiling(64, 32, 8, 3, 1)
+    return Tiling(64, 32, 8, 3 if card.hopper else 2, 1)
 
 
 def decode_tiling(padded_dim: int, dtype: torch.dtype, card: Card) -> Tiling:

@@ -1,9 +1,10 @@
 """Compiles the kernels that a model's steps launch, for a card that is not there, and prints what each needs.
 
-    python -m tests.engine.kernels.compiling llama-8b:bfloat16:90 moondream2:float16:80:_attend ...
+    python -m tests.engine.kernels.compiling llama-8b:bfloat16:90 moondream2:float16:80:attend ...
 
-A job takes one variant of each kernel that no earlier job compiled for its card. With a fourth part it takes those
-whose names begin so instead. It needs a process of its own: one that has run Triton's interpreter cannot compile.
+A job takes one variant of each kernel that no earlier job compiled for its card. With a fourth part it takes every
+variant of those whose names begin so instead. It needs a process of its own: one that has run Triton's interpreter
+cannot compile.
 """
 
 import json
@@ -12,22 +13,16 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
-from engine.kernels.triton import TritonKernels
-from engine.models.forwards import FORWARDS
-from engine.models.loader import Loader
-from engine.models.model import Sizes
-from engine.models.weights import no_weights
-from engine.pipeline.programs import Programs
-from engine.scheduler.scheduler import Limits
+from tests.engine.kernels.absent import ShapesDevice, programs_of
 from tests.engine.kernels.shapes import SHAPES
 
 
@@ -36,7 +31,7 @@ class AbsentDriver:
         self._capability = capability
 
     def get_current_device(self):
-        return self._capability  # Triton keeps its kernels by device
+        return id(self)  # Triton keeps its kernels by device, so every variant is new to each driver
 
     def get_current_stream(self, device):
         return 0
@@ -45,40 +40,7 @@ class AbsentDriver:
         return GPUTarget("cuda", self._capability, 32)
 
 
-class OnlyTriton(TritonKernels):
-    def linear(self, *arguments): ...  # a product of tensors without values would import torch's compiler
-
-
-class ShapesDevice:
-    """Tensors have shapes and alignments but no memory, and programs run at once."""
-
-    pads = True
-    kernels = OnlyTriton()
-
-    def __init__(self):
-        self.compute = self.transfer = self.pixels = self
-
-    def buffer(self, shape, dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    def pinned(self, shape, dtype):
-        return torch.empty(shape, dtype=dtype)
-
-    def place(self, tensor):
-        return tensor.to("meta")
-
-    def run(self, program):
-        program(self.kernels)
-
-    def copy(self, target, source): ...
-
-    def event(self, timed): ...
-
-    def synchronize(self): ...
-
-
-@cache
-def variants(shape, dtype):
+def variants(shape, dtype, capability):
     """By a kernel's name, a way to compile each variant that the engine's own buckets ask for."""
     found, launch = defaultdict(dict), JITFunction.run
 
@@ -93,41 +55,53 @@ def variants(shape, dtype):
         compile_it()
         triton.knobs.runtime.jit_cache_hook = None
 
-    spec = SHAPES[shape]
-    device, limits = ShapesDevice(), Limits(256, 2048, spec.context)
-    vision = spec.vision and replace(spec.vision, layers=2)
-    crops = max(vision.most_crops, 8) if vision else 0
-    sizes = Sizes(limits.context, limits.step_tokens, limits.rows, crops, feature_slots=300)
-    loader = Loader(no_weights, device, getattr(torch, dtype))
-    model = FORWARDS[spec.forward](replace(spec, layers=2, vision=vision), loader, sizes)
-    triton.runtime.driver.set_active(AbsentDriver(87))  # a card that no job names, so every variant is new to it
     with patch.object(JITFunction, "run", note_launch):
-        Programs(device, model, limits).launches(graphs=False)
+        programs_of(SHAPES[shape], ShapesDevice(capability), getattr(torch, dtype), tokens=1024).launches(graphs=False)
     return {name: list(each.values()) for name, each in found.items()}
 
 
-def _needs(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+def _needs(kernel, capability):
+    ptx, ir = kernel.asm["ptx"], kernel.asm["ttgir"]
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
+    before_wait, *waits = re.split(r"griddepcontrol\.wait|grid_dependency_wait", ir)
     return {
         "shared": kernel.metadata.shared,
         "registers": registers,
+        "threads": 32 * kernel.metadata.num_warps,
         "spilled": spilled,
-        "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", kernel.asm["ptx"])),
+        "tensor_cores": bool(re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", ptx)),
+        "blackwell_products": "tcgen05.mma" in ptx,
+        "serialized": "wgmma.mma_async" in ptx and "serialized" in _assembled(ptx, capability),
+        "copies_in_flight": max(map(int, re.findall(r"async_wait.*num = (\d+)", ir)), default=0),
+        "copied_bytes": sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S* .*?\], (0x\w+|\d+)", ptx)}),
+        "early": kernel.metadata.launch_pdl,
+        "waits_before_writing": bool(waits) and not re.search(r"tt\.(store|atomic)", before_wait),
     }
 
 
+def _assembled(ptx, capability):
+    """The assembler's remarks, which Triton drops."""
+    with tempfile.TemporaryDirectory() as folder:
+        with open(source := f"{folder}/kernel.ptx", "w") as file:
+            file.write(ptx)
+        command = [get_ptxas(capability).path, "-v", f"--gpu-name=sm_{capability}a", source, "-o", f"{folder}/out"]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
 if __name__ == "__main__":
-    done = set()
+    done, drivers = set(), []
     for job in sys.argv[1:]:
         shape, dtype, capability, *prefix = job.split(":")
-        kernels = variants(shape, dtype)
-        triton.runtime.driver.set_active(AbsentDriver(int(capability)))
+        drivers.append(AbsentDriver(int(capability)))
+        triton.runtime.driver.set_active(drivers[-1])
+        kernels = variants(shape, dtype, int(capability))
         print(json.dumps({"job": job, "variants": {name: len(each) for name, each in kernels.items()}}))
         for name, each in kernels.items():
             if name.startswith(*prefix) if prefix else (name, capability) not in done:
                 done.add((name, capability))
-                print(json.dumps({"job": job, "name": name, **_needs(each[-1]())}), flush=True)
+                for compile_it in each if prefix else each[-1:]:
+                    print(json.dumps({"job": job, "name": name, **_needs(compile_it(), int(capability))}), flush=True)

@@ -8,26 +8,30 @@ from pathlib import Path
 
 import pytest
 
+from tests.engine.kernels.shapes import SHAPES
+
 pytest.importorskip("triton")
 
 # The most shared memory that a program may have. Too much fails only when a card loads the kernel.
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
-ATTENTION = {"_attend_chunks", "_attend_splits", "_attend_crops"}
+REGISTERS = 2**16  # of a multiprocessor
+PRODUCTS = {"attend_chunks", "attend_splits", "_attend_crops", "_product"}
 # The kernels that have several variants, and how many variants there are in all.
 VARIANTS = {
-    "smolvlm-256m": ({"_rms_norm": 2, "_gather": 2}, 24),  # with an update and without; two widths
-    "llama-8b": ({"_rms_norm": 2}, 17),
-    "moondream2": ({"_layer_norm": 3, "_gather": 2, "_gelu": 2}, 26),
+    "smolvlm-256m": ({"_rms_norm": 2, "_gather": 2}, 23),  # with an update and without; two widths
+    "llama-8b": ({"_rms_norm": 2, "_product": 5}, 22),  # on an H100, one for each matrix
+    "moondream2": ({"_layer_norm": 3, "_gather": 2}, 24),
     "qwen3-0.6b": ({"_rms_norm": 2, "_gather": 2}, 18),  # its attention is wider than the model
 }
 # Each card gets each kernel once: from its first model, or else from its second. Attention is most of the time.
-# Its large heads go to the card with the least shared memory, and to the H100.
+# Every shape of tests/gpu has it compiled for the H100, and the largest for the card with the least shared memory.
 JOBS = [
     *("smolvlm-256m:bfloat16:80", "moondream2:bfloat16:80"),
     *("qwen3-0.6b:float16:89", "moondream2:bfloat16:89"),
     *("llama-8b:bfloat16:90", "moondream2:bfloat16:90"),
     *("moondream2:bfloat16:100", "llama-8b:bfloat16:100"),
-    "llama-8b:float32:89:_attend_splits",
+    *(f"{shape}:bfloat16:90:attend" for shape in SHAPES if shape != "llama-8b"),
+    *("large-heads:bfloat16:89:attend", "llama-8b:float32:89:attend"),
 ]
 
 
@@ -42,6 +46,18 @@ def printed():
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+def compiled(printed, name=None, job=""):
+    found = [line for line in printed if "name" in line and name in (None, line["name"]) and job in line["job"]]
+    assert found
+    return found
+
+
+def programs_at_once(kernel):
+    """On one of an H100's multiprocessors. The driver keeps 1 KiB of shared memory for each."""
+    by_registers = REGISTERS // (kernel["threads"] * -(-kernel["registers"] // 8) * 8)
+    return min(by_registers, (SHARED_BYTES[90] + 1024) // (kernel["shared"] + 1024))
+
+
 @pytest.mark.parametrize("shape", VARIANTS)
 def test_every_bucket_runs_on_one_set_of_kernels(printed, shape):
     variants = next(line["variants"] for line in printed if line["job"].startswith(shape))
@@ -50,12 +66,42 @@ def test_every_bucket_runs_on_one_set_of_kernels(printed, shape):
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_and_fits_the_card(printed, capability):
-    kernels = [line for line in printed if "name" in line and line["job"].split(":")[2] == str(capability)]
-    assert {kernel["name"] for kernel in kernels} == {name for line in printed for name in line.get("variants", ())}
+    kernels = compiled(printed, job=f":{capability}")
+    every = {name for line in printed for name in line.get("variants", ())}
+    assert {kernel["name"] for kernel in kernels} == (every if capability == 90 else every - {"_product"})
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         if "float32" in kernel["job"]:
             assert not kernel["tensor_cores"], kernel  # they would round to TF32
         else:
-            assert kernel["tensor_cores"] == (kernel["name"] in ATTENTION), kernel
+            assert kernel["tensor_cores"] == (kernel["name"] in PRODUCTS), kernel
             assert kernel["spilled"] <= 128, kernel  # bytes for each thread
+
+
+def test_a_kernel_that_starts_early_waits_before_it_writes(printed):
+    for kernel in compiled(printed):
+        assert kernel["early"] == kernel["waits_before_writing"], kernel
+    assert {kernel["early"] for kernel in compiled(printed, job=":89")} == {False}
+    assert {kernel["early"] for kernel in compiled(printed, "attend_splits", ":90")} == {True}
+
+
+def test_the_first_kernel_after_prepare_does_not_start_early(printed):
+    """Attention reads the batch before it waits."""
+    assert not any(kernel["early"] for name in ("_gather", "_fourier") for kernel in compiled(printed, name))
+
+
+@pytest.mark.parametrize("name", ["attend_chunks", "_attend_crops", "_product"])
+def test_the_next_blocks_are_on_their_way_while_one_is_used(printed, name):
+    for kernel in compiled(printed, name, "bfloat16:90"):
+        assert kernel["copies_in_flight"] > 0 and kernel["copied_bytes"] == [16] and not kernel["serialized"], kernel
+
+
+@pytest.mark.parametrize("shape", ["llama-8b", "moondream2"])
+def test_a_multiprocessor_holds_the_programs_that_decode_attention_is_split_for(printed, shape):
+    (kernel,) = compiled(printed, "attend_splits", f"{shape}:bfloat16:90")
+    assert programs_at_once(kernel) >= 4 and kernel["copied_bytes"] == [16], kernel
+
+
+def test_crop_attention_avoids_the_products_that_are_miscompiled_for_blackwell(printed):
+    assert compiled(printed, "attend_chunks", ":100")[0]["blackwell_products"]
+    assert not compiled(printed, "_attend_crops", "moondream2:bfloat16:100")[0]["blackwell_products"]

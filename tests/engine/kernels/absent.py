@@ -1,0 +1,53 @@
+"""Runs a model's programs, at its real sizes, for a card that is not there. Tensors have shapes but no memory."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from engine.kernels.triton import TritonKernels
+from engine.models.forwards import FORWARDS
+from engine.models.loader import Loader
+from engine.models.model import Sizes
+from engine.models.weights import no_weights
+from engine.pipeline.programs import Programs
+from engine.scheduler.scheduler import Limits
+
+
+class ShapesDevice:
+    """Programs run at once. Tensors are meta ones, or those of cuda in a FakeTensorMode."""
+
+    pads = True
+
+    def __init__(self, capability, fake=None):
+        self.kernels = TritonKernels(132, divmod(capability, 10))
+        self._mode, self._memory = (fake, "cuda") if fake else (nullcontext(), "meta")
+        self.compute = self.transfer = self.pixels = self
+
+    def buffer(self, shape, dtype):
+        with self._mode:
+            return torch.empty(shape, dtype=dtype, device=self._memory)
+
+    def pinned(self, shape, dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    def place(self, tensor):
+        return self.buffer(tensor.shape, tensor.dtype)
+
+    def run(self, program):
+        with self._mode:
+            program(self.kernels)
+
+    def copy(self, target, source): ...
+
+    def event(self, timed): ...
+
+    def synchronize(self): ...
+
+
+def programs_of(spec, device, dtype, rows=256, tokens=2048):
+    """With two layers, which launch all that more would."""
+    vision = spec.vision and replace(spec.vision, layers=2)
+    sizes = Sizes(spec.context, tokens, rows, max(vision.most_crops, 8) if vision else 0, feature_slots=300)
+    model = FORWARDS[spec.forward](replace(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
+    return Programs(device, model, Limits(rows, tokens, spec.context))

@@ -8,6 +8,7 @@ import math
 from collections import deque
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 
 from autoscaling.hint import Hint
 from autoscaling.load import Load
@@ -125,12 +126,12 @@ class Replica:
 
     def _admit(self, longest: float) -> None:
         """In order, but a few short ones go past the first that lacks room."""
-        refused, passed, allowed = None, 0, 0
-        while self._room and passed < min(len(self._waiting), MOST_PASSED):
-            job, rows = self._waiting[passed], len(self._decoding) + len(self._prefilling)
-            if rows == ROWS:
+        refused, allowed, passed = None, math.inf, 0
+        rows = len(self._decoding) + len(self._prefilling)
+        for job in list(islice(self._waiting, MOST_PASSED + ROWS - rows)):
+            if not self._room or rows == ROWS or passed == MOST_PASSED:
                 return
-            if job.uncomputed > longest or (refused and job.tokens > allowed):
+            if job.uncomputed > longest or job.tokens > allowed:
                 passed += 1
             elif self._held + job.tokens + rows * _ROW_SLACK <= self._kv_tokens:
                 del self._waiting[passed]
@@ -138,11 +139,12 @@ class Replica:
                 self._tracker.started(job.id, 0)
                 self._held, allowed, job.overtook = self._held + job.tokens, allowed - job.tokens, refused
                 self._prefill(job)
+                rows += 1
             else:
                 passed += 1
                 if not refused:
                     refused, ahead = job, [each.tokens for each in self._prefilling if each.overtook is job]
-                    decoding = (each for each in self._decoding.values() if each.overtook is job)
+                    decoding = [each for each in self._decoding.values() if each.overtook is job]
                     ahead += [each.tokens + self._steps - each.first_step for each in decoding]
                     allowed = self._kv_tokens // OVERTAKING - sum(ahead) if len(ahead) < rows else 0
 

@@ -29,6 +29,8 @@ class Person(BaseModel):
 CHAT = "/v1/chat/completions"
 ASK = [{"role": "user", "content": "Describe Edgar, 45, of Paris, in JSON."}]
 WEATHER = [{"role": "user", "content": "What is the weather in Paris?"}]
+ZURICH = [{"role": "user", "content": r'Repeat this JSON exactly: {"city": "Z\u00fcrich"}'}]
+DRAFT7 = "http://json-schema.org/draft-07/schema#"
 TOOLS = [
     openai.pydantic_function_tool(Address, name="weather"),
     {"type": "function", "function": {"name": "clock", "description": "Tells the time."}},
@@ -48,6 +50,22 @@ def test_json_object_gives_an_object_and_nothing_else(client):
     ask = [{"role": "user", "content": 'Repeat this JSON exactly: {"name": "Edgar"}'}]
     assert json.loads(text(client, ask, response_format={"type": "json_object"}, max_tokens=40)) == {"name": "Edgar"}
     assert text(client, response_format={"type": "json_object"}).startswith("{")
+
+
+@pytest.mark.parametrize("city", [{"type": "string"}, {"type": "string", "pattern": "^Z[^0-9]+$"}])
+def test_an_escape_is_written_as_the_model_means_it(client, city):
+    schema = {"type": "object", "properties": {"city": city}, "required": ["city"], "additionalProperties": False}
+    format = {"type": "json_schema", "json_schema": {"name": "place", "schema": schema}}
+    assert text(client, ZURICH, response_format=format, max_tokens=30) == r'{"city": "Z\u00fcrich"}'
+    parameters = {"$schema": DRAFT7, "$ref": "#/definitions/place", "definitions": {"place": schema}}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    (call,) = chat(client, ZURICH, tools=tools, tool_choice=NAMED, max_tokens=60).choices[0].message.tool_calls
+    assert json.loads(call.function.arguments) == {"city": "Zürich"}
+
+
+@pytest.mark.parametrize("type", ["json_object", "json_schema"])
+def test_a_schema_beside_the_type_is_honoured(client, type):
+    assert json.loads(text(client, response_format={"type": type, "schema": {"const": {"ok": 1}}})) == {"ok": 1}
 
 
 def test_every_kind_of_constraint_holds_in_one_batch_with_a_plain_request(client):
@@ -119,6 +137,12 @@ def test_auto_may_call_and_none_may_not(real, client):
         (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/nowhere"}}}},
             "nowhere",
+            "response_format",
+        ),
+        ({"response_format": {"type": "text", "schema": {"type": "null"}}}, "takes no schema", "response_format"),
+        (
+            {"response_format": {"type": "json_schema", "schema": {"type": "null"}, "json_schema": {"schema": {}}}},
+            "two different",
             "response_format",
         ),
         ({"tool_choice": "required"}, "no tools", "tool_choice"),

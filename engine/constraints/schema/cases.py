@@ -57,11 +57,11 @@ class Cases:
         self._negations: dict[Node, Node] = {}
         self._kinds: dict[Node, frozenset[str]] = {}
 
-    def flatten(self, nodes: Iterable[Node]) -> tuple[Part, ...]:
+    def flatten(self, nodes: Sequence[Node]) -> tuple[Part, ...]:
         """Simple nodes and choices, in the order in which they were written, which becomes that of the properties."""
         found: dict[Part, None] = {}
         seen: set[Node] = set()
-        left: list[Node | Choice | _Simple] = list(nodes)[::-1]
+        left: list[Node | Choice | _Simple] = [*reversed(nodes)]
         while left:
             if not isinstance(part := left.pop(), Node):
                 found[part.node if isinstance(part, _Simple) else part] = None
@@ -116,7 +116,7 @@ class Cases:
             most = min(_MOST_CONDITIONAL_CASES, max(2, _MOST_CONDITIONAL_PROPERTIES // (properties + 1)))
         return options if len(options) <= 1 or others + len(options) <= most else None
 
-    def _simple(self, nodes: Iterable[Node]) -> Case:
+    def _simple(self, nodes: Sequence[Node]) -> Case:
         return tuple(each for each in self.flatten(nodes) if isinstance(each, Node))
 
     def _clash(self, case: Case, depth: int = 2) -> bool:

@@ -47,6 +47,7 @@ def of_class(text: str) -> Characters:
     return tuple((run.start(), run.end() - 1) for run in regex.finditer(text + "+", every))
 
 
+@lru_cache(maxsize=256)
 def in_both_cases(characters: Characters) -> Characters:
     pairs = _case_pairs()
     found = (pairs[bisect_left(pairs, (low, 0)) : bisect_right(pairs, (high, _LAST))] for low, high in characters)

@@ -20,6 +20,7 @@ from engine.errors import RequestError
 
 MAX_SCHEMA_CHARACTERS = 256 * 1024
 MAX_PATTERNS_SIZE = 100_000
+REGEX_FORMAT = "format regex"  # a keyword of its own, since no pattern describes it
 
 Place = tuple[()] | tuple["Place", str | int]  # the parent's, and a key
 
@@ -204,6 +205,8 @@ def _read_assertion(node: Node, written: dict[str, Any], key: str, place: Place)
         node[key] = True
     elif key == "format" and isinstance(value, str) and value in FORMATS:
         node[key] = FORMATS[value]
+    elif key == "format" and value == "regex":
+        node[REGEX_FORMAT] = True
     elif key in _COUNTS:
         if _number(value, place) < 0 or value % 1:
             raise refusal(place, "it must be a whole number, 0 or more")

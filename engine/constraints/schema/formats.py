@@ -55,7 +55,7 @@ _SOURCES = {
     "json-pointer": "(?:/(?:[^~/]|~[01])*)*",
     "uuid": _uuid(_HEX, _HEX),
     # These are pydantic's.
-    **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "1345678"},
+    **{f"uuid{version}": _uuid(version, "[89abAB]") for version in "12345678"},
     "ipvanyaddress": f"{_IPV4}|{_IPV6}",
     "base64": "(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?",
 }

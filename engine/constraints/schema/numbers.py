@@ -6,7 +6,7 @@ begun one would be forced to write another number.
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from fractions import Fraction
 
@@ -17,38 +17,44 @@ _WHOLE, _FRACTION = "(0|[1-9][0-9]*)", r"(\.[0-9]+)?"
 _EXPONENT = r"[eE](-[0-9]+|\+?([0-2]?[0-9]{1,2}|30[0-8]))"  # a float holds no more
 _MANTISSA = "[1-9]" + _FRACTION
 _GREATEST_DIVISOR = 10_000  # llguidance keeps a state for each remainder, and its limits do not count them
+_MOST_STEPS = 8  # the common multiple of hundreds takes seconds, with the GIL held
+_MOST_PLACES = 400  # more than any float has after its point
 _BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum")
 
 
 def number(rules: Rules, nodes: Sequence[Node], kinds: frozenset[str], excluded: Iterable[float]) -> str | None:
     """The numbers that fit all the nodes. `kinds` has "integer", "fraction" or both."""
     bounds = [(key, node[key]) for node in nodes for key in _BOUNDS if key in node]
-    conditions = [_bounded(rules, key, Decimal(str(bound))) for key, bound in bounds]
-    conditions += [f"~/{_signed(_equal, Decimal(str(each)))}/" for each in excluded]
     steps = [Fraction(str(node["multipleOf"])) for node in nodes if "multipleOf" in node]
+    rules.exact &= len(steps) <= _MOST_STEPS
+    del steps[_MOST_STEPS:]
     steps += [] if "fraction" in kinds else [Fraction(1)]
+    step = Fraction(math.lcm(*(each.numerator for each in steps)), math.gcd(*(each.denominator for each in steps)) or 1)
+    if not _has_multiple(step if steps else Fraction(1, 10**_MOST_PLACES), bounds):
+        return None
+    holes = [f"~/{_equal(Decimal(str(each)), not steps)}/" for each in excluded]
     if "integer" not in kinds:
-        conditions.append(r"/-?[0-9]+\.[0-9]*[1-9][0-9]*/")
-    if not steps:
-        # Only one form of exponent can be compared with a bound, and two digits keep it within a float's range.
-        form = f"({_WHOLE}{_FRACTION}|{_MANTISSA}[eE][+-]?[0-9]{{1,2}})"
-        form = form if conditions else f"{_WHOLE}{_FRACTION}({_EXPONENT})?"
-    else:
-        step = Fraction(math.lcm(*(each.numerator for each in steps)), math.gcd(*(each.denominator for each in steps)))
-        if not _has_multiple(step, bounds):
-            return None
-        places = next(count for count in range(400) if (step * 10**count).denominator == 1)
+        holes.append(r"/-?[0-9]+\.[0-9]*[1-9][0-9]*/")
+    if steps:
+        places = next(count for count in range(_MOST_PLACES) if (step * 10**count).denominator == 1)
         form = _WHOLE + (rf"(\.[0-9]{{1,{places}}}0*)?" if places else r"(\.0+)?" if "fraction" in kinds else "")
-        if step * 10**places != 1:
-            if step * 10**places <= _GREATEST_DIVISOR and (multiples := _multiples(rules, step, bounds)):
-                rules.exact &= not places and len(conditions) == len(bounds)
+        if (divisor := step * 10**places) != 1:
+            if divisor <= _GREATEST_DIVISOR and (multiples := _multiples(rules, step, bounds)):
+                rules.exact &= not places and not holes
                 return multiples
             rules.exact = False
-    terminal = rules.terminal(" & ".join([f"/-?{form}/", *conditions]))
-    if not conditions or (found := rules.matches_something(terminal)):
+    elif bounds or holes:
+        # Only one form of exponent can be compared with a bound.
+        form = f"({_WHOLE}{_FRACTION}|{_MANTISSA}[eE][+-]?[0-9]{{1,2}})"
+    else:
+        form = f"{_WHOLE}{_FRACTION}({_EXPONENT})?"
+    conditions = [_bounded(rules, key, Decimal(str(bound)), not steps) for key, bound in bounds]
+    in_range = rules.terminal(" & ".join([f"/-?{form}/", *conditions]))
+    terminal = rules.terminal(" & ".join([in_range, *holes]))
+    if not holes or (found := rules.matches_something(terminal)):
         return terminal
     rules.exact &= found is False
-    return None if found is False else rules.terminal(f"/-?{form}/")
+    return None if found is False else in_range
 
 
 def _has_multiple(step: Fraction, bounds: Sequence[tuple[str, float]]) -> bool:
@@ -75,38 +81,35 @@ def _multiples(rules: Rules, step: Fraction, bounds: Sequence[tuple[str, float]]
     return rules.verbatim(f"@: {lark}") if probe(f"start: {lark}") else None
 
 
-def _bounded(rules: Rules, key: str, bound: Decimal) -> str:
-    equal, further = _signed(_equal, bound), _at_least(bound.copy_abs())
-    sign = "-" if bound < 0 else ""
-    outward = rules.terminal(f"/{sign}({further})/ | /{equal}/")  # from the bound, away from zero
+def _bounded(rules: Rules, key: str, bound: Decimal, exponents: bool) -> str:
+    equal, further = _equal(bound, exponents), _at_least(bound.copy_abs(), exponents)
+    outward = f"/{'-' * (bound < 0)}({further})/"  # the bound, and all that is further from zero on its side
+    outward = rules.terminal(outward if bound else f"{outward} | /{equal}/")
     wants_outward, strict = key.endswith("inimum") == (bound >= 0), key.startswith("exclusive")
     if wants_outward == strict:
         outward = rules.terminal(f"{outward} & ~/{equal}/")
     return outward if wants_outward else f"~{outward}"
 
 
-def _signed(unsigned: Callable[[Decimal], str], value: Decimal) -> str:
-    return ("-" if value < 0 else "" if value else "-?") + f"({unsigned(value.copy_abs())})"
-
-
-def _equal(value: Decimal) -> str:
+def _equal(value: Decimal, exponents: bool) -> str:
     def plain(value: Decimal) -> str:
         whole, fraction = _digits(value)
         return whole + (rf"\.{fraction}0*" if fraction else r"(\.0+)?")
 
-    mantissa, exponent = _scientific(value)
-    return plain(value) + (f"|{plain(mantissa)}{_exponents([exponent])}" if value and abs(exponent) < 100 else "")
+    options, (mantissa, exponent) = [plain(value.copy_abs())], _scientific(value)
+    if exponents and value and abs(exponent) < 100:
+        options.append(plain(mantissa) + _exponents([exponent]))
+    return ("-" if value < 0 else "" if value else "-?") + f"({'|'.join(options)})"
 
 
-def _at_least(value: Decimal) -> str:
-    """Among the unsigned numbers, in either form."""
+def _at_least(value: Decimal, exponents: bool) -> str:
+    """Among the numbers without a sign."""
     if not value:
         return "[0-9].*"
-    mantissa, exponent = _scientific(value)
-    options = [_plain_at_least(value)]
-    if abs(exponent) < 100:
+    options, (mantissa, exponent) = [_plain_at_least(value)], _scientific(value)
+    if exponents and abs(exponent) < 100:
         options.append(f"({_plain_at_least(mantissa)}){_exponents([exponent])}")
-    if greater := range(max(exponent + 1, -99), 100):
+    if exponents and (greater := range(max(exponent + 1, -99), 100)):
         options.append(_MANTISSA + _exponents(greater))
     return "|".join(options)
 

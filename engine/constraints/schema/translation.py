@@ -11,7 +11,7 @@ from typing import Any
 
 from engine.constraints.schema.budget import Budget
 from engine.constraints.schema.cases import NUMBERS, Case, Cases, Part, kind_of, listed_values
-from engine.constraints.schema.document import Node, enum_of, pointer
+from engine.constraints.schema.document import REGEX_FORMAT, Node, enum_of, pointer
 from engine.constraints.schema.numbers import number
 from engine.constraints.schema.patterns import UNBOUNDED, Pattern
 from engine.constraints.schema.rules import Option, Rules, Symbol, Times
@@ -109,6 +109,7 @@ class Translation:
         least, most = _counts(case, "Length")
         if most is not None and most < least:
             return [None]
+        self._rules.exact &= not _settings(case, REGEX_FORMAT)
         conditions = [self._strings.matching(each) for each in _patterns(case)]
         conditions.append(self._strings.of_length(least, most))
         for pattern in _patterns(node["not"] for node in case if "not" in node):

@@ -13,7 +13,7 @@ from typing import Any
 from jsonschema import Draft202012Validator, ValidationError, validators
 
 from engine.constraints.schema.budget import Budget
-from engine.constraints.schema.document import Node, identity, pointer, printable
+from engine.constraints.schema.document import REGEX_FORMAT, Node, identity, pointer, printable
 from engine.constraints.schema.patterns import Pattern
 
 Errors = Iterator[ValidationError]
@@ -53,6 +53,13 @@ def _assertion(holds: Callable[[Any, Any], bool]) -> Keyword:
 
 def _matches(pattern: Pattern, value: Any) -> bool:
     return not isinstance(value, str) or pattern.found_in(value, _budget.get())
+
+
+def _is_regex(_: bool, value: Any) -> bool:
+    try:
+        return not isinstance(value, str) or bool(Pattern(value, _budget.get()))
+    except ValueError:
+        return False
 
 
 def _is_multiple(step: float, value: Any) -> bool:
@@ -124,6 +131,7 @@ _KEYWORDS: dict[str, Keyword] = {
     **dict.fromkeys(_SHARING, _properties),
     "pattern": _assertion(_matches),
     "format": _assertion(_matches),
+    REGEX_FORMAT: _assertion(_is_regex),
     "enum": _assertion(lambda values, value: identity(value) in values),
     "multipleOf": _assertion(_is_multiple),
     "uniqueItems": _assertion(_is_unique),

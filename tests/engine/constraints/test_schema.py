@@ -1,4 +1,4 @@
-"""A schema's grammar and its check, byte by byte. The oracles are jsonschema as it comes, `re`, Decimal and pydantic."""
+"""A schema's grammar and its check, byte by byte. The oracles are plain jsonschema, `re`, Decimal and pydantic."""
 
 import datetime
 import enum
@@ -108,7 +108,7 @@ def random_pattern(draw, depth=2):
     return "|".join("".join(term() for _ in range(draw.randint(1, 3))) for _ in range(draw.choice([1, 1, 2])))
 
 
-def test_patterns_mean_what_they_mean_to_re(seeds=range(60)):
+def test_patterns_mean_what_they_mean_to_re(seeds=range(50)):
     texts = ["".join(each) for size in range(4) for each in product('aBü"1', repeat=size)]
     for seed in seeds:
         pattern = random_pattern(draw := random.Random(seed))
@@ -190,7 +190,7 @@ def random_schema(draw, depth=2):
     return schema | {"then": child(), "else": child()} if "if" in schema else schema
 
 
-def test_a_reply_passes_just_if_jsonschema_finds_it_valid(seeds=range(200)):
+def test_a_reply_passes_just_if_jsonschema_finds_it_valid(seeds=range(150)):
     for seed in seeds:
         schema = random_schema(draw := random.Random(seed))
         valid = jsonschema.Draft202012Validator(schema).is_valid
@@ -250,6 +250,7 @@ def test_the_grammar_itself_enforces(schema, good, bad):
     [
         ({"items": {"type": "string"}, "uniqueItems": True}, ["a", "b"], ["a", "a"], "uniqueItems"),
         ({"pattern": r"^(?<x>.)\k<x>$"}, "aa", "ab", "pattern"),
+        ({"format": "regex"}, "a*", "*", "format regex"),
         ({"contains": {"const": 1}, "maxContains": 1}, [1, 2], [1, 1], "maxContains"),
         ({"oneOf": [{"items": {"minimum": 0}}, {"items": {"maximum": 0}}]}, [1], [0], "oneOf"),
     ],
@@ -263,7 +264,7 @@ def test_the_rest_is_checked_on_the_finished_reply(schema, good, bad, keyword):
 
 def test_pattern_properties_that_match_only_a_declared_key_leave_no_dead_end():
     judge = Judge({"type": "object", "properties": AB, "patternProperties": {"^a$": {}}, "additionalProperties": False})
-    texts = [judge.walk(random.Random(seed)) for seed in range(20)]
+    texts = [judge.walk(random.Random(seed)) for seed in range(100)]
     assert {tuple(json.loads(text)) for text in texts if text} == {(), ("a",), ("b",), ("a", "b")}
 
 

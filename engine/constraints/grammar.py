@@ -17,15 +17,23 @@ MOST_COMPILING = 16  # slow ones give way to quick ones, so it takes this many t
 MOST_GRAMMARS = 256  # in use; a further one waits
 
 _LOOK_SECONDS = 0.002
+_CLOSED = "the engine was closed"
 
-_fork_server = lru_cache(maxsize=1)(ForkServer)  # the next engine of the same model need not read the tokenizer again
+
+@lru_cache(maxsize=1)
+def _fork_server(tokenizer_json: Path, written: float, vocab: int, end_tokens: tuple[int, ...]) -> ForkServer:
+    """Engines that are open together share one, unless the file was `written` anew between their starts."""
+    return ForkServer(tokenizer_json, vocab, end_tokens)
 
 
 class GrammarCompiler:
     """Compiles for one tokenizer. Any thread may call it, and only `compile` and `check` wait."""
 
     def __init__(self, tokenizer_json: Path, vocab: int, end_tokens: Sequence[int]) -> None:
-        self._server = _fork_server(tokenizer_json, vocab, tuple(end_tokens))
+        written = tokenizer_json.stat().st_mtime if tokenizer_json.is_file() else 0
+        self._server = _fork_server(tokenizer_json.absolute(), written, vocab, tuple(end_tokens))
+        self._server.enter()
+        self._closed = False
         self._lock = threading.Lock()
         self._queued: OrderedDict[Grammar, CompiledGrammar] = OrderedDict()
         self._compiling: dict[Grammar, CompiledGrammar] = {}
@@ -54,6 +62,8 @@ class GrammarCompiler:
         """A new reply. `settled` is called, here or in `tend`, once its grammar has compiled or has a failure."""
         check_size(grammar)
         with self._lock:
+            if self._closed:
+                raise RequestError(_CLOSED, "grammar")
             if (found := self._compiled.pop(grammar, None)) and not found.failure:
                 self._compiled[grammar] = found
                 settled()
@@ -87,10 +97,13 @@ class GrammarCompiler:
     def close(self) -> None:
         with self._lock:
             for each in [*self._queued.values(), *self._compiling.values(), *self._compiled.values()]:
-                each.failure = "the engine was closed"
+                each.failure = _CLOSED
                 each.close()
             self._compiling |= self._queued  # so that whoever waits in `compile` is told
             self._queued.clear()
+            if not self._closed:
+                self._closed = True
+                self._server.leave()
 
     def _settle(self, grammar: Grammar, settled: CompiledGrammar) -> None:
         if settled.compiled:

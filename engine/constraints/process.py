@@ -67,13 +67,24 @@ class Channel:
 
 
 class ForkServer:
-    """Starts at once, and again if it was killed. Any thread may call it."""
+    """Runs while an engine uses it, and starts again if it was killed. Any thread may call it."""
 
     def __init__(self, tokenizer_json: Path, vocab: int, end_tokens: tuple[int, ...]) -> None:
         self.vocab = vocab
-        self._arguments = [str(each) for each in (tokenizer_json.absolute(), vocab, *end_tokens)]
-        self._lock = threading.Lock()
-        self._start()
+        self._arguments = [str(each) for each in (tokenizer_json, vocab, *end_tokens)]
+        self._lock, self._users = threading.Lock(), 0
+
+    def enter(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._start()
+            self._users += 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._stop()
 
     def fork(self, *descriptors: int) -> None:
         with self._lock:

@@ -1,15 +1,18 @@
 """Whatever one grammar costs, the loop and the other requests go on."""
 
+import os
 import random
 import time
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import psutil
 import pytest
 
 from engine.constraints import grammar as grammar_module
 from engine.constraints import limits
+from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.matching import CompiledGrammar
 from engine.request import Grammar, Request, SamplingParams
 from tests.engine.pipeline.harness import blocking, strict_loop
@@ -48,8 +51,15 @@ def until(condition):
     return found
 
 
+@pytest.fixture(scope="module")
+def other_engine():
+    """While it is open, the tests share a fork server."""
+    with closing(strict_loop()):
+        yield
+
+
 @pytest.fixture
-def loop():
+def loop(other_engine):
     with closing(strict_loop()) as loop:
         yield loop
 
@@ -181,3 +191,29 @@ def test_a_grammar_is_not_blamed_for_a_process_that_never_started(loop):
     (finish,) = until(loop.tick).finishes
     assert finish.error == "no process could be started for structured output"
     loop.workshop.compiler._server._process.wait()
+
+
+def test_the_last_engine_to_close_leaves_no_process(tmp_path):
+    byte_tokenizer().save(str(path := tmp_path / "tokenizer.json"))
+    first, second = (GrammarCompiler(path, END + 1, [END]) for _ in range(2))
+    first.close()
+    first.close()
+    second.check(LETTERS)
+    server = psutil.Process(second._server._process.pid)
+    (child,) = server.children()
+    second.close()
+    assert not server.is_running() and psutil.wait_procs([child], timeout=30)[1] == []
+
+
+def test_a_tokenizer_that_was_written_anew_is_read_anew(tmp_path):
+    def allowed(compiler):
+        compiler.compile(Grammar("regex", "a")).start().fill(mask := np.zeros(END // 32 + 1, np.int32))
+        return np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+
+    byte_tokenizer().save(str(path := tmp_path / "tokenizer.json"))
+    os.utime(path, (0, 0))
+    with closing(GrammarCompiler(path, END + 1, [END])) as earlier:
+        assert allowed(earlier) == [byte_tokenizer().token_to_id("a")]
+        path.write_text(path.read_text().replace('"a":', '"?a":').replace('"b":', '"a":').replace('"?a":', '"b":'))
+        with closing(GrammarCompiler(path, END + 1, [END])) as later:
+            assert allowed(later) == [byte_tokenizer().token_to_id("b")]

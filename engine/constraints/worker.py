@@ -38,7 +38,7 @@ _MOST_ERROR_CHARACTERS = 2000  # an answer arrives whole, so the loop never wait
 
 # Sets of tokens that llguidance can allow in one go. Its own have two lengths; more make the masks near the end
 # of a bounded string a quarter cheaper.
-_STRING = r'[^"\\\x00-\x1F\x7F]'
+_STRING = r'[^"\\\x00-\x1F\x7F\u2028\u2029]'  # within what a pattern's dot allows
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_STRING}{{1,{most}}}" for most in (4, 6, 8, 10, 14, 20, 30)), f"{_STRING}+"]
 
 

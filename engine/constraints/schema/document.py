@@ -132,6 +132,8 @@ class Document:
     def _read(self, node: Node, written: dict[str, Any], resolver: Any) -> None:
         for key, value in written.items():
             place: Any = (node.place, key)
+            if value is None and key not in ("const", "type"):
+                continue  # as many languages write a field that was not set
             if key == "$ref":
                 node.setdefault("allOf", []).append(self._target(value, place, resolver))
             elif key in ("$dynamicRef", "$recursiveRef"):
@@ -161,6 +163,10 @@ class Document:
                 node[key] = self._pattern(_shaped(value, str, place), place)
             else:
                 _read_assertion(node, written, key, place)
+        if flagged := [
+            name for name, each in (written.get("properties") or {}).items() if _calls_itself_required(each)
+        ]:
+            node["required"] = [*node.get("required", ()), *flagged]
 
     def _target(self, reference: Any, place: Place, resolver: Any) -> Node:
         _shaped(reference, str, place)
@@ -185,6 +191,11 @@ class Document:
         return self.patterns[source]
 
 
+def _calls_itself_required(written: Any) -> bool:
+    """As in draft 3, and in many tools that are written by hand."""
+    return isinstance(written, dict) and written.get("required") is True
+
+
 def _read_assertion(node: Node, written: dict[str, Any], key: str, place: Place) -> None:
     value = written[key]
     if key == "type":
@@ -199,7 +210,7 @@ def _read_assertion(node: Node, written: dict[str, Any], key: str, place: Place)
             raise refusal(place, "JSON has no NaN or Infinity") from None
         found = enum_of(values)
         node["enum"] = {each: found[each] for each in found if each in node.get("enum", found)}
-    elif key == "required":
+    elif key == "required" and not isinstance(value, bool):
         node[key] = _names(value, place)
     elif key == "uniqueItems" and _shaped(value, bool, place):
         node[key] = True

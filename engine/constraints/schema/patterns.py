@@ -10,7 +10,16 @@ from typing import Any
 import regex
 
 from engine.constraints.schema.budget import Budget, OutOfTime
-from engine.constraints.schema.characters import EVERY, Characters, complement, in_both_cases, of_class, single, union
+from engine.constraints.schema.characters import (
+    EVERY,
+    Characters,
+    common,
+    complement,
+    in_both_cases,
+    of_class,
+    single,
+    union,
+)
 
 MAX_PATTERN_CHARACTERS = 16_384
 UNBOUNDED = 2**24  # no reply is this long, so a greater bound is none
@@ -24,6 +33,7 @@ _CLASSES: dict[str, Characters] = {
 }
 _DOT = complement(union(single(each)[0] for each in "\n\r\u2028\u2029"))
 _CONTROLS = {"t": "\t", "n": "\n", "v": "\v", "f": "\f", "r": "\r", "0": "\0", "b": "\b"}
+_POSIX_CLASS = r"\[:\^?(alnum|alpha|ascii|blank|cntrl|digit|graph|lower|print|punct|space|upper|word|xdigit):\]"
 _COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
@@ -132,7 +142,7 @@ class _Parser:
                 self._flags = (self._flags | set(flags[1])) - set(flags[2] or "")
             elif "x" in self._flags and self._take(r"\s+|#[^\n]*"):
                 continue
-            elif count := self._take(r"(?:([*+?])|\{(\d{1,20})(,?)(\d{0,20})\})\??"):
+            elif count := self._take(r"(?:([*+?])|\{ *(\d{1,20}|(?=, *\d)) *(?:(,) *(\d{0,20}) *)?\})\??"):
                 if not options[-1]:
                     raise ValueError(f"{count[0]} has nothing to repeat")
                 options[-1].append(self._repeated(options[-1].pop(), count))
@@ -145,7 +155,7 @@ class _Parser:
             raise ValueError(f"{count[0]} repeats a repeat; put that in a group")
         if count[1]:
             return Repeat(term, *_COUNTS[count[1]])
-        least, most = int(count[2]), int(count[4] or UNBOUNDED) if count[3] else int(count[2])
+        least, most = int(count[2] or 0), int(count[4] or UNBOUNDED) if count[3] else int(count[2])
         if most < least:
             raise ValueError(f"{count[0]} has its bounds out of order")
         return Repeat(term, least, most if most < UNBOUNDED else None)
@@ -199,7 +209,10 @@ class _Parser:
             runs.update(single("]"))
         while not self._take(r"\]"):
             self._budget.check()
-            named = self._take(r"\[:(alnum|alpha|blank|cntrl|digit|graph|lower|print|punct|space|upper|word|xdigit):\]")
+            if inner := self._take(r"&&\[(\^?)"):
+                runs = set(common(union(runs), complement(self._class()) if inner[1] else self._class()))
+                continue
+            named = self._take(_POSIX_CLASS)
             first = of_class(f"(?a)[{named[0]}]") if named else self._member()
             if _is_single(first) and self._take(r"-(?!\]|\\[dwspDWSP]|$)"):
                 if (last := self._member())[0] < first[0]:
@@ -213,7 +226,7 @@ class _Parser:
             return single(plain[0])
         if letter := self._take(r"\\([dwsDWS])"):
             return _CLASSES[letter[1]] if letter[1].islower() else complement(_CLASSES[letter[1].lower()])
-        if named := self._take(r"\\[pP](?:\{[\w =^-]+\}|[A-Z])"):
+        if named := self._take(r"\\[pP](?:\{[\w =:^&-]+\}|[A-Z])"):
             try:
                 return of_class(named[0])
             except regex.error:

@@ -127,6 +127,11 @@ def test_patterns_mean_what_they_mean_to_re(seeds=range(50)):
         (r"(?i)\Aé(?P<n>x)[[:digit:]]\z", "ÉX1", "ÉX1\n"),
         (r"^[\w-.]+\u{1F600}\ud83d\ude00{$", "a-.😀😀{", "é😀😀{"),
         (r"^[]a]$", "]", "b"),
+        (r"^a{,2}$", "aa", "a{,2}"),
+        (r"^a{1, 2}$", "aa", "a{1, 2}"),
+        (r"^\p{sc:Greek}$", "λ", "p{sc:Greek}"),
+        (r"^[[:^digit:]]$", "x", "d]"),
+        (r"^[\w&&[^_\d]]+$", "ab", "a_"),
     ],
 )
 def test_a_grammar_enforces_lookaheads_and_the_syntax_of_other_dialects(pattern, good, bad):
@@ -238,6 +243,9 @@ AB = {"a": {"type": "integer"}, "b": {"type": "integer"}}
         ({"format": "uri", "pattern": "^https:"}, "https://[::1]/a?b#c", "https://a b"),
         ({"format": "ipv6"}, "::ffff:1.2.3.4", "1::2::3"),
         ({"type": "string", "format": "path"}, "any thing", 1),
+        ({"properties": {"a": {"type": "string", "required": True}, "b": {"required": False}}}, {"a": ""}, {"b": 1}),
+        ({"type": "string", "enum": None, "items": None, "required": None, "properties": None}, "a", None),
+        ({"const": None}, None, 1),
     ],
 )
 def test_the_grammar_itself_enforces(schema, good, bad):
@@ -349,7 +357,7 @@ def test_a_forced_call_follows_parameters_of_any_draft_beside_other_tools(parame
     [
         ({"type": "str"}, 'at #/properties/a/type: "str" is not one of'),
         ({"items": 3}, "at #/properties/a/items: a schema must be"),
-        ({"required": True}, "at #/properties/a/required: it must be an array"),
+        ({"required": "b"}, "at #/properties/a/required: it must be an array"),
         ({"maxLength": "3"}, "at #/properties/a/maxLength: it must be a finite number"),
         ({"const": float("nan")}, "at #/properties/a/const: JSON has no NaN"),
         ({"pattern": "(a"}, "at #/properties/a/pattern: the pattern (a cannot be read: a ( is unclosed"),

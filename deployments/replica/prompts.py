@@ -25,6 +25,7 @@ from engine.vision import prompter
 IMAGE_WAIT_SECONDS = 60  # for a thread and for room in the arena
 
 _SMALL = 2000  # characters or tokens: under a millisecond of work
+_PROMPTS_A_TURN = 16  # so that a long list takes turns with other calls, and stops when its client leaves
 _IMAGE_THREADS = min(8, max(2, (os.cpu_count() or 1) // 4))
 
 
@@ -67,7 +68,11 @@ class Prompts:
             return [await self._prepare_images(call)]
         if len(call.prompts) + len(call.params.allowed_token_ids or ()) < 16 and _fits(call.prompts, _SMALL):
             return self._prepare(call)
-        return await asyncio.get_running_loop().run_in_executor(self._readers, self._prepare, call)
+        prepared: list[Prepared] = []
+        for at in range(0, len(call.prompts), _PROMPTS_A_TURN):
+            part = replace(call, prompts=call.prompts[at : at + _PROMPTS_A_TURN])
+            prepared += await asyncio.get_running_loop().run_in_executor(self._readers, self._prepare, part)
+        return prepared
 
     def release(self, prepared: Sequence[Prepared]) -> None:
         for each in prepared:

@@ -72,8 +72,9 @@ class Cases:
         return tuple(found)
 
     def of(self, parts: tuple[Part, ...]) -> list[Case]:
-        """A choice that would make too many cases is left to the validator."""
+        """A choice that would make too many cases is left to the validator. Unions within unions only add up."""
         done: list[Case] = []
+        met: set[Choice] = set()
         left = deque([(parts, frozenset[Choice]())])
         while left:
             parts, decided = left.popleft()
@@ -83,7 +84,8 @@ class Cases:
             choices = [each for each in parts if isinstance(each, Choice) and each not in decided]
             for choice in sorted(choices, key=lambda each: each.condition):
                 if not (choice.negates is not None and self._clash(simple + self._simple([choice.negates]))):
-                    options = self._options(choice, simple, len(done) + len(left))
+                    options = self._options(choice, simple, len(done) + len(left), choice in met)
+                    met.add(choice)
                     if options is not None:
                         at = len(parts) if choice.condition else parts.index(choice)
                         chosen = (tuple(dict.fromkeys(parts[:at] + each + parts[at:])) for each in options)
@@ -105,12 +107,12 @@ class Cases:
     def of_property(self, case: Case, name: str) -> list[Node]:
         return [each for node in case for each in property_schemas(node, name, self._budget)]
 
-    def _options(self, choice: Choice, simple: Case, others: int) -> list[tuple[Part, ...]] | None:
+    def _options(self, choice: Choice, simple: Case, others: int, again: bool) -> list[tuple[Part, ...]] | None:
         if choice.options is None or (choice.condition and not self._conditions and choice.options):
             return None
         options = [self.flatten([each]) for each in choice.options]
         options = [each for each in options if not self._clash(simple + tuple(n for n in each if isinstance(n, Node)))]
-        most = _MOST_CASES if others else len(options)
+        most = _MOST_CASES if again else others + len(options)
         if choice.condition:
             properties = sum(len(node.get("properties", ())) for node in simple)
             most = min(_MOST_CONDITIONAL_CASES, max(2, _MOST_CONDITIONAL_PROPERTIES // (properties + 1)))

@@ -246,6 +246,7 @@ AB = {"a": {"type": "integer"}, "b": {"type": "integer"}}
         ({"properties": {"a": {"type": "string", "required": True}, "b": {"required": False}}}, {"a": ""}, {"b": 1}),
         ({"type": "string", "enum": None, "items": None, "required": None, "properties": None}, "a", None),
         ({"const": None}, None, 1),
+        ({"anyOf": [{"oneOf": [{"const": at, "title": "a"} for at in range(300)]}, {"type": "null"}]}, 299, 300),
     ],
 )
 def test_the_grammar_itself_enforces(schema, good, bad):

@@ -77,7 +77,7 @@ class _Trial:
         return len(missing)
 
     def _message(self, message: Json, place: str) -> Json:
-        if message["content"]:
+        if message["content"].strip():
             message = message | {"content": message["content"] + self._mark(place)}
         if "tool_calls" in message:
             message = message | {"tool_calls": [self._named(call, place) for call in message["tool_calls"]]}

@@ -31,7 +31,7 @@ def text_before_calls(messages: list[Json]) -> list[Json]:
     """What the assistant said beside its calls becomes a turn of its own."""
     result = []
     for message in messages:
-        if message["content"] and "tool_calls" in message:
+        if message["content"].strip() and "tool_calls" in message:
             result += [_without_calls(message), _calling(message["tool_calls"])]
         else:
             result.append(message)
@@ -45,6 +45,7 @@ MENDS: list[Callable[[list[Json]], list[Json]]] = [
     system_as_user,
     text_before_calls,
     neighbours_joined,
+    lambda messages: neighbours_joined(system_as_user(messages)),  # a template may refuse either without the other
 ]
 
 

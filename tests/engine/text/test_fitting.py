@@ -73,11 +73,19 @@ def test_every_part_of_any_conversation_is_in_the_prompt_once(under, name, roles
         ("no system", ["system", "user"], "[user]#0#\n\n#1#"),
         ("alternating", ["system", "developer", "user"], "[INST] #0#\n\n#1#\n\n#2# [/INST]"),
         ("alternating", ["user", "user"], "[INST] #0#\n\n#1# [/INST]"),
+        ("alternating", ["system", "user", "assistant", "assistant"], "[INST] #0#\n\n#1# [/INST]#2#\n\n#3#<|im_end|>"),
         ("signatures", ["system", "developer", "user"], "[system]#0#[system]#1#[user]#2#"),
     ],
 )
 def test_conversation_is_changed_no_more_than_its_template_needs(under, name, roles, expected):
     assert prompt(under(name), conversation(roles)) == expected
+
+
+def test_white_space_beside_a_call_gets_no_turn_of_its_own(under):
+    def text(content):
+        return prompt(under("signatures"), [*HELLO, say("assistant", content, tool_calls=[call("1", "weather", "{}")])])
+
+    assert text("\n\n") == text("")
 
 
 def test_message_that_cannot_be_shown_is_refused_by_its_place(under):

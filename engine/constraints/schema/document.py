@@ -18,7 +18,6 @@ from engine.constraints.schema.formats import FORMATS
 from engine.constraints.schema.patterns import Pattern
 from engine.errors import RequestError
 
-MAX_SCHEMA_CHARACTERS = 256 * 1024
 MAX_PATTERNS_SIZE = 100_000
 REGEX_FORMAT = "format regex"  # a keyword of its own, since no pattern describes it
 
@@ -94,9 +93,6 @@ def refusal(place: Place | None, fault: str) -> RequestError:
 class Document:
     def __init__(self, source: str, budget: Budget) -> None:
         """Raises RequestError. Only what the root leads to is read, so an unused definition can do no harm."""
-        if len(source) > MAX_SCHEMA_CHARACTERS:
-            message = f"the JSON schema has {len(source):,} characters but may have {MAX_SCHEMA_CHARACTERS:,}"
-            raise RequestError(message, "grammar")
         try:
             written = json.loads(source)
         except (ValueError, RecursionError) as error:

@@ -1,7 +1,7 @@
 """Arithmetic on a profiler's kernels."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -40,6 +40,14 @@ def launches(kernels: Iterable[Kernel]) -> list[tuple[float, float]]:
     for kernel in kernels:
         grouped[kernel.launch].append(kernel)
     return [(min(k.start for k in group), max(k.end for k in group)) for group in grouped.values()]
+
+
+def own_times(kernels: Iterable[Kernel]) -> Iterator[tuple[str, float]]:
+    """Each kernel's name and seconds. One that started early only waited until the one before it had ended."""
+    ended = -float("inf")
+    for kernel in sorted(kernels, key=lambda kernel: kernel.end):
+        yield kernel.name, kernel.end - max(kernel.start, ended)
+        ended = kernel.end
 
 
 def uncovered(intervals: Sequence[tuple[float, float]]) -> float:

@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from engine.bench.figures import period
 from engine.bench.report.document import Say
-from engine.bench.report.intervals import Kernel, bursts, launches, read_kernels, uncovered
+from engine.bench.report.intervals import Kernel, bursts, launches, own_times, read_kernels, uncovered
 from engine.bench.report.models import started
 from engine.bench.report.scales import Scale
 from engine.devices.interface import Device
@@ -23,6 +23,7 @@ from engine.request import Request, SamplingParams
 _DEPTHS = {"blocking": 1, "pipelined": 2}
 _PAUSE = 0.5  # seconds between replies, by which the profiler's kernels are told apart
 _TOLERANCE = 0.01  # of the device's time
+_LAUNCH_SECONDS = 1e-5  # allowed from a graph's turn to its first kernel: busy to events, and idle to the profiler
 _LISTED_KERNELS = 16
 
 
@@ -62,11 +63,16 @@ def compare(device: Device, scale: Scale, say: Say) -> None:
     say(
         "One reply at Moondream 2's shapes. Our bubble should equal the time with no graph running; gaps within a "
         "graph count as busy. So does a wait for a launch that has begun, and the profiler makes launches slow, so "
-        "only the pipelined line is checked. Its kernels, by their time:"
+        "only the pipelined line is checked. Its kernels, by the time from the end of the one before to their own:"
     )
     _list(seen[-1], len(profiled[-1]), say)
-    if (difference := abs(_bubble(profiled[-1]) - between_graphs)) > _TOLERANCE:
-        raise DegasError(f"the two pipelined figures are {difference:.1%} apart, and should be within {_TOLERANCE:.0%}")
+    unseen = between_graphs - _bubble(profiled[-1])
+    latency = _LAUNCH_SECONDS * len(launches(seen[-1])) / _seconds(profiled[-1])
+    if not -_TOLERANCE <= unseen <= _TOLERANCE + latency:
+        raise DegasError(
+            f"the two pipelined figures are {abs(unseen):.1%} apart, and should be within {_TOLERANCE:.0%}, "
+            f"or {latency:.1%} more for the graphs' launches"
+        )
 
 
 def _reply(loop: Loop, depth: int, tokens: int) -> list[StepTimes]:
@@ -90,8 +96,8 @@ def _bubble(steps: Sequence[StepTimes]) -> float:
 
 def _list(kernels: Sequence[Kernel], steps: int, say: Say) -> None:
     times = defaultdict(list)
-    for kernel in kernels:
-        times[kernel.name].append(kernel.end - kernel.start)
+    for name, seconds in own_times(kernels):
+        times[name].append(seconds)
     for name in sorted(times, key=lambda name: -sum(times[name]))[:_LISTED_KERNELS]:
         say(
             {

@@ -15,5 +15,6 @@ SECTIONS = {
     "llama": Section("Llama 8B", "models:llama", 13),
     "profiler": Section("The bubble, by torch.profiler", "profiler:compare", 5),
     "kernels": Section("Kernels", "kernels:compare", 9),
-    "tests": Section("Tests", "tests:run", 11),
+    "tests": Section("Tests of the engine", "tests:run", 8),
+    "kernel-tests": Section("Tests of the kernels", "tests:run_kernels", 7),
 }

@@ -17,6 +17,15 @@ _LISTED_FAILURES = 40
 
 
 def run(device: Device, scale: Scale, say: Say) -> None:
+    _run(device, say, "-k", "not test_kernels")
+
+
+def run_kernels(device: Device, scale: Scale, say: Say) -> None:
+    """Apart, since they compile hundreds of variants and would take the others' time."""
+    _run(device, say, "-k", "test_kernels")
+
+
+def _run(device: Device, say: Say, *selection: str) -> None:
     if device.kind != "cuda":
         say(f"These tests need a GPU, and have no meaning on the {device.kind} device.")
     elif not _FOLDER.is_dir():
@@ -25,21 +34,22 @@ def run(device: Device, scale: Scale, say: Say) -> None:
         say("Not run: pytest is not installed.")
     else:
         workers = min(len(os.sched_getaffinity(0)), device.cache_bytes() // _WORKER_BYTES)
-        run_folder(_FOLDER, workers if find_spec("xdist") else 1, say)
+        run_folder(_FOLDER, workers if find_spec("xdist") else 1, say, *selection)
 
 
-def run_folder(folder: Path, workers: int, say: Say) -> None:
+def run_folder(folder: Path, workers: int, say: Say, *selection: str) -> None:
     import pytest
 
     tally = _Tally(say)
     options = [str(folder), "-q", "--tb=short", "--disable-warnings", "-o", "addopts=", "-p", "no:cacheprovider"]
+    options += selection
     parallel = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
     statuses = [
         pytest.main([*options, *parallel, "-m", "not whole_card"], [tally]),
         pytest.main([*options, "-m", "whole_card"], [tally]),
     ]
     say({outcome: tally.counts[outcome] for outcome in ("passed", "failed", "skipped")})
-    if any(statuses) or not tally.counts["passed"]:
+    if set(statuses) - {pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED} or not tally.counts["passed"]:
         raise DegasError("not all of the tests ran and passed")
 
 

@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, gelu: bool, card: Card) -> None:
     """The weight is [inputs, outputs], with each output's inputs side by side in memory."""
-    if tiling := _tiling(len(x), *weight.shape, x.dtype, card):
+    if tiling := _tiling(len(x), len(weight), out.shape[1], x.dtype, card):
         _few_lines(x, weight, bias, out, gelu, tiling, card)
     elif gelu and bias is not None and x.dtype != torch.float32:
         torch._addmm_activation(bias, x, weight, use_gelu=True, out=out)

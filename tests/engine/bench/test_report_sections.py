@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.bench.report import kernels, machine, models, profiler, stopwatch, tests
-from engine.bench.report.intervals import Kernel, bursts, launches, read_kernels, uncovered
+from engine.bench.report.intervals import Kernel, bursts, launches, own_times, read_kernels, uncovered
 from engine.bench.report.scales import FULL, SMALL
 from engine.bench.report.stopwatch import Call, Stopwatch
 from engine.devices.cuda import CudaDevice
@@ -78,7 +78,7 @@ def test_the_simulated_device_has_a_table_but_no_bandwidth_kernels_or_tests():
     assert line["% of bandwidth"] is None and line["forward ms"] > 2.45 and "Simulated" in str(found)
     assert greedy["tokens/s"] == pytest.approx(2000 / greedy["step ms"])
     assert [(each["cached tokens"], each["new tokens"]) for each in lines(found, "new tokens")] == [(32, 5)]
-    for section in (kernels.compare, profiler.compare, tests.run):
+    for section in (kernels.compare, profiler.compare, tests.run, tests.run_kernels):
         section(device, TINY, (found := []).append)
         assert len(found) == 1 and "no meaning on the simulated device" in found[0]
 
@@ -162,6 +162,11 @@ def test_a_traces_kernels_are_cut_into_bursts_and_joined_into_launches():
     assert (launches(first), second) == ([(0, 3), (4, 13), (14, 15)], [Kernel(20, 21, 4, "k")])
 
 
+def test_a_kernel_that_starts_early_is_charged_from_the_end_of_the_one_before():
+    kernels = [Kernel(0, 4, 1, "product"), Kernel(1, 5, 1, "norm"), Kernel(7, 9, 2, "sample")]
+    assert list(own_times(kernels)) == [("product", 4), ("norm", 1), ("sample", 2)]
+
+
 def test_an_installed_package_says_that_it_has_no_tests(card, monkeypatch, tmp_path):
     assert (tests._FOLDER / "test_engine.py").is_file()
     monkeypatch.setattr(tests, "_FOLDER", tmp_path / "gpu")
@@ -179,3 +184,5 @@ def test_each_test_runs_once_and_a_failure_is_named(tmp_path):
         tests.run_folder(tmp_path, 1, (found := []).append)
     assert found[0]["failed test"].endswith("test_bad") and found[0]["error"] == "assert 1 == 2"
     assert found[1:] == [{"passed": 2, "failed": 1, "skipped": 1}]
+    tests.run_folder(tmp_path, 1, (found := []).append, "-k", "good")
+    assert found == [{"passed": 1, "failed": 0, "skipped": 0}]

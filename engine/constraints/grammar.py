@@ -14,7 +14,7 @@ from engine.request import Grammar
 
 CACHED_GRAMMARS, CACHED_BYTES = 64, 2**30  # of those that no reply uses
 MOST_COMPILING = 16  # slow ones give way to quick ones, so it takes this many to hold another up
-MOST_GRAMMARS = 256  # in use; a further one waits
+MOST_GRAMMARS = 256  # with a process, which takes two of the engine's descriptors; a further one waits
 
 _LOOK_SECONDS = 0.002
 _CLOSED = "the engine was closed"
@@ -45,10 +45,14 @@ class GrammarCompiler:
         self.compile(grammar)
 
     def compile(self, grammar: Grammar) -> CompiledGrammar:
+        """It waits for no room: the replies that would have to end first may be this very thread's to step."""
         constraint = self.start(grammar, (settled := threading.Event()).set)
         compiled = constraint.grammar
         try:
-            self.tend()
+            with self._lock:
+                if self._queued.pop(grammar, None):
+                    compiled.compile()
+                    self._compiling[grammar] = compiled
             while not settled.wait(_LOOK_SECONDS):
                 self.tend()
         finally:
@@ -91,7 +95,7 @@ class GrammarCompiler:
             size = 0
             for rank, grammar in enumerate(reversed(idle)):
                 size += self._compiled[grammar].size
-                if rank >= CACHED_GRAMMARS or size > CACHED_BYTES:
+                if rank >= min(CACHED_GRAMMARS, room) or size > CACHED_BYTES:
                     self._compiled.pop(grammar).close()
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -173,6 +174,17 @@ def test_more_grammars_than_may_have_a_process_take_turns(loop, monkeypatch):
         finishes += results.finishes if (results := loop.tick()) else []
         running.append(loop.stats().running)
     assert max(running) == 2 and [each.reason for each in finishes] == ["stop"] * 5
+
+
+def test_a_check_waits_for_no_reply_to_end_and_takes_no_room(loop, monkeypatch):
+    monkeypatch.setattr(grammar_module, "MOST_GRAMMARS", 1)
+    loop.add(request(0, LETTERS))
+    until(loop.tick)
+    pool = ThreadPoolExecutor(1)
+    pool.submit(loop.workshop.compiler.check, digits := Grammar("regex", "[0-9]{9}")).result(timeout=30)
+    loop.add(request(1, digits))
+    loop.tick()
+    assert (loop.stats().running, loop.stats().waiting) == (1, 1)
 
 
 def test_a_fork_server_that_was_killed_is_replaced(loop):

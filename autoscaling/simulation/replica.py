@@ -5,6 +5,7 @@ Decode steps between two events are taken as one stretch, so the cost is by the 
 
 import heapq
 import math
+from bisect import bisect
 from collections import deque
 from dataclasses import dataclass
 from functools import cache
@@ -14,11 +15,10 @@ from autoscaling.hint import Hint
 from autoscaling.load import Load
 from autoscaling.tracker import Tracker
 from engine.devices.profiles import Profile
-from engine.layout import PAGE_TOKENS
+from engine.layout import PAGE_TOKENS, pages_for
 from engine.scheduler.shares import MOST_PASSED, OVERTAKING, SHORT
 
 ROWS, STEP_TOKENS = 256, 2048  # the engine's defaults on a GPU
-_ROW_SLACK = 1.5 * PAGE_TOKENS  # a spare page, and the empty half of its last
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +29,13 @@ class _Job:
     to_make: int
     answered: bool = False
     first_step: int = 0
-    overtook: "_Job | None" = None  # which lacked room in the KV cache
+    overtook: "_Job | None" = None  # which lacked pages
+    preempted_at: int | None = None  # the replica's `_taken` then
+
+    @property
+    def phase(self) -> int:
+        """While it decodes, it takes a page in each step whose number leaves this remainder."""
+        return (self.first_step - self.tokens) % PAGE_TOKENS
 
 
 @cache
@@ -45,6 +51,9 @@ class Replica:
         self._tracker = Tracker(ROWS, kv_tokens, now)
         self._times, self._token_seconds = _step_seconds(profile), profile.prompt_token_ms / 1000
         self._kv_tokens, self._held = kv_tokens, 0
+        self._pages = self._free = kv_tokens // PAGE_TOKENS
+        self._taken = 0  # pages, ever
+        self._growing = [0] * PAGE_TOKENS  # decoding jobs, by their phase
         self._waiting: deque[_Job] = deque()
         self._prefilling: deque[_Job] = deque()
         self._decoding: dict[int, _Job] = {}  # oldest first
@@ -68,12 +77,15 @@ class Replica:
     def advance(self) -> tuple[list[int], list[int]]:
         """End the stretch and start the next. Returns the requests that got their first token, and their last."""
         now, firsts, lasts, decoding, ends = self.due, [], [], self._decoding, self._ends
+        if self._count > 1:
+            self._take(self._growth(self._count - 1))
         self._steps += self._count
         self._busy += self._count * self._each
         self._held += self._count * len(decoding)
         for job in [job for job in self._prefilling if not job.uncomputed]:
             self._prefilling.remove(job)
             decoding[job.id], job.first_step = job, self._steps
+            self._growing[job.phase] += 1
             heapq.heappush(ends, (self._steps + job.to_make - 1, job.id))
             if not job.answered:
                 job.answered = True
@@ -81,7 +93,7 @@ class Replica:
                 self._tracker.first_token(job.id, now)
         while ends and ends[0][0] <= self._steps:
             job = decoding.pop(heapq.heappop(ends)[1])
-            self._held -= job.tokens + self._steps - job.first_step
+            self._release(job)
             self.requests -= 1
             lasts.append(job.id)
             self._tracker.closed(job.id, now)
@@ -96,8 +108,11 @@ class Replica:
 
     def _plan(self, now: float) -> None:
         decoding, prefilling, waiting = self._decoding, self._prefilling, self._waiting
-        while len(decoding) > 1 and self._held + len(decoding) > self._kv_tokens:
+        phase = self._steps % PAGE_TOKENS
+        # Nobody is preempted for pages that come back with this step.
+        while self._growing[phase] > self._free and len(decoding) > 1 and self._ends[0][0] > self._steps + 1:
             self._preempt()
+        self._take(self._growing[phase])
         self._room = room = STEP_TOKENS - len(decoding)
         self._chunks, under_way = 0, list(prefilling)
         passes = self._passed_at != self._steps - 1 and sum(job.uncomputed for job in under_way) >= room
@@ -116,8 +131,27 @@ class Replica:
         if prefilling or not rows:
             self._count = min(1, len(prefilling))
         else:
-            self._count = max(1, min(self._ends[0][0] - self._steps, (self._kv_tokens - self._held) // rows))
+            self._count = max(1, self._ends[0][0] - self._steps)
+            if self._growth(self._count - 1) > self._free:
+                self._count = max(1, bisect(range(self._count), self._free, key=self._growth))
         self.due = now + self._count * self._each if rows else math.inf
+
+    def _growth(self, steps: int) -> int:
+        """The pages that decoding takes in so many steps after this one."""
+        rounds, rest = divmod(steps, PAGE_TOKENS)
+        first = self._steps % PAGE_TOKENS + 1
+        return rounds * len(self._decoding) + sum((2 * self._growing)[first : first + rest])
+
+    def _take(self, pages: int) -> None:
+        self._free, self._taken = self._free - pages, self._taken + pages
+
+    def _length(self, job: _Job) -> int:
+        return job.tokens + self._steps - job.first_step
+
+    def _release(self, job: _Job) -> None:
+        self._held -= self._length(job)
+        self._free += pages_for(self._length(job))
+        self._growing[job.phase] -= 1
 
     def _prefill(self, job: _Job) -> None:
         if size := min(self._room, job.uncomputed):
@@ -131,29 +165,36 @@ class Replica:
         for job in list(islice(self._waiting, MOST_PASSED + ROWS - rows)):
             if not self._room or rows == ROWS or passed == MOST_PASSED:
                 return
-            if job.uncomputed > longest or job.tokens > allowed:
+            pages = pages_for(job.tokens)
+            if job.preempted_at is not None:
+                cached = max(0, pages - max(1, self._taken - job.preempted_at))
+                job.uncomputed = job.tokens - cached * PAGE_TOKENS
+            if job.uncomputed > longest or pages > allowed:
                 passed += 1
-            elif self._held + job.tokens + rows * _ROW_SLACK <= self._kv_tokens:
+            elif pages + rows <= self._free or not rows:
                 del self._waiting[passed]
                 self._prefilling.append(job)
                 self._tracker.started(job.id, 0)
-                self._held, allowed, job.overtook = self._held + job.tokens, allowed - job.tokens, refused
+                self._held, allowed, job.overtook = self._held + job.tokens, allowed - pages, refused
+                self._take(pages)
                 self._prefill(job)
                 rows += 1
             else:
                 passed += 1
                 if not refused:
                     refused, ahead = job, [each.tokens for each in self._prefilling if each.overtook is job]
-                    decoding = [each for each in self._decoding.values() if each.overtook is job]
-                    ahead += [each.tokens + self._steps - each.first_step for each in decoding]
-                    allowed = self._kv_tokens // OVERTAKING - sum(ahead) if len(ahead) < rows else 0
+                    ahead += [self._length(each) + 1 for each in self._decoding.values() if each.overtook is job]
+                    allowed = self._pages // OVERTAKING - sum(map(pages_for, ahead)) if len(ahead) < rows else 0
 
     def _preempt(self) -> None:
-        """The youngest gives way. Its pages are taken to be in the prefix cache still when it comes back."""
+        """The youngest gives way. No other pages are to be had, so those that it leaves cached are taken next."""
         _, job = self._decoding.popitem()
         self._ends.remove((job.first_step + job.to_make - 1, job.id))
         heapq.heapify(self._ends)
         made = self._steps - job.first_step
-        self._held -= job.tokens + made
-        job.tokens, job.uncomputed, job.to_make = job.tokens + made + 1, 1, job.to_make - made - 1
+        self._release(job)
+        job.tokens, job.to_make, job.preempted_at = job.tokens + made + 1, job.to_make - made - 1, self._taken
+        for other in self._decoding.values():
+            if other.overtook is job:
+                other.overtook = None
         self._waiting.appendleft(job)

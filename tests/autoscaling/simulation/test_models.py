@@ -68,7 +68,7 @@ def scheduled(arrivals, kv_tokens):
     return seconds
 
 
-@pytest.mark.parametrize(("kv_tokens", "error"), [(200_000, 1e-6), (12_000, 0.2)], ids=["roomy", "short of KV"])
+@pytest.mark.parametrize(("kv_tokens", "error"), [(200_000, 1e-6), (12_000, 0.1)], ids=["roomy", "short of KV"])
 def test_a_simulated_replica_keeps_the_schedulers_times(kv_tokens, error):
     chance = random.Random(0)
     arrivals = sorted(

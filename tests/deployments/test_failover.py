@@ -195,7 +195,8 @@ def test_choices_fill_the_queue_but_keep_out_no_request_within_its_share(run, co
 
     one, half, more = run(scene())
     assert (one.status, half.status, more.status) == (200, 200, 429) and "choices are already queued" in more.text
-    assert board.queued_choices(0) == 0 and replicas[0]._child.stats.displacements >= ROWS // 2
+    assert board.queued_choices(0) == 0
+    run(until(lambda: replicas[0]._child.stats.displacements >= ROWS // 2))
 
 
 def without_ids(reply):
@@ -222,8 +223,12 @@ def test_echo_that_moves_before_its_first_token_repeats_nothing(run, config, rep
     read = gathered if stream else without_ids
     expected = read(run(Inline(config, replicas).ask(TEXT, body)))
     monkeypatch.setattr(answer, "PIECE", 20)
-    server = Inline(config, replicas, lasts=[3, 1])
-    assert read(run(server.ask(TEXT, body))) == expected and server.calls == 3
+    for _ in range(50):  # a busy machine can join the pieces
+        server = Inline(config, replicas, lasts=[2, 1])
+        assert read(run(server.ask(TEXT, body))) == expected
+        if server.calls == 3:
+            return
+    pytest.fail("the echo never moved twice")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,16 @@ from engine.errors import DegasError, RequestError
 from engine.layout import COORDINATE_IDS, SIZE_IDS
 from engine.models.automata import coordinate_token, size_token, values_of
 from tests.engine.pipeline.harness import blocking, strict_loop
-from tests.engine.scenarios import END, assert_nothing_held, assert_same, play, play_together, scenario, undisturbed
+from tests.engine.scenarios import (
+    END,
+    Arrival,
+    assert_nothing_held,
+    assert_same,
+    play,
+    play_together,
+    scenario,
+    undisturbed,
+)
 from tests.engine.strict import DeviceFault
 from tests.engine.vision_scenarios import (
     DETECT_BY_MASKS,
@@ -33,6 +42,18 @@ def check(spec, seed, plant=lambda loop: None):
 def test_a_batch_of_all_skills_gives_the_same_at_depth_two_as_at_depth_one(spec):
     stats = [check(spec, seed) for seed in range(12)]
     assert sum(each.preemptions for each in stats) and sum(each.zombie_rows for each in stats)
+
+
+@both_models
+@pytest.mark.parametrize("tick", [3, 9])
+def test_choices_about_an_image_that_give_their_rows_up_go_on_unchanged(spec, tick):
+    many = [about(spec, [id // 2], [7], id, temperature=1, logprobs=1, max_tokens=20) for id in range(4)]
+    arrivals = [Arrival(0, replace(each, group=0)) for each in many]
+    arrivals += [Arrival(tick + id, about(spec, [id], [9], 4 + id)) for id in range(2)]
+    loop = strict_loop(tick, spec=spec, max_num_seqs=3, kv_cache_tokens=192, enable_prefix_caching=tick > 3)
+    assert_same(play(loop, arrivals), blocking(arrivals, spec=spec))
+    assert_nothing_held(loop)
+    assert loop.stats().displacements
 
 
 def test_an_encoder_that_does_not_wait_for_its_pixels_is_caught():

@@ -5,14 +5,14 @@ from engine.devices.cuda import CudaDevice
 from engine.kernels.selfcheck import check_kernels
 from engine.kernels.trials import Trials
 from engine.kernels.trials_vision import VisionTrials
-from tests.engine.kernels.cases import KernelCases, ProductCases
+from tests.engine.kernels.cases import KernelCases
 from tests.engine.kernels.cases_vision import VisionCases
 from tests.engine.kernels.shapes import SHAPES
 
 pytestmark = pytest.mark.gpu
 
 
-class TestOnTheCard(KernelCases, ProductCases, VisionCases):
+class TestOnTheCard(KernelCases, VisionCases):
     @pytest.fixture
     def device(self):
         device = CudaDevice(reference=False)

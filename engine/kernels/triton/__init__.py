@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Batch, RowTable
-from engine.kernels.triton import attention, crops, elementwise, inputs, linear, norms, regions, rotary, sampler
+from engine.kernels.triton import attention, crops, elementwise, inputs, norms, regions, rotary, sampler
 from engine.kernels.triton.card import Card
 
 # Triton 3.10 stops fusing multiplies with adds unless it is asked to, and 3.9 warns of that.
@@ -46,7 +46,15 @@ class TritonKernels:
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False
     ) -> None:
-        linear.linear(x, weight, bias, out, gelu, self._card)
+        if bias is None:
+            torch.mm(x, weight, out=out)
+        elif gelu and x.dtype != torch.float32:  # on the host, where float32 is tested, this GELU has another form
+            torch._addmm_activation(bias, x, weight, use_gelu=True, out=out)
+            return
+        else:
+            torch.addmm(bias, x, weight, out=out)
+        if gelu:
+            torch.ops.aten.gelu_(out, approximate="tanh")
 
     def attend(self, qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> None:
         attention.attend(qkv, cache, rows, batch, out, self._card)

@@ -20,13 +20,14 @@ from engine.kernels.triton.decode_attention import attend_splits
 
 
 class Tiling(NamedTuple):
+    """Chosen from the compiler's counts of registers and shared memory."""
+
     lines: int  # of queries
     keys: int  # in a block
     warps: int
-    stages: int
+    stages: int  # with 3, the next block is on its way while one is used
     per_processor: int  # programs that work is split for
     registers: int | None = None  # at 128 a thread, a multiprocessor holds 16 warps
-    carry: bool = True
 
 
 def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor, card: Card) -> None:
@@ -44,7 +45,7 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
 
     def options(tiling: Tiling) -> dict[str, object]:
         launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
-        return launch | {"SCALE": math.log2(math.e) / math.sqrt(head_dim), "CARRY": tiling.carry}
+        return launch | {"SCALE": math.log2(math.e) / math.sqrt(head_dim)}
 
     def scratch(wanted: int, lines: int) -> tuple[Tensor, Tensor]:
         """An entry that is split has under twice its share of the `wanted` pieces."""
@@ -52,7 +53,7 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
         return qkv.new_empty((*shape, head_dim), dtype=torch.float32), qkv.new_empty(shape, dtype=torch.float32)
 
     if not batch.decode_only:
-        tiling = chunk_tiling(padded_dim, cache.dtype, card)
+        tiling = _chunk_tiling(padded_dim, cache.dtype, card)
         lines = max(tiling.lines, triton.next_power_of_2(group))
         wanted = max(tiling.per_processor * card.processors // kv_heads, 1)
         parts, tile = scratch(wanted, lines), {"LINES": lines, "KEYS": tiling.keys}
@@ -60,7 +61,7 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
         attend_chunks[grid](*step, *parts, wanted, **tile, **sizes, **options(tiling))
         merge_chunks[(kv_heads, wanted)](batch.entries, entries, out, *parts, wanted, **tile, **sizes)
 
-    tiling = decode_tiling(padded_dim, cache.dtype, card)
+    tiling = _decode_tiling(padded_dim, cache.dtype)
     wanted = triton.cdiv(tiling.per_processor * card.processors, kv_heads)
     attend_splits[(kv_heads, wanted + min(entries, wanted))](
         *step, *scratch(wanted, group), card.arrivals(qkv, 2 * wanted * kv_heads), wanted,
@@ -68,17 +69,17 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
     )  # fmt: skip
 
 
-def chunk_tiling(padded_dim: int, dtype: torch.dtype, card: Card) -> Tiling:
+def _chunk_tiling(padded_dim: int, dtype: torch.dtype, card: Card) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32 if padded_dim <= 128 else 16, 8, 2, 1)
     if padded_dim <= 64:
         return Tiling(64, 64, 4, 3, 2)
     if padded_dim <= 128:
         return Tiling(128, 64, 8, 3, 1)
-    return Tiling(64, 32, 8, 3 if card.hopper else 2, 1)
+    return Tiling(64, 32, 8, 3 if card.capability == (9, 0) else 2, 1)
 
 
-def decode_tiling(padded_dim: int, dtype: torch.dtype, card: Card) -> Tiling:
+def _decode_tiling(padded_dim: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32 if padded_dim <= 128 else 16, 4, 2, 4)
     if padded_dim <= 64:

@@ -14,11 +14,6 @@ class Card:
     capability: tuple[int, int]
     _arrivals: dict[torch.device, Tensor] = field(default_factory=dict)
 
-    @property
-    def hopper(self) -> bool:
-        """Tiles for these were timed on a card. All others take tiles that fit the least shared memory."""
-        return self.capability == (9, 0)
-
     def arrivals(self, like: Tensor, count: int) -> Tensor:
         """Counters for `overlap.is_last`, which are 0 between kernels. The first use is never within a capture."""
         assert count <= _COUNTERS

@@ -46,7 +46,7 @@ def attend_chunks(
     entries: tl.tensor, bucket_entries: tl.tensor, out: tl.tensor,
     partials: tl.tensor, log_sums: tl.tensor, wanted: tl.tensor,
     LINES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ENTRIES: tl.constexpr, SCALE: tl.constexpr, CARRY: tl.constexpr,
+    PADDED_DIM: tl.constexpr, ENTRIES: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = LINES // GROUP
@@ -80,11 +80,11 @@ def attend_chunks(
         total, peak, mass = nothing_absorbed(LINES, PADDED_DIM)
         total, peak, mass = absorb(
             total, peak, mass, queries, last_seen, keys, values, table, begin, seen_by_all,
-            KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, False, CARRY,
+            KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, False,
         )  # fmt: skip
         total, peak, mass = absorb(
             total, peak, mass, queries, last_seen, keys, values, table, seen_by_all, seen_by_any,
-            KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, True, CARRY,
+            KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, True,
         )  # fmt: skip
 
         attended = total * (1 / mass)[:, None]

@@ -21,7 +21,7 @@ def attend_splits(
     entries: tl.tensor, bucket_entries: tl.tensor, out: tl.tensor,
     partials: tl.tensor, log_sums: tl.tensor, arrivals: tl.tensor, wanted: tl.tensor,
     LINES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ENTRIES: tl.constexpr, SCALE: tl.constexpr, CARRY: tl.constexpr,
+    PADDED_DIM: tl.constexpr, ENTRIES: tl.constexpr, SCALE: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     let_next_start()
@@ -50,7 +50,7 @@ def attend_splits(
         total, peak, mass = nothing_absorbed(LINES, PADDED_DIM)
         total, peak, mass = absorb(
             total, peak, mass, queries, tl.zeros_like(lines) + length - 1, keys, values, table,
-            begin, tl.minimum(begin + stride, length), KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, True, CARRY,
+            begin, tl.minimum(begin + stride, length), KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, True,
         )  # fmt: skip
 
         attended = total / mass[:, None]

@@ -28,19 +28,9 @@ def let_next_start() -> None:
 
 @triton.jit
 def follow() -> None:
-    """The first line of a short kernel. The next starts at once, so a product can fetch its weights meanwhile."""
+    """The first line of a kernel that reads nothing ahead."""
     let_next_start()
     wait()
-
-
-@triton.jit
-def prefetch(addresses: tl.tensor, size: tl.tensor) -> None:
-    """Into the L2 cache, without waiting. Addresses and the size are multiples of 16 bytes."""
-    if cuda_capability_geq(9):
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;",
-            "=r,l,r", [addresses.to(tl.int64), size], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
 
 
 @triton.jit

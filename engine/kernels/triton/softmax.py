@@ -26,7 +26,7 @@ def absorb(
     total: tl.tensor, peak: tl.tensor, mass: tl.tensor, queries: tl.tensor, last_seen: tl.tensor,
     keys: tl.tensor, values: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor,
     KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, SCALE: tl.constexpr,
-    KEYS: tl.constexpr, MASKED: tl.constexpr, CARRY: tl.constexpr,
+    KEYS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Add keys `begin` to `end` to a running softmax. Every query must see the first key that it is ever given.
 
@@ -35,17 +35,11 @@ def absorb(
     block, dims = tl.arange(0, KEYS), tl.arange(0, PADDED_DIM)[None, :]
     within = (block % PAGE_TOKENS * HEAD_DIM)[:, None] + dims
     table += block // PAGE_TOKENS
-    if CARRY:
-        pages = tl.load(table + begin // PAGE_TOKENS, begin + block < end, 0)
+    # Page numbers are read a turn ahead. Read in their own, they would use up the stages that prefetch keys and values.
+    next_page = tl.load(table + begin // PAGE_TOKENS, begin + block < end, 0)
     for first in range(begin, end, KEYS):
-        each = first + block
-        if CARRY:
-            page = pages
-            pages = tl.load(table + (first + KEYS) // PAGE_TOKENS, each + KEYS < end, 0)
-        elif MASKED:
-            page = tl.load(table + first // PAGE_TOKENS, each < end, 0)
-        else:
-            page = tl.load(table + first // PAGE_TOKENS)
+        each, page = first + block, next_page
+        next_page = tl.load(table + (first + KEYS) // PAGE_TOKENS, each + KEYS < end, 0)
         at = (page.to(tl.int64) * (KV_HEADS * PAGE_TOKENS * HEAD_DIM))[:, None] + within
         real = dims < HEAD_DIM
         if MASKED:  # masking scores is not enough: a weight of 0 on an unwritten NaN is NaN

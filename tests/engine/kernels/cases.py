@@ -68,24 +68,6 @@ def random_draw(generator, logits):
     )
 
 
-class ProductCases:
-    @pytest.mark.parametrize(
-        ("lines", "inputs", "outputs", "biased", "gelu"),
-        [
-            (1, 2048, 70, True, False),
-            (15, 576, 130, False, False),
-            (20, 1024, 64, True, True),
-            (70, 64, 48, True, False),
-        ],
-        ids=["split inputs", "uneven tiles", "GELU", "too many lines for our own kernel"],
-    )
-    def test_products_equal_the_reference_twice_over(self, device, dtype, lines, inputs, outputs, biased, gelu):
-        """The second finds the counters as the first left them."""
-        trials = Trials(device, TINY, dtype, lines)
-        for _ in range(2):
-            trials.product(inputs, outputs, biased, gelu)
-
-
 class KernelCases:
     @pytest.fixture
     def trials(self, device, dtype):
@@ -146,6 +128,11 @@ class KernelCases:
     )
     def test_attention_equals_the_reference(self, device, dtype, runs, entries, tokens):
         Trials(device, replace(TINY, heads=2, kv_heads=1), dtype).attention(runs, entries, tokens)
+
+    def test_a_second_step_finds_the_counters_as_the_first_left_them(self, device, dtype):
+        trials = Trials(device, replace(TINY, heads=2, kv_heads=1), dtype)
+        for length in (400, 140):
+            trials.attention([(0, length, 1)], 1, 1)
 
     def test_pages_beyond_two_to_the_31_values_are_addressed(self, device, memory):
         """Keys and values overlap, a page apart, and the host commits only the memory that is touched."""

@@ -15,11 +15,11 @@ pytest.importorskip("triton")
 # The most shared memory that a program may have. Too much fails only when a card loads the kernel.
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
 REGISTERS = 2**16  # of a multiprocessor
-PRODUCTS = {"attend_chunks", "attend_splits", "_attend_crops", "_product"}
+ATTENTION = {"attend_chunks", "attend_splits", "_attend_crops"}
 # The kernels that have several variants, and how many variants there are in all.
 VARIANTS = {
     "smolvlm-256m": ({"_rms_norm": 2, "_gather": 2}, 23),  # with an update and without; two widths
-    "llama-8b": ({"_rms_norm": 2, "_product": 5}, 22),  # on an H100, one for each matrix
+    "llama-8b": ({"_rms_norm": 2}, 17),
     "moondream2": ({"_layer_norm": 3, "_gather": 2}, 24),
     "qwen3-0.6b": ({"_rms_norm": 2, "_gather": 2}, 18),  # its attention is wider than the model
 }
@@ -68,13 +68,13 @@ def test_every_bucket_runs_on_one_set_of_kernels(printed, shape):
 def test_every_kernel_compiles_and_fits_the_card(printed, capability):
     kernels = compiled(printed, job=f":{capability}")
     every = {name for line in printed for name in line.get("variants", ())}
-    assert {kernel["name"] for kernel in kernels} == (every if capability == 90 else every - {"_product"})
+    assert {kernel["name"] for kernel in kernels} == every
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         if "float32" in kernel["job"]:
             assert not kernel["tensor_cores"], kernel  # they would round to TF32
         else:
-            assert kernel["tensor_cores"] == (kernel["name"] in PRODUCTS), kernel
+            assert kernel["tensor_cores"] == (kernel["name"] in ATTENTION), kernel
             assert kernel["spilled"] <= 128, kernel  # bytes for each thread
 
 
@@ -90,7 +90,7 @@ def test_the_first_kernel_after_prepare_does_not_start_early(printed):
     assert not any(kernel["early"] for name in ("_gather", "_fourier") for kernel in compiled(printed, name))
 
 
-@pytest.mark.parametrize("name", ["attend_chunks", "_attend_crops", "_product"])
+@pytest.mark.parametrize("name", ["attend_chunks", "_attend_crops"])
 def test_the_next_blocks_are_on_their_way_while_one_is_used(printed, name):
     for kernel in compiled(printed, name, "bfloat16:90"):
         assert kernel["copies_in_flight"] > 0 and kernel["copied_bytes"] == [16] and not kernel["serialized"], kernel

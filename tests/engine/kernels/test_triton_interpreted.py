@@ -11,7 +11,7 @@ from engine.kernels.trials_vision import VisionTrials
 from engine.models.automata import coordinate_token, is_value, size_token
 from engine.request import Request, SamplingParams
 from tests.engine.kernels import hostile
-from tests.engine.kernels.cases import TINY, KernelCases, ProductCases, fill_with_noise, note_turns
+from tests.engine.kernels.cases import TINY, KernelCases, fill_with_noise, note_turns
 from tests.engine.kernels.cases_vision import SEEING, VisionCases
 from tests.engine.scenarios import assert_nothing_held, assert_same, play_together, tiny_loop
 from tests.engine.strict import StrictDevice
@@ -56,16 +56,6 @@ def test_the_interpreter_is_hostile():
     seen = torch.zeros(9, dtype=torch.int32)
     note_turns[(8,)](seen)
     assert sorted(turns := seen[1:].tolist()) == list(range(8)) != turns
-
-
-class TestProductsInFloat16(ProductCases):
-    @pytest.fixture
-    def device(self):
-        return interpreter(processors=16)
-
-    @pytest.fixture
-    def dtype(self):
-        return torch.float16
 
 
 def test_the_self_check_allows_for_rounding_in_float16():

@@ -53,10 +53,9 @@ def test_the_largest_steps_scratch_is_within_what_the_cache_leaves(monkeypatch, 
 
 
 @needs_cuda_build
-@pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("shape", ["qwen2.5-7b", "moondream2", "smolvlm-256m"])
-def test_no_step_reads_a_value_or_mixes_devices(launched, shape, capability):
-    device = ShapesDevice(capability, FakeTensorMode())
+def test_no_step_reads_a_value_or_mixes_devices(launched, shape):
+    device = ShapesDevice(90, FakeTensorMode())
     programs_of(SHAPES[shape], device, torch.bfloat16, rows=32, tokens=1024).warm_up()
     assert launched == {"cuda"}
     with pytest.raises(RuntimeError):  # so a read would have been seen

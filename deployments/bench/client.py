@@ -9,7 +9,7 @@ import msgspec
 from yarl import URL
 
 from deployments.bench.workloads import Ask
-from deployments.config import KEY_VARIABLE
+from deployments.config import KEY_VARIABLE, first_key
 from engine.errors import DegasError
 
 _CONNECT_SECONDS = 10
@@ -84,6 +84,7 @@ class Client:
                 raise ValueError
         except ValueError:
             raise DegasError(f"--url is {url!r} but must be like http://HOST:PORT") from None
+        api_key = first_key(api_key)
         if api_key and not (api_key.isascii() and api_key.isprintable()):
             raise DegasError("the API key must be visible ASCII characters, without line breaks")
         self.url, self._timeout = str(parsed).rstrip("/").removesuffix("/v1"), timeout

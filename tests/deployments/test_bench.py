@@ -23,6 +23,7 @@ from deployments.schemas.chat import ChatBody
 from deployments.schemas.skills import DetectBody
 
 KEY = "key-of-the-mock"
+KEYS = f"{KEY}\nanother"  # as a server's variable holds them
 
 
 class Mock:
@@ -77,7 +78,7 @@ def mock():
 
 
 def bench(url, flags="", folder=None):
-    command = ["bench", "serve", "--url", url, "--api-key", KEY, "--seconds", "0.2", "--warm-up", "0", *flags.split()]
+    command = ["bench", "serve", "--url", url, "--api-key", KEYS, "--seconds", "0.2", "--warm-up", "0", *flags.split()]
     result = CliRunner().invoke(main, [*command, *(["--json", str(folder / "out.json")] if folder else [])])
     if not folder:
         return result

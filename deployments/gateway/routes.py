@@ -163,7 +163,7 @@ class Gateway:
         model = self._model(name)
         context = min((report.info.max_model_len for report in await model.reports()), default=None)
         card = {"id": name or model.name, "object": "model", "created": self._created, "owned_by": "degas"}
-        return card | {"max_model_len": context}
+        return card | {"root": model.name, "max_model_len": context}
 
     async def _vision_model(self) -> Model:
         """Moondream's client names no model, so among several it gets the first that sees, or the first asleep."""

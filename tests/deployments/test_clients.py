@@ -4,10 +4,11 @@ import asyncio
 import secrets
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
-from deployments.gateway import upload
+from deployments.gateway import salts, upload
 from deployments.ray_compat.address import ADDRESS_HEADER, seal
 from deployments.variables import HAPROXY_MODULE
 from tests.deployments.inline import Inline, model_config, start_replica, stop_replica
@@ -54,10 +55,10 @@ def serve(run, tmp_path_factory):
     run(stop_replica(replica))
 
 
-def shares(ask, first, second, salts=("", "")):
+def shares(ask, first, second, own=("", "")):
     """Whether the second client finds the first one's prompt in the cache. The router must see it as the cache does."""
     prompt = [10 + secrets.randbelow(200) for _ in range(100)]
-    for client, salt in zip((first, second), salts, strict=True):
+    for client, salt in zip((first, second), own, strict=True):
         usage = ask(TEXT, SHORT | {"prompt": prompt, "cache_salt": salt}, **client).json["usage"]
     (one, _), (another, _) = ask.sent[-2:]
     found = usage["prompt_tokens_details"]["cached_tokens"] > 0
@@ -100,6 +101,35 @@ def test_behind_haproxy_only_an_address_that_it_has_sealed_counts(serve, monkeyp
     assert shares(ask, ann, ann) and not shares(ask, ann, bob) and not shares(ask, ann, forged)
 
 
+def test_client_of_a_proxy_keeps_its_cache_from_one_connection_to_the_next(serve, monkeypatch):
+    def through(*forwarded):
+        return ({"headers": {ADDRESS_HEADER: f"{seal()} 192.0.2.9", "x-forwarded-for": each}} for each in forwarded)
+
+    ask = serve()
+    monkeypatch.setenv("RAY_SERVE_ENABLE_HA_PROXY", "1")
+    monkeypatch.setitem(sys.modules, HAPROXY_MODULE, sys)
+    assert shares(ask, *through("192.0.2.1:50001", "192.0.2.1:50002"))
+    assert shares(ask, *through("[2001:db8::1]:50001, 192.0.2.8", "[2001:db8::1]:50002, 192.0.2.8"))
+    assert not shares(ask, *through("192.0.2.1:50001", "192.0.2.2:50001"))
+    assert not shares(ask, *through("2001:db8::1:1", "2001:db8::1:2"))
+
+
+def test_salt_of_an_address_cannot_be_worked_out_without_the_clusters_secret(serve, monkeypatch):
+    ask = serve()
+    for secret in "ab":
+        monkeypatch.setattr(salts, "seal", Mock(return_value=secret))
+        ask(TEXT, SHORT, **ANN)
+    assert len({salt for _, salt in ask.sent}) == 2
+
+
+def test_operator_is_told_once_that_a_hidden_address_costs_the_cache(serve, monkeypatch):
+    ask, hidden = serve(), {"headers": {"x-forwarded-for": "192.0.2.1"}}
+    monkeypatch.setattr(salts.notices, "tell", told := Mock())
+    salts._warn_once.cache_clear()
+    assert shares(ask, ANN, ANN) and not told.called
+    assert not shares(ask, hidden, hidden) and told.call_count == 1
+
+
 @pytest.mark.parametrize("route", ["/v1/caption", "/v1/chat/completions"])
 def test_image_is_cached_and_routed_by_its_client(serve, route):
     ask, image = serve(), data_url(saved(noise()))
@@ -114,7 +144,7 @@ def test_image_is_cached_and_routed_by_its_client(serve, route):
 
 def test_each_name_of_a_model_is_listed_and_served(serve):
     ask = serve()
-    assert [card["id"] for card in ask("/v1/models").json["data"]] == ["m", "other/name"]
+    assert [(card["id"], card["root"]) for card in ask("/v1/models").json["data"]] == [("m", "m"), ("other/name", "m")]
     assert ask("/v1/models/other/name").json["id"] == "other/name"
     assert [ask(TEXT, SHORT | {"model": name}).json["model"] for name in ("m", "other/name")] == ["m", "m"]
     assert "m or other/name" in ask(TEXT, SHORT | {"model": "third"}).json["error"]["message"]

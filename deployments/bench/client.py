@@ -65,6 +65,7 @@ class _Event(msgspec.Struct):
 class Card(msgspec.Struct):
     id: str
     owned_by: str | None = None
+    root: str | None = None  # the same for all the names of one model
 
 
 class _Cards(msgspec.Struct):

@@ -97,12 +97,12 @@ async def benchmark(client: Client, traffic: Traffic, loads: Sequence[Load], war
             console.print(f"measuring {load}")
             with console.status("", refresh_per_second=2) as status:
                 run = await measure(client, traffic, load, warm_up, seconds, scrape=is_degas, status=status.update)
-            table.append(figures(run, card.id))
+            table.append(figures(run, card.root or card.id))
     return Report(client.url, traffic, table)
 
 
 def _choose(cards: list[Card], name: str) -> Card:
-    if not name and len(cards) != 1:
+    if not name and len({card.root or card.id for card in cards}) != 1:
         names = ", ".join(card.id for card in cards[:10])
         raise DegasError(f"the server lists {len(cards):,} models ({names}); choose one with --model")
     # Some servers take names that they do not list. The trial request shows whether this one does.

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 from deployments.calls import Call, Prompt
 from deployments.schemas.body import Body, Items, Part, Refusal, few
 from deployments.schemas.refusals import OF_ANY_GENERATION
-from deployments.schemas.structure import MAX_GRAMMAR_CHARACTERS, ResponseFormat, StructuredOutputs
+from deployments.schemas.structure import ANY_OBJECT, MAX_GRAMMAR_CHARACTERS, ResponseFormat, StructuredOutputs
 from engine.errors import RequestError
 from engine.layout import MAX_BIASES
 from engine.request import Grammar, SamplingParams
@@ -26,7 +26,6 @@ _NAMES = {
 }
 # Fields that stand for one of structured_outputs.
 _SHORTHANDS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
-_ANY_OBJECT = StructuredOutputs.model_validate({"json_object": True}).to_grammar()
 
 
 def _not_boolean(value: Any) -> Any:
@@ -154,12 +153,12 @@ class Generation(Body):
         if not (names := [name for name in self._constraints() if name != "response_format"]):
             return formatted
         # llama.cpp's clients ask for an object, and give its schema beside that.
-        if formatted and not (names == ["json_schema"] and formatted == _ANY_OBJECT):
+        if formatted and not (names == ["json_schema"] and formatted == ANY_OBJECT):
             names.insert(0, "response_format")
         if len(names) > 1:
             raise RequestError(f"give either {names[0]} or {names[1]}, not both", names[1])
         if self.structured_outputs:
             return self.structured_outputs.to_grammar()
         if self.json_schema == {}:
-            return _ANY_OBJECT
+            return ANY_OBJECT
         return StructuredOutputs.model_validate({_SHORTHANDS[names[0]]: getattr(self, names[0])}).to_grammar()

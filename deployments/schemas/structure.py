@@ -12,7 +12,8 @@ from engine.request import Grammar
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_CHOICE_CHARACTERS = 2**17
 
-_ANY_OBJECT = Grammar("json", '{"type": "object"}')
+ANY_OBJECT = Grammar("json", '{"type": "object"}')
+_WRAPPER_KEYS = {"schema", "name", "description", "strict"}
 
 
 class JsonSchema(Part):
@@ -35,7 +36,7 @@ class ResponseFormat(Part):
             if schema:
                 raise RequestError("response_format of type text takes no schema; use json_schema", "response_format")
             return None
-        return Grammar("json", json.dumps(schema)) if schema or self.type == "json_schema" else _ANY_OBJECT
+        return _of_schema(schema) if schema or self.type == "json_schema" else ANY_OBJECT
 
 
 class StructuredOutputs(Part):
@@ -53,9 +54,9 @@ class StructuredOutputs(Part):
     grammar: str | None = Field(None, max_length=MAX_GRAMMAR_CHARACTERS)
 
     def to_grammar(self) -> Grammar:
-        asked = [_ANY_OBJECT] if self.json_object else []
+        asked = [ANY_OBJECT] if self.json_object else []
         if self.schema_ is not None:
-            asked.append(Grammar("json", self.schema_ if isinstance(self.schema_, str) else json.dumps(self.schema_)))
+            asked.append(_of_schema(self.schema_))
         if self.regex is not None:
             asked.append(Grammar("regex", self.regex))
         if self.choice is not None:
@@ -71,6 +72,13 @@ class StructuredOutputs(Part):
                 "structured_outputs",
             )
         return asked[0]
+
+
+def _of_schema(schema: Any) -> Grammar:
+    # OpenAI's wrapper has no keyword of JSON Schema, so read as one it would allow anything.
+    if isinstance(schema, dict) and isinstance(schema.get("schema"), dict) and schema.keys() <= _WRAPPER_KEYS:
+        schema = schema["schema"]
+    return Grammar("json", schema if isinstance(schema, str) else json.dumps(schema))
 
 
 def _literal(text: str) -> str:

@@ -32,11 +32,12 @@ class Mock:
     def __init__(self):
         self.models, self.manners, self.bodies = ["mock"], ["well"], []
         self.running = self.most_running = 0
+        self.root = None
 
     async def list(self, request):
         if request.headers.get("Authorization") != f"Bearer {KEY}":
             return web.Response(status=401)
-        return web.json_response({"data": [{"id": name} for name in self.models]})
+        return web.json_response({"data": [{"id": name, "root": self.root} for name in self.models]})
 
     async def chat(self, request):
         body = await request.json()
@@ -98,6 +99,12 @@ def test_requests_at_a_rate_do_not_wait_for_each_other(mock, tmp_path):
     _, (line,) = bench(mock.url, "--rate 300 --plain", tmp_path)
     assert line["load"]["rate"] == 300 and mock.most_running > 1
     assert not any({"ignore_eos", "cache_salt"} & body.keys() for body in mock.bodies)
+
+
+def test_one_model_under_several_names_needs_no_choice(mock, tmp_path):
+    mock.models, mock.root = ["one", "two"], "one"
+    bench(mock.url, "--concurrency 1", tmp_path)
+    assert {body["model"] for body in mock.bodies} == {"one"}
 
 
 def test_each_kind_of_error_is_counted_and_named(mock, tmp_path):

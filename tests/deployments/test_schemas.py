@@ -56,6 +56,8 @@ LLAMA_DEFAULTS = {  # with the settings that only tune a sampler which is off
         ({"json_schema": SCHEMA}, {"structured_outputs": {"json": SCHEMA}}),
         ({"json_schema": json.dumps(SCHEMA)}, {"structured_outputs": {"json": SCHEMA}}),
         ({"json_schema": SCHEMA, "response_format": {"type": "json_object"}}, {"structured_outputs": {"json": SCHEMA}}),
+        ({"json_schema": {"name": "a", "strict": True, "schema": SCHEMA}}, {"structured_outputs": {"json": SCHEMA}}),
+        ({"response_format": {"type": "json_object", "schema": {"schema": SCHEMA}}}, {"json_schema": SCHEMA}),
         ({"json_schema": {}}, {"response_format": {"type": "json_object"}}),
         ({"grammar": GBNF, "response_format": {"type": "text"}}, {"structured_outputs": {"grammar": GBNF}}),
         ({"ebnf": GBNF}, {"structured_outputs": {"grammar": GBNF}}),

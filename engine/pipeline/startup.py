@@ -43,21 +43,26 @@ def start(
     device: Device | None = None,
 ) -> Loop:
     """`checkpoint` and `device` stand in for the ones that the config names. The loop owns the device."""
-    device = device or open_device(config)
+    device, grammars = device or open_device(config), None
     try:
         checkpoint = checkpoint or open_checkpoint(
             config.model, weights=device.kind != "simulated", revision=config.revision, progress=progress
         )
-        return _start(config, checkpoint, device, progress)
+        grammars = _grammar_compiler(checkpoint)  # first, so that its process is ready before any request
+        return _start(config, checkpoint, device, grammars, progress)
     except BaseException as error:
         device.close()
+        if grammars:
+            grammars.close()
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             remedy = "take a smaller model, lower kv_cache_tokens or max_num_batched_tokens, or free some"
             raise DegasError(f"too little memory on {device.name}; {remedy}") from None
         raise
 
 
-def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progress: Progress) -> Loop:
+def _start(
+    config: EngineConfig, checkpoint: Checkpoint, device: Device, grammars: GrammarCompiler | None, progress: Progress
+) -> Loop:
     spec = checkpoint.spec
     limits = limits_for(config, spec, on_cpu=device.kind == "cpu")
     if device.kind == "cuda" and not config.max_num_batched_tokens and device.cache_bytes() >= _LARGE_CARD_BYTES:
@@ -119,7 +124,7 @@ def _start(config: EngineConfig, checkpoint: Checkpoint, device: Device, progres
         check_graphs(new_loop(launches), new_loop(programs.launches(graphs=False, warm=False)))
     elif device.kind in ("cuda", "cpu"):
         rehearse(new_loop(launches))
-    return new_loop(launches, _grammar_compiler(checkpoint))
+    return new_loop(launches, grammars)
 
 
 def _sizes(config: EngineConfig, spec: Spec, limits: Limits, device: Device) -> Sizes:
@@ -153,7 +158,7 @@ def _cache_pages(config: EngineConfig, device: Device, page_bytes: int, scratch:
 
 
 def _grammar_compiler(checkpoint: Checkpoint) -> GrammarCompiler | None:
-    """Built now, so that it has read the tokenizer before the first grammar. Benchmarks may lack llguidance."""
+    """Benchmarks may run where llguidance is missing."""
     if not checkpoint.folder or not find_spec("llguidance"):
         return None
     return GrammarCompiler(checkpoint.folder / "tokenizer.json", checkpoint.spec.vocab, checkpoint.end_tokens)

@@ -92,8 +92,8 @@ def test_sigterm_refuses_new_requests_and_ends_the_server_once_running_ones_are_
 
 
 def test_engine_that_cannot_start_ends_the_server_with_its_reason(tmp_path, model_folder):
-    with Server(tmp_path, "--device", "simulated", "--max-model-len", "100000") as server:
-        assert "max_model_len is 100,000" in server.last_word()
+    with Server(tmp_path, "--device", "simulated", "--max-num-batched-tokens", "2000000") as server:
+        assert "has 24 GiB, too little" in server.last_word()
         assert server.output.count("starting the engine") == 1
 
 

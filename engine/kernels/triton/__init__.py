@@ -46,11 +46,12 @@ class TritonKernels:
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False
     ) -> None:
-        if bias is None:
-            torch.mm(x, weight, out=out)
-        elif gelu and x.dtype != torch.float32:  # on the host, where float32 is tested, this GELU has another form
+        # The fused GELU has the tanh form only on a card, and float32 is also tested on the host.
+        if gelu and bias is not None and x.dtype != torch.float32:
             torch._addmm_activation(bias, x, weight, use_gelu=True, out=out)
             return
+        if bias is None:
+            torch.mm(x, weight, out=out)
         else:
             torch.addmm(bias, x, weight, out=out)
         if gelu:

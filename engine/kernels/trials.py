@@ -87,14 +87,16 @@ class Trials:
         weight, bias = self.normal(outputs, inputs) / inputs**0.5, self.normal(outputs) if biased else None
         if gelu and bias is not None:
             bias[:4] = torch.tensor([-60_000.0, -30.0, 30.0, 10_000.0])
+        tolerance = max(rounding(self._dtype), 0.01)  # some installations turn TF32 on for every product
+        self._expect_product(self._padded(inputs), weight, bias, gelu, tolerance)
+
+    def _expect_product(self, x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool, tolerance: float) -> None:
         packed = self._device.kernels.pack(self._device.place(weight.clone()))
 
         def call(kernels: Kernels, x: Tensor, plain: Tensor, *rest: Any) -> None:
             kernels.linear(x, plain if isinstance(kernels, ReferenceKernels) else packed, *rest)
 
-        arguments = (self._padded(inputs), weight, bias, self._padded(outputs), self._live, gelu)
-        got, wanted = run_both(self._device, call, *arguments)
-        tolerance = max(rounding(self._dtype), 0.01)  # some installations turn TF32 on for every product
+        got, wanted = run_both(self._device, call, x, weight, bias, self._padded(len(weight)), self._live, gelu)
         expect("the product", got[3][: self._lines], wanted[3][: self._lines], tolerance)
 
     def silu_mul(self) -> None:

@@ -57,7 +57,13 @@ class VisionTrials(Trials):
             self._expect_live("the norm", got[5], wanted[5], self._lines)
 
     def gelu(self) -> None:
-        self.product(self._vision.width, self._vision.mlp_width, biased=True, gelu=True)
+        """The second product only copies values that TF32 holds exactly, so the GELU is held to its own rounding."""
+        outputs = self._vision.mlp_width
+        self.product(self._vision.width, outputs, biased=True, gelu=True)
+        x, copies = 3 * self._padded(64), torch.eye(64, dtype=self._dtype)[torch.arange(outputs) % 64]
+        x[:, :4] = torch.tensor([-60_000.0, -30.0, 30.0, 10_000.0])
+        bias = torch.zeros(outputs, dtype=self._dtype)
+        self._expect_product(x.bfloat16().to(self._dtype), copies, bias, True, rounding(self._dtype))
 
     def attend_crops(self, crops: int = 2) -> None:
         """Queries are large, so that each attends to a few keys and the answer is not a mean near 0."""

@@ -120,6 +120,16 @@ def test_a_product_that_leaves_out_its_gelu_is_named():
         check(spec=SEEING, linear=lambda *arguments: SOUND.linear(*arguments[:5]))
 
 
+def test_a_gelu_of_the_other_form_is_named():
+    def linear(x, weight, bias, out, live, gelu=False):
+        SOUND.linear(x, weight, bias, out, live)
+        if gelu:
+            out[: int(live)] = torch.nn.functional.gelu(out[: int(live)])
+
+    with pytest.raises(DegasError, match="planted kernel for gelu differs"):
+        check(torch.float32, SEEING, linear=linear)
+
+
 def test_a_kernel_that_cannot_launch_is_named_with_the_cause():
     def gather(*arguments):
         raise RuntimeError("Failed to find C compiler")

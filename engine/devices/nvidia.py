@@ -1,8 +1,28 @@
-"""Whether NVIDIA's driver is new enough for torch. It answers before it is initialised, and needs no card."""
+"""Questions for NVIDIA's driver, without torch. None makes a context, and so none takes memory on a card."""
 
 import ctypes
 
 _FIRST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
+
+
+def card_count() -> int:
+    """The driver heeds CUDA_VISIBLE_DEVICES."""
+    driver, count = _driver(), ctypes.c_int()
+    if not driver or driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
+        return 0
+    return count.value
+
+
+def largest_card() -> int:
+    """Its memory, or 0 without one."""
+    if not (driver := _driver()):
+        return 0
+    card, size, sizes = ctypes.c_int(), ctypes.c_size_t(), [0]
+    for index in range(card_count()):
+        if driver.cuDeviceGet(ctypes.byref(card), index) or driver.cuDeviceTotalMem_v2(ctypes.byref(size), card):
+            return 0
+        sizes.append(size.value)
+    return max(sizes)
 
 
 def old_driver(built_for: str | None) -> str | None:
@@ -18,9 +38,15 @@ def old_driver(built_for: str | None) -> str | None:
 
 
 def _supported_cuda() -> tuple[int, int] | None:
+    """The driver answers before it is initialised, and needs no card."""
     version = ctypes.c_int()
+    if driver := _driver():
+        driver.cuDriverGetVersion(ctypes.byref(version))
+    return (version.value // 1000, version.value % 1000 // 10) if version.value else None
+
+
+def _driver() -> ctypes.CDLL | None:
     try:
-        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+        return ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    return (version.value // 1000, version.value % 1000 // 10) if version.value else None

@@ -1,13 +1,13 @@
 """Refusing what will not fit in memory, since the system would kill it without a word. No torch."""
 
 import contextlib
-import ctypes
 import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from engine.devices.nvidia import largest_card
 from engine.errors import DegasError
 from engine.kernels.cpu import machine
 from engine.models.folder import weight_files
@@ -43,7 +43,7 @@ def check_fit(sizes: Sequence[int], dtype: str, device: str) -> None:
     on_host, on_card = host_bytes(sizes, dtype), sum(sizes) * (4 if dtype == "float32" else 2)
     if device != "cuda" and on_host <= machine.available_memory():
         return
-    card = 0 if device == "cpu" else _largest_card()
+    card = 0 if device == "cpu" else largest_card()
     if 0 < card < on_card:
         raise DegasError(
             f"too little memory: it takes {_size(on_card)} for weights, on one GPU, and the largest has {_size(card)}; "
@@ -51,22 +51,6 @@ def check_fit(sizes: Sequence[int], dtype: str, device: str) -> None:
         )
     if not card and device != "cuda":
         check_memory({"weights": on_host})
-
-
-def _largest_card() -> int:
-    """Its memory, or 0 without one. Asking the driver makes no context, and so takes none of it."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return 0
-    count, card, size, sizes = ctypes.c_int(), ctypes.c_int(), ctypes.c_size_t(), [0]
-    if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)):
-        return 0
-    for index in range(count.value):
-        if driver.cuDeviceGet(ctypes.byref(card), index) or driver.cuDeviceTotalMem_v2(ctypes.byref(size), card):
-            return 0
-        sizes.append(size.value)
-    return max(sizes)
 
 
 def memory_kills() -> int:

@@ -1,5 +1,6 @@
 """Counting this machine's GPUs, with a stand-in for NVIDIA's driver."""
 
+import ctypes
 from types import SimpleNamespace
 
 import pytest
@@ -14,7 +15,7 @@ def test_cards_are_counted_unless_their_driver_is_too_old_for_torch(monkeypatch)
             return lambda pointer: setattr(pointer._obj, "value", value)
 
         driver = SimpleNamespace(cuInit=lambda _: 0, cuDeviceGetCount=giving(cards), cuDriverGetVersion=giving(cuda))
-        monkeypatch.setattr(machine.ctypes, "CDLL", lambda name: driver)
+        monkeypatch.setattr(ctypes, "CDLL", lambda name: driver)
         return machine.count_gpus()
 
     monkeypatch.setattr(machine, "_cuda_of_torch", lambda: "13.0")

@@ -20,8 +20,8 @@ from engine.devices.cuda import CudaDevice
 from engine.devices.profiles import PROFILES
 from engine.devices.simulated import SimulatedDevice
 from engine.errors import DegasError
-from engine.models.forwards import tensor_shapes
 from tests.engine.devices import fake_cuda
+from tests.engine.models.shapes import tensor_shapes
 
 NARROW = {"vocab": 300, "context": 128, "layers": 1, "width": 32, "mlp_width": 48, "head_dim": 8}
 TINY = replace(

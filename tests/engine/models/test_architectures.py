@@ -6,9 +6,9 @@ from transformers import AutoConfig
 from engine.errors import DegasError
 from engine.models import names
 from engine.models.architectures import ARCHITECTURES, read_spec
-from engine.models.forwards import tensor_shapes
 from engine.models.spec import Llama3Scaling
 from tests.engine.models.moondreams import published_shapes
+from tests.engine.models.shapes import tensor_shapes
 
 LLAMA3 = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 64}
 

@@ -12,10 +12,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from engine.errors import DegasError
 from engine.models.architectures import read_spec
 from engine.models.checkpoint import open_checkpoint
-from engine.models.forwards import tensor_shapes
 from engine.models.rope import rope_table
 from engine.text.tokenizer import Tokenizer
 from tests.engine.models.folders import SIZES, edit, save_model
+from tests.engine.models.shapes import tensor_shapes
 from tests.engine.text.folders import llama
 
 CONFIG, HEAD, EMBEDDING = "tokenizer_config.json", "lm_head.weight", "model.embed_tokens.weight"

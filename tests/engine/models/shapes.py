@@ -1,0 +1,34 @@
+"""The tensors that a forward pass really reads."""
+
+import torch
+
+from engine.kernels.reference import ReferenceKernels
+from engine.models.forwards import FORWARDS
+from engine.models.loader import Loader
+from engine.models.model import Sizes
+from engine.models.weights import no_weights
+
+
+class _Nowhere:
+    """As much of a device as building a model takes. It holds no values."""
+
+    kernels = ReferenceKernels()
+
+    def buffer(self, shape, dtype):
+        return torch.empty(tuple(shape), dtype=dtype, device="meta")
+
+    def place(self, tensor):
+        return tensor
+
+
+def tensor_shapes(spec):
+    """By published name. Found by building the model without values."""
+    shapes = {}
+
+    def record(name, shape):
+        shapes[name] = shape
+        return no_weights(name, shape)
+
+    loader = Loader(record, _Nowhere(), torch.float32)
+    FORWARDS[spec.forward](spec, loader, Sizes(context=1, tokens=1, entries=1, crops=1, feature_slots=1))
+    return shapes

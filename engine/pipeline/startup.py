@@ -140,19 +140,19 @@ def _sizes(config: EngineConfig, spec: Spec, limits: Limits, device: Device) -> 
 
 def _cache_pages(config: EngineConfig, device: Device, page_bytes: int, scratch: int) -> int:
     if config.kv_cache_tokens:
-        pages, remedy = pages_for(config.kv_cache_tokens), "raise kv_cache_tokens"
+        pages = pages_for(config.kv_cache_tokens)
         if device.kind == "cpu":  # its pages are only taken as they fill, so the kill would come while serving
             from engine.pipeline.memory import check_memory
 
             check_memory({"the KV cache": pages * page_bytes}, "lower kv_cache_tokens")
     else:
-        pages, remedy = max(device.cache_bytes() - scratch, 0) // page_bytes, "free some memory"
+        pages = max(device.cache_bytes() - scratch, 0) // page_bytes
     if not pages:
         raise DegasError(f"the model leaves no memory on {device.name} for a KV cache; take a smaller model or dtype")
     if config.max_model_len and config.max_model_len > pages * PAGE_TOKENS:
         raise DegasError(
             f"max_model_len is {config.max_model_len:,} but the KV cache holds {pages * PAGE_TOKENS:,} tokens; "
-            f"lower it, or {remedy}"
+            "lower it, or free some memory"
         )
     return pages
 

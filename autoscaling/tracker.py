@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from autoscaling.hint import Hint
 from autoscaling.load import USUAL_REPLY_TOKENS, Load
 from autoscaling.prefixes import Prefixes
-from engine.layout import PAGE_TOKENS
-from engine.messages import Stats
+from engine.protocol.layout import PAGE_TOKENS
+from engine.protocol.results import Stats
 
 RECENT_SECONDS = 5.0  # rates and latencies fade by 1/e in this time
 _MOST_GATEWAYS = 64

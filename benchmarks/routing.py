@@ -21,13 +21,13 @@ from typing import Any, NamedTuple
 
 import click
 
-from deployments.bench.client import Client, Usage
-from deployments.bench.workloads import streamed_chat, words
-from deployments.config import ModelConfig, ServerConfig
-from deployments.local import environment, ports, session
+from deployments.cli.bench.client import Client, Usage
+from deployments.cli.bench.workloads import streamed_chat, words
+from deployments.cluster.local import environment, ports, session
+from deployments.config.classes import ModelConfig, ServerConfig
+from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
 from engine.errors import DegasError
-from engine.models.hub import locate
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and template; the step times are the profile's
 ROUTERS = ("degas", "default")
@@ -38,9 +38,10 @@ CHATS_PER_REPLICA, LONGEST_CHAT, WARM_UP_SECONDS = 16, 7000, 7.0
 HEAD = """
 from unittest.mock import patch
 from ray.serve.config import RequestRouterConfig
-from deployments.local import head
-from deployments.router import router_config
-with patch("deployments.application.router_config", side_effect=[router_config({replicas}), RequestRouterConfig()]):
+from deployments.cluster.local import head
+from deployments.ray_compat.router import router_config
+routers = [router_config({replicas}), RequestRouterConfig()]
+with patch("deployments.cluster.application.router_config", side_effect=routers):
     head.main()
 """
 

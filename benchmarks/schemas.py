@@ -13,12 +13,12 @@ from typing import Any
 import click
 from llguidance import LLMatcher, LLTokenizer
 
+from engine.checkpoint.hub import locate
 from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.schema import reply_fault
 from engine.constraints.translation import matcher_of
 from engine.errors import RequestError
-from engine.models.hub import locate
-from engine.request import Grammar
+from engine.protocol.request import Grammar
 
 MODEL, VOCAB, END = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 2
 

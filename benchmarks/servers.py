@@ -13,9 +13,9 @@ from pathlib import Path
 import click
 import psutil
 
-from deployments.config import KEY_VARIABLE
-from deployments.local.ports import free_ports
-from deployments.local.probes import healthy
+from deployments.cluster.local.ports import free_ports
+from deployments.cluster.local.probes import healthy
+from deployments.config.classes import KEY_VARIABLE
 
 _START_SECONDS, _STOP_SECONDS = 900, 15
 

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from engine import LLM
-from engine.vision.drawing import outline
+from engine.images.drawing import outline
 
 SIDE = 512
 COLOURS = ["red", "green", "blue", "orange", "purple", "black"]

@@ -23,20 +23,20 @@ from typing import Any
 import click
 
 from benchmarks.servers import Server, serving_degas
-from deployments.bench.client import Client, Usage
-from deployments.bench.figures import Figures, figures
-from deployments.bench.load import Load, Run, complete, measure
-from deployments.bench.report import main_causes
-from deployments.bench.workloads import Asks, Traffic
+from deployments.cli.bench.client import Client, Usage
+from deployments.cli.bench.figures import Figures, figures
+from deployments.cli.bench.load import Load, Run, complete, measure
+from deployments.cli.bench.report import main_causes
+from deployments.cli.bench.workloads import Asks, Traffic
 from engine.bench.options import file_option
 from engine.bench.run import frozen_heap
+from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
+from engine.core.loop import Loop
+from engine.core.startup import start
 from engine.errors import DegasError
 from engine.models import moondream
-from engine.models.hub import locate
-from engine.pipeline.loop import Loop
-from engine.pipeline.startup import start
-from engine.request import Request, SamplingParams
+from engine.protocol.request import Request, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # on a simulated card, only for its tokenizer and template
 PROFILES, STREAMS = ("rtx3090", "b200"), (1, 8, 32)

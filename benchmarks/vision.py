@@ -24,8 +24,8 @@ from rich.table import Table
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from engine import LLM, SamplingParams
+from engine.checkpoint.hub import locate
 from engine.kernels.cpu.machine import thread_count
-from engine.models.hub import locate
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe the shapes and their colours."

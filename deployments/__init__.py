@@ -5,6 +5,6 @@ from typing import Any
 
 def build(arguments: dict) -> Any:
     """The application builder for `serve run`, `serve deploy` and KubeRay. It takes the keys of the YAML file."""
-    from deployments import builder
+    from deployments.cluster import builder
 
     return builder.build(arguments)

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from autoscaling.policy import REASONS
-from engine.messages import EngineInfo, Stats
+from engine.protocol.results import EngineInfo, Stats
 
 OUTCOMES = ("completed", "aborted", "refused", "failed")
 ERROR_STATUSES = (429, 500, 503)
@@ -34,7 +34,7 @@ class Histogram:
 
 
 @dataclass
-class Tally:
+class RequestMetrics:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
@@ -54,7 +54,7 @@ class Report:
     replica: str
     info: EngineInfo
     stats: Stats
-    tally: Tally
+    tally: RequestMetrics
     startup_seconds: float
     gpu: str | None  # as Ray numbers them on the node
     bubble: float | None  # these two are of the last seconds
@@ -74,7 +74,7 @@ class Scale:
 
 
 @dataclass
-class Mishaps:
+class ErrorCounts:
     """What one gateway has seen go wrong with one model's requests."""
 
     model: str
@@ -86,7 +86,7 @@ class Mishaps:
 Owned = tuple[dict[str, str], Iterable[Metric]]  # labels, and the families that get them
 
 
-def exposition(reports: Iterable[Report], scales: Iterable[Scale] = (), mishaps: Iterable[Mishaps] = ()) -> bytes:
+def exposition(reports: Iterable[Report], scales: Iterable[Scale] = (), mishaps: Iterable[ErrorCounts] = ()) -> bytes:
     owned: list[Owned] = [({"model": each.model, "replica": each.replica}, _families(each)) for each in reports]
     owned += [({"model": each.model}, _scale_families(each)) for each in scales]
     owned += [({"model": each.model, "gateway": each.gateway}, _mishap_families(each)) for each in mishaps]
@@ -116,7 +116,7 @@ def _scale_families(scale: Scale) -> Iterator[Metric]:
     yield GaugeMetricFamily("degas_time_to_first_token_target_seconds", "The model's target.", scale.target_ttft)
 
 
-def _mishap_families(mishaps: Mishaps) -> Iterator[Metric]:
+def _mishap_families(mishaps: ErrorCounts) -> Iterator[Metric]:
     yield CounterMetricFamily("degas_failovers", "Requests moved off a replica that died.", mishaps.failovers)
     yield _counters("gateway_errors", "Requests that ended in a 429 or a 5xx.", "status", mishaps.errors)
 

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 
-from deployments.config import ServerConfig
+from deployments.config.classes import ServerConfig
 
 _NICENESS = 10
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from engine.errors import DegasError, RequestError
-from engine.request import Grammar, SamplingParams
+from engine.protocol.request import Grammar, SamplingParams
 
 if TYPE_CHECKING:
     from engine.llm import LLM

@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Literal
 
 from engine.frontend.output import OutputProcessor
-from engine.messages import Logprobs, Reason
-from engine.request import Request
-from engine.skills.reader import Json, Reader
+from engine.frontend.skills.reader import Json, Reader
+from engine.protocol.request import Request
+from engine.protocol.results import Logprobs, Reason
 from engine.text.reply import Delta, ToolCall, assemble
 
 

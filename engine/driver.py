@@ -6,10 +6,10 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from engine.core.loop import Loop
 from engine.drafts import AnyDraft, Draft
 from engine.errors import DegasError
-from engine.messages import Results
-from engine.pipeline.loop import Loop
+from engine.protocol.results import Results
 
 
 class Driver:
@@ -24,7 +24,7 @@ class Driver:
     def check(self, draft: AnyDraft) -> None:
         """Raise RequestError if its grammar cannot be used. That can be slow, so other threads go on stepping."""
         if grammar := draft.request.params.grammar:
-            self._open_loop().workshop.compiler.check(grammar)
+            self._open_loop().grammars.compiler.check(grammar)
 
     def add(self, drafts: Iterable[AnyDraft]) -> None:
         with self._turn():
@@ -56,8 +56,8 @@ class Driver:
         for request, logprobs in results.prompt_logprobs:
             if isinstance(draft := self._drafts.get(request), Draft):
                 draft.prompt_logprobs.append(logprobs)
-        for request, token in zip(results.requests, results.tokens, strict=True):
-            if (draft := self._drafts.get(request)) and draft.add(token, results.logprobs.get(request)):
+        for index, (request, token) in enumerate(zip(results.requests, results.tokens, strict=True)):
+            if (draft := self._drafts.get(request)) and draft.add(token, results.logprobs.get(index)):
                 self._drop(draft)
                 draft.finish("stop")
         for request, reason, error in results.finishes:

@@ -7,20 +7,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
+from engine.checkpoint.hub import Progress, quiet
 from engine.config import EngineConfig
+from engine.core.startup import start
+from engine.core.vetting import vet
 from engine.drafts import AnyDraft, Draft, Reply, SkillDraft
 from engine.driver import Driver
 from engine.errors import INVALID_REPLY, RequestError
+from engine.frontend import prompts as prompter
 from engine.frontend.output import OutputProcessor, engine_params
 from engine.frontend.plain import plain, plain_params
-from engine.frontend.vetting import vet
-from engine.models.hub import Progress, quiet
-from engine.pipeline.startup import start
-from engine.request import SamplingParams
-from engine.skills.catalogue import prepare_skill
+from engine.frontend.skills.catalogue import prepare_skill
+from engine.protocol.request import SamplingParams
 from engine.text.length import Allowance
 from engine.text.reply import ReplyFormat
-from engine.vision import prompter
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]

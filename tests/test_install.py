@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.models.hub import locate
+from engine.checkpoint.hub import locate
 from tests.deployments import server as server_module
 from tests.deployments.server import FENCE, MODEL, Server
 
@@ -45,7 +45,7 @@ def test_an_installed_copy_serves_from_a_folder_with_the_users_own_engine_py(sou
     with Server(work, "--device", "simulated", env={"PYTHONPATH": f"{site}{os.pathsep}{FENCE}"}) as server:
         reply = server.ready().client.completions.create(model=MODEL, prompt="Hello", max_tokens=3)
         assert reply.usage.completion_tokens == 3
-        (engine,) = server.named("engine.process")
+        (engine,) = server.named("engine.core.process")
         where = [*engine.cmdline()[:2], "-c", "import engine; print(engine.__file__)"]
         assert subprocess.check_output(where, env=engine.environ(), cwd=engine.cwd(), text=True).startswith(str(site))
 
@@ -53,6 +53,6 @@ def test_an_installed_copy_serves_from_a_folder_with_the_users_own_engine_py(sou
         packages = [each.parent.name for each in site.glob("*/__init__.py")]
         return {path.relative_to(root) for package in packages for path in (root / package).rglob("*.py")}
 
-    assert Path("deployments/cli.py") in sources(site)
+    assert Path("deployments/cli/__init__.py") in sources(site)
     if source is wheel:
         assert sources(site) == sources(CHECKOUT)

@@ -19,14 +19,14 @@ import click
 from benchmarks.peers import bandwidth, engines, over_http
 from benchmarks.peers.report import Bandwidth, Report
 from benchmarks.peers.rounds import DEGAS, compare
-from deployments.bench.workloads import Traffic
+from deployments.cli.bench.workloads import Traffic
 from engine.bench.options import file_option
+from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
+from engine.core.startup import start
 from engine.errors import DegasError
 from engine.kernels.cpu.machine import processor_name, thread_count
 from engine.models.architectures import read_spec
-from engine.models.hub import locate
-from engine.pipeline.startup import start
 
 DECODES = [engines.Case(streams, 16, 32) for streams in (1, 8, 32)]
 PREFILL = engines.Case(1, 512, 0)

@@ -8,7 +8,7 @@ import numpy as np
 
 from engine.bench.shapes import decode_bytes
 from engine.kernels.cpu.target import TARGET
-from engine.models.spec import Spec
+from engine.protocol.spec import ModelSpec
 
 _BUFFER_BYTES = 2**30  # far beyond the caches
 _REPEATS = 4
@@ -43,6 +43,6 @@ def bytes_per_second(threads: int) -> float:
     return _BUFFER_BYTES / min(seconds)
 
 
-def step_bytes(spec: Spec, dtype: str, context: int) -> int:
+def step_bytes(spec: ModelSpec, dtype: str, context: int) -> int:
     """At one stream: every matrix once, in the 12 or 16 bits that it is held in, and the KV of the context."""
     return int(decode_bytes(spec, 1, context, 12 if dtype == "bfloat16" and TARGET.squeezes else 16))

@@ -18,8 +18,8 @@ import click
 import torch
 
 from benchmarks.peers.rounds import Contender, Score, Turn
-from engine.pipeline.loop import Loop
-from engine.request import Request, SamplingParams
+from engine.core.loop import Loop
+from engine.protocol.request import Request, SamplingParams
 
 Prompts = list[list[int]]
 Runner = Callable[[Prompts, int], list[float]]  # for replies of a length: the times at which every stream got a token

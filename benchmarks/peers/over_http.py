@@ -15,10 +15,10 @@ import click
 
 from benchmarks.peers.rounds import Contender, Score
 from benchmarks.servers import Server, serving, serving_degas
-from deployments.bench.client import Client
-from deployments.bench.figures import figures
-from deployments.bench.load import Load, complete, measure
-from deployments.bench.workloads import Traffic
+from deployments.cli.bench.client import Client
+from deployments.cli.bench.figures import figures
+from deployments.cli.bench.load import Load, complete, measure
+from deployments.cli.bench.workloads import Traffic
 
 MODEL_NAME = "model"
 

@@ -14,7 +14,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from deployments.config import KEY_VARIABLE
+from deployments.config.classes import KEY_VARIABLE
 
 ROWS = 8
 # One reply may fill the whole KV pool, so a few at once are preempted.
@@ -119,7 +119,7 @@ class Cluster:
     def _tracebacks(self) -> list[str]:
         """Each kind of exception that passed through Degas's code, in the logs that the server removes as it ends."""
         found: Counter[str] = Counter()
-        heads = self.processes().get("deployments.local.head", [])
+        heads = self.processes().get("deployments.cluster.local.head", [])
         logs = [log for head in heads for log in Path(head.cwd()).glob("ray/session_latest/logs/worker*.err")]
         if not logs:
             return ["the cluster's logs were not found"]
@@ -137,7 +137,7 @@ class Cluster:
         if process.status() == psutil.STATUS_ZOMBIE:
             return "zombie"
         words = " ".join(process.cmdline()).split() or [process.name()]
-        if "engine.process" in words:
+        if "engine.core.process" in words:
             return "spared engine" if self._spared in process.parents() else "new engine"
         if ":model-" in words[0]:
             return "spared replica" if process == self._spared else "new replica"

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import ray
 
-from deployments import internals
-from deployments.config import ServerConfig
+from deployments.config.classes import ServerConfig
+from deployments.ray_compat import internals
+from engine.checkpoint.hub import OutOfReachError
 from engine.config import EngineConfig
+from engine.core.vetting import vet
 from engine.errors import DegasError
-from engine.frontend.vetting import vet
-from engine.models.hub import OutOfReachError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 

@@ -9,11 +9,11 @@ from typing import Any
 import aiohttp
 from yarl import URL
 
-from deployments.calls import Conversation, Prompt, Skill
-from deployments.gateway.errors import ApiError
+from deployments.api.errors import ApiError
+from deployments.messages import Conversation, Prompt, Skill
 from engine.errors import DegasError, RequestError
+from engine.images.sources import MAX_IMAGE_BYTES, check_count
 from engine.text.conversation import IMAGE_PARTS
-from engine.vision.sources import MAX_IMAGE_BYTES, check_count
 
 FETCH_SECONDS = 10.0  # for one image, redirects included
 MAX_REDIRECTS = 3

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from fastapi import Request, Response
 from pydantic.json_schema import models_json_schema
 
-from deployments.gateway.guard import OPEN_ROUTES
-from deployments.schemas.body import Body
+from deployments.api.body import Body
+from deployments.gateway.api_keys import OPEN_ROUTES
 
 Json = dict[str, Any]
 

@@ -4,9 +4,9 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from deployments import sites
-from deployments.config import ServerConfig
-from deployments.gateway.errors import ApiError
+from deployments.api.errors import ApiError
+from deployments.config import sites
+from deployments.config.classes import ServerConfig
 
 _EXPOSED = ("X-Request-Id", "Retry-After", "X-Should-Retry")
 

@@ -2,7 +2,7 @@
 
 from array import array
 
-from deployments.calls import Delta, Output, Progress
+from deployments.messages import Delta, Output, Progress
 
 
 class Received:

@@ -12,29 +12,29 @@ from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from deployments.calls import Accepted, Output
-from deployments.config import ServerConfig
-from deployments.gateway.errors import ApiError, json_response, respond
-from deployments.gateway.guard import Guard
-from deployments.gateway.link import Link, own_deployment
+from deployments.api.body import AnyBody, parse
+from deployments.api.errors import ApiError, json_response, respond
+from deployments.api.moondream.bodies import SKILL_BODIES, SkillBody
+from deployments.api.openai.chat import ChatBody
+from deployments.api.openai.completion import CompletionBody
+from deployments.api.openai.generation import Generation
+from deployments.api.openai.replies import ChatReply, CompletionReply, Reply, token_text
+from deployments.api.openai.tokens import DetokenizeBody, TokenizeBody
+from deployments.api.openai.whole import whole_response
+from deployments.config.classes import ServerConfig
+from deployments.gateway.admin import MAX_TRACE_SECONDS, AdminRoutes
+from deployments.gateway.api_keys import ApiKeyMiddleware
 from deployments.gateway.media import Media
-from deployments.gateway.model import Model
+from deployments.gateway.model_client import ModelClient
 from deployments.gateway.openapi import Route, describe
 from deployments.gateway.origins import OriginMiddleware
-from deployments.gateway.oversight import MAX_TRACE_SECONDS, Oversight
-from deployments.gateway.replies import ChatReply, CompletionReply, Reply, token_text
 from deployments.gateway.salts import scoped_salt
 from deployments.gateway.stream import EventStream
 from deployments.gateway.upload import UploadMiddleware, read_body
-from deployments.gateway.whole import whole_response
-from deployments.metrics import Mishaps
-from deployments.router import hint_for
-from deployments.schemas.body import AnyBody, parse
-from deployments.schemas.chat import ChatBody
-from deployments.schemas.completion import CompletionBody
-from deployments.schemas.generation import Generation
-from deployments.schemas.skills import SKILL_BODIES, SkillBody
-from deployments.schemas.tokens import DetokenizeBody, TokenizeBody
+from deployments.messages import Accepted, Output
+from deployments.metrics import ErrorCounts
+from deployments.ray_compat.deployment_client import DeploymentClient, own_deployment
+from deployments.ray_compat.router import hint_for
 from engine.errors import RequestError
 
 _TRACE_QUERY: dict[str, dict[str, Any]] = {
@@ -47,11 +47,15 @@ _TRACE_QUERY: dict[str, dict[str, Any]] = {
 class Gateway:
     def __init__(self, config: ServerConfig, handles: dict[str, DeploymentHandle]) -> None:
         name, gateways = own_deployment()
-        self._models = {each.name: Model(each, Link(handles[each.name]), name) for each in config.models}
+        self._models = {
+            each.name: ModelClient(each, DeploymentClient(handles[each.name]), name) for each in config.models
+        }
         self._by_name = {name: model for model in self._models.values() for name in model.config.names}
-        self._oversight = Oversight(list(self._models.values()), self._model, gateways if config.gateways > 1 else None)
+        self._oversight = AdminRoutes(
+            list(self._models.values()), self._model, gateways if config.gateways > 1 else None
+        )
         self._config, self._media = config, Media(config.allowed_media_domains)
-        self._seer: Model | None = None
+        self._seer: ModelClient | None = None
         self._created = int(time.time())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -68,7 +72,7 @@ class Gateway:
 
     def _add_guards(self, app: FastAPI) -> None:
         if self._config.keys:
-            app.add_middleware(Guard, keys=self._config.keys)
+            app.add_middleware(ApiKeyMiddleware, keys=self._config.keys)
 
     def _routes(self) -> list[Route]:
         oversight = self._oversight
@@ -90,7 +94,7 @@ class Gateway:
             Route("/openapi.json", self._openapi, "Gives this document."),
         ]
 
-    async def mishaps(self) -> list[Mishaps]:
+    async def mishaps(self) -> list[ErrorCounts]:
         """For the gateway that answers a scrape."""
         return [model.mishaps for model in self._models.values()]
 
@@ -126,7 +130,7 @@ class Gateway:
         return json_response(result | {"request_id": request.headers["x-request-id"]})
 
     async def _open(
-        self, request: Request, model: Model, body: Generation | SkillBody
+        self, request: Request, model: ModelClient, body: Generation | SkillBody
     ) -> tuple[Accepted, AsyncGenerator[Any, None]]:
         salt = scoped_salt(request, body.cache_salt, self._config.cache_scope == "server")
         call = replace(body.to_call(), cache_salt=salt)
@@ -165,7 +169,7 @@ class Gateway:
         card = {"id": name or model.name, "object": "model", "created": self._created, "owned_by": "degas"}
         return card | {"root": model.name, "max_model_len": context}
 
-    async def _vision_model(self) -> Model:
+    async def _vision_model(self) -> ModelClient:
         """Moondream's client names no model, so among several it gets the first that sees, or the first asleep."""
         if not self._seer and len(self._models) > 1:
             reports = await asyncio.gather(*(model.reports() for model in self._models.values()))
@@ -176,7 +180,7 @@ class Gateway:
                 return asleep[0]
         return self._seer or self._model(None)
 
-    def _model(self, name: str | None) -> Model:
+    def _model(self, name: str | None) -> ModelClient:
         if not name and len(self._models) == 1:
             (name,) = self._models
         if name not in self._by_name:

@@ -8,7 +8,7 @@ from functools import cache
 from starlette.requests import Request
 
 from deployments import notices
-from deployments.gateway.guard import KEY_DIGEST
+from deployments.gateway.api_keys import KEY_DIGEST
 from deployments.ray_compat.address import client_address, seal
 
 _PORT = re.compile(r"(\.\d{1,3}|\]):\d+")  # some proxies add it to an address, and each connection has another

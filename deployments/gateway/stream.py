@@ -9,7 +9,7 @@ import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from deployments.gateway.errors import ApiError, explain
+from deployments.api.errors import ApiError, explain
 
 MAX_BACKLOG_BYTES = 16 * 2**20
 

@@ -6,8 +6,8 @@ import contextlib
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from deployments.gateway.errors import ApiError
-from deployments.schemas.body import MAX_BODY_BYTES
+from deployments.api.body import MAX_BODY_BYTES
+from deployments.api.errors import ApiError
 
 BODY_SECONDS = 20
 BYTES_PER_SECOND = 4096  # each so many that have come earn one more second

@@ -4,7 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
-from deployments.calls import Call, Delta, Failure, Lost, Output, Skill, Usage
+from deployments.messages import Call, Delta, Failure, Lost, Output, Skill, Usage
 from deployments.replica.choice import Choice
 from deployments.replica.skill import SkillChoice
 from engine.errors import INVALID_REPLY

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from deployments.calls import Delta, Progress, ToolDelta
+from deployments.messages import Delta, Progress, ToolDelta
 from deployments.replica.prompts import Prepared
 from deployments.replica.scores import Scores
 from engine.frontend.output import OutputProcessor
-from engine.messages import Logprobs, Reason
+from engine.protocol.results import Logprobs, Reason
 from engine.text import reply
 from engine.text.tokenizer import Tokenizer
 

@@ -13,23 +13,24 @@ import ray
 from autoscaling.hint import Hint
 from autoscaling.load import Load
 from autoscaling.tracker import Tracker
-from deployments import internals, notices, priority
-from deployments.calls import Accepted, Call, Conversation, Failure, Lost, Output, Prompt
-from deployments.config import ModelConfig
+from deployments import notices, priority
+from deployments.config.classes import ModelConfig
+from deployments.messages import Accepted, Call, Conversation, Failure, Lost, Output, Prompt
 from deployments.metrics import Report
+from deployments.ray_compat import internals
 from deployments.replica.answer import Answer
-from deployments.replica.child import Child
+from deployments.replica.dispatcher import Dispatcher
+from deployments.replica.engine_client import EngineClient
 from deployments.replica.pace import Pace
 from deployments.replica.pixels import Pixels
 from deployments.replica.prompts import NoRoomError, Prompts
 from deployments.replica.size import check_size
-from deployments.replica.switchboard import Switchboard
+from engine.checkpoint.hub import locate
 from engine.errors import DegasError, RequestError
-from engine.messages import History, Results, Stats
-from engine.models.hub import locate
-from engine.request import Request
+from engine.images.buffer import ImageBuffer, new_arena_file
+from engine.protocol.request import Request
+from engine.protocol.results import History, Results, Stats
 from engine.text.tokenizer import Tokenizer
-from engine.vision.arena import Arena, new_arena_file
 
 
 class Replica:
@@ -37,8 +38,8 @@ class Replica:
         began, self._config, self._pace = perf_counter(), config, Pace()
         self._id, self._gpu = _identity()
         self._label = "" if config.bounds[1] == 1 else f"replica {self._id}: "
-        self._child = Child(self._progress, self._deliver, self._note, self._engine_died)
-        self._board: Switchboard | None = None
+        self._child = EngineClient(self._progress, self._deliver, self._note, self._engine_died)
+        self._board: Dispatcher | None = None
         self._errands = 0
         self._pixels: Pixels | None = None
         try:
@@ -66,14 +67,14 @@ class Replica:
                 asyncio.to_thread(Tokenizer, folder),
             )
             if self._info.vision:
-                self._pixels = Pixels(Arena(arena, self._info.vision))
+                self._pixels = Pixels(ImageBuffer(arena, self._info.vision))
         finally:
             os.close(arena)
         self._prompts = await asyncio.to_thread(Prompts, self._tokenizer, self._info, self._pixels)
         tracker = Tracker(
             self._info.max_num_seqs, self._info.kv_cache_tokens, time(), config.engine.enable_prefix_caching
         )
-        self._board = Switchboard(self._tokenizer, self._info.end_tokens, tracker, self._add, self._child.abort)
+        self._board = Dispatcher(self._tokenizer, self._info.end_tokens, tracker, self._add, self._child.abort)
         with contextlib.suppress(RequestError):  # the first chat compiles the template, if there is one
             await self._prompts.tokenize(Conversation([{"role": "user", "content": "Hello"}]))
 
@@ -111,7 +112,7 @@ class Replica:
             board.tally.request.observe(perf_counter() - answer.arrived)
         yield message
 
-    async def _open(self, board: Switchboard, answer: Answer, call: Call, hint: Hint | None) -> None:
+    async def _open(self, board: Dispatcher, answer: Answer, call: Call, hint: Hint | None) -> None:
         if call.progress is None:
             self._check_room(board, answer.unopened)
         board.admit(answer)
@@ -127,7 +128,7 @@ class Replica:
         finally:
             self._prompts.release(prompts)  # each of the engine's requests holds the cells now
 
-    def _check_room(self, board: Switchboard, choices: int) -> None:
+    def _check_room(self, board: Dispatcher, choices: int) -> None:
         """The choices of others keep out no call that would not wait for them, or one call could keep out all."""
         most, rows = self._config.max_queued_requests, self._info.max_num_seqs
         # If sequences wait though rows are free, it is pages or time that they lack.

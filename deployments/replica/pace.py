@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from engine.messages import Stats
+from engine.protocol.results import Stats
 
 _READINGS = 21  # five seconds of Stats
 

@@ -3,18 +3,18 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 
-from engine.request import Visual
-from engine.vision.arena import Arena
+from engine.images.buffer import ImageBuffer
+from engine.protocol.request import ImageInput
 
 
 class Pixels:
-    def __init__(self, arena: Arena) -> None:
+    def __init__(self, arena: ImageBuffer) -> None:
         self.arena = arena
-        self._lent: dict[int, Sequence[Visual]] = {}  # by request
+        self._lent: dict[int, Sequence[ImageInput]] = {}  # by request
         self._freed = asyncio.Event()
         self._turn = asyncio.Lock()  # or small images would keep a large one out for ever
 
-    async def store(self, visuals: Sequence[Visual]) -> list[Visual]:
+    async def store(self, visuals: Sequence[ImageInput]) -> list[ImageInput]:
         """Waits for room. The caller must release what it gets."""
         async with self._turn:
             while True:
@@ -29,11 +29,11 @@ class Pixels:
                     return stored
                 await self._freed.wait()
 
-    def release(self, stored: Sequence[Visual]) -> None:
+    def release(self, stored: Sequence[ImageInput]) -> None:
         self.arena.release(stored)
         self._freed.set()
 
-    def lend(self, request: int, stored: Sequence[Visual]) -> None:
+    def lend(self, request: int, stored: Sequence[ImageInput]) -> None:
         self.arena.hold(stored)
         self._lent[request] = stored
 

@@ -7,20 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from deployments.calls import Call, Conversation, Prompt, Skill, Text
+from deployments.messages import Call, Conversation, Prompt, Skill, Text
 from deployments.replica.pixels import Pixels
 from deployments.replica.scores import offsets
 from engine.constraints.limits import check_size
 from engine.errors import DegasError, RequestError, context_exceeded
-from engine.messages import EngineInfo
-from engine.request import Grammar, SamplingParams, Visual
-from engine.skills.catalogue import prepare_skill
-from engine.skills.reader import Reader
+from engine.frontend import prompts as prompter
+from engine.frontend.skills.catalogue import prepare_skill
+from engine.frontend.skills.reader import Reader
+from engine.protocol.request import Grammar, ImageInput, SamplingParams
+from engine.protocol.results import EngineInfo
 from engine.text.conversation import IMAGE_PARTS
 from engine.text.length import most_characters
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
-from engine.vision import prompter
 
 IMAGE_WAIT_SECONDS = 60  # for a thread and for room in the arena
 
@@ -46,7 +46,7 @@ class Prepared:
     continues: Sequence[int]
     echo: Echo | None
     generates: bool  # if not, the engine still samples one token, which is dropped
-    visuals: Sequence[Visual] = ()
+    visuals: Sequence[ImageInput] = ()
     regions: Literal["point", "detect", "free"] | None = None
     reader: Callable[[], Reader] | None = None  # a skill's
 

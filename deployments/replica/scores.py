@@ -3,8 +3,8 @@
 import codecs
 from collections.abc import Iterable, Sequence
 
-from deployments.calls import Scored
-from engine.messages import Logprobs
+from deployments.messages import Scored
+from engine.protocol.results import Logprobs
 from engine.text.tokenizer import Tokenizer
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")

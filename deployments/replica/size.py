@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from deployments.calls import Call
+from deployments.messages import Call
 from deployments.replica.prompts import Prepared
 from engine.errors import RequestError
 

@@ -1,9 +1,9 @@
 """The one choice of a skill's call: its tokens become the frames of Moondream's API, or its result."""
 
-from deployments.calls import Delta, Progress
+from deployments.messages import Delta, Progress
 from deployments.replica.prompts import Prepared
-from engine.messages import Logprobs, Reason
-from engine.skills.reader import Json
+from engine.frontend.skills.reader import Json
+from engine.protocol.results import Logprobs, Reason
 
 
 class SkillChoice:

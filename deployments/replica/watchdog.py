@@ -1,6 +1,6 @@
 """Tells a hung engine from a busy one. It has no clock: it counts its looks, so a pause of the replica adds nothing."""
 
-from engine.messages import Stats
+from engine.protocol.results import Stats
 
 LOOK_SECONDS = 1.0
 STOPPED_LOOKS = 5

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from statistics import median
 
 from engine.bench.run import Run
-from engine.messages import Stats, StepTimes
-from engine.pipeline.phases import WORK
-from engine.pipeline.timeline import CAUSES
+from engine.core.phases import WORK
+from engine.core.timeline import CAUSES
+from engine.protocol.results import Stats, StepTimes
 
 _BETWEEN_STEPS = ("commit", "send", "receive", "plan")  # masks and most of a launch overlap the forward at either depth
 

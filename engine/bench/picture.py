@@ -6,8 +6,8 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from engine.pipeline.phases import WORK
-from engine.pipeline.trace import Span
+from engine.core.phases import WORK
+from engine.core.trace import Span
 
 _COLOURS = {"forward": "#3b6ea8", "sample": "#8fc1e8", "bubble": "#d7382e", "host at work": "#e9a13b"}
 _KINDS = {"forward with prefill": "forward"} | dict.fromkeys(WORK, "host at work")

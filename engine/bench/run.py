@@ -9,10 +9,10 @@ from itertools import count
 from time import perf_counter
 
 from engine.bench.workloads import Workload
+from engine.core.loop import Loop
 from engine.errors import DegasError
-from engine.messages import Stats, StepTimes
-from engine.pipeline.loop import Loop
-from engine.request import Request, SamplingParams
+from engine.protocol.request import Request, SamplingParams
+from engine.protocol.results import Stats, StepTimes
 
 _ROUNDS = 2
 

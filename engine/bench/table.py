@@ -11,10 +11,10 @@ from engine.bench.columns import table_of_figures
 from engine.bench.figures import Figures, figures
 from engine.bench.run import Run, Traffic
 from engine.bench.workloads import WORKLOADS
+from engine.core.loop import Loop
+from engine.core.trace import spans, trace_events
 from engine.errors import DegasError
-from engine.messages import EngineInfo
-from engine.pipeline.loop import Loop
-from engine.pipeline.trace import spans, trace_events
+from engine.protocol.results import EngineInfo
 
 _PICTURED_STEPS = 6
 

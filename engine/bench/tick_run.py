@@ -10,14 +10,14 @@ from time import thread_time
 from engine.bench import tick_stubs
 from engine.bench.shapes import SHAPES
 from engine.config import EngineConfig
+from engine.core.process import EngineProcess
+from engine.core.startup import start
 from engine.errors import DegasError
-from engine.layout import PAGE_TOKENS
-from engine.messages import Results
-from engine.models.checkpoint import Checkpoint
-from engine.models.weights import no_weights
-from engine.pipeline.startup import start
-from engine.process import Server
-from engine.request import Request, SamplingParams, Work
+from engine.layers.checkpoint import Checkpoint
+from engine.layers.weights import no_weights
+from engine.protocol.layout import PAGE_TOKENS
+from engine.protocol.request import Request, SamplingParams, Work
+from engine.protocol.results import Results
 
 ROUND_TICKS = 10 * PAGE_TOKENS  # each row crosses into a new page ten times
 _MODEL, _PROMPT_TOKENS, _FILLING_TOKENS = "smollm2-135m", 32, 2048
@@ -41,7 +41,7 @@ class Trial:
         config = EngineConfig(_MODEL, max_num_seqs=case.streams, kv_cache_tokens=case.pages * PAGE_TOKENS)
         self.loop = start(config, checkpoint=Checkpoint(SHAPES[_MODEL], no_weights), device=tick_stubs.StubbedDevice())
         self._parent, self._child = Pipe()
-        self._server = Server(self.loop, self._child)
+        self._server = EngineProcess(self.loop, self._child)
         self._ids, self._random = count(), random.Random(0)
         self._fill_cache()
         if case.waiting:

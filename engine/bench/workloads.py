@@ -7,9 +7,9 @@ from functools import cache
 from typing import Any
 
 from engine.errors import DegasError
-from engine.messages import EngineInfo
-from engine.models.spec import VisionSpec
-from engine.request import Grammar, Request, SamplingParams, Visual
+from engine.protocol.request import Grammar, ImageInput, Request, SamplingParams
+from engine.protocol.results import EngineInfo
+from engine.protocol.spec import VisionSpec
 
 
 def _record(**properties: Any) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def _with_image(request: Request, info: EngineInfo) -> Request:
     """The pixels are shared but each key is new, so every image is uploaded, encoded and prefilled."""
     if not (spec := info.vision):
         raise DegasError("this workload needs a vision model, such as moondream2")
-    visual = Visual(request.id.to_bytes(8), 1, _noise(spec), GRID)
+    visual = ImageInput(request.id.to_bytes(8), 1, _noise(spec), GRID)
     return replace(request, prompt=[0] * (1 + spec.tokens) + list(request.prompt), visuals=[visual])
 
 

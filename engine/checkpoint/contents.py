@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
+from engine.checkpoint.folder import WEIGHTS, WEIGHTS_INDEX, weight_files
 from engine.errors import DegasError
-from engine.models.folder import WEIGHTS, WEIGHTS_INDEX, weight_files
 
 _ORIGINAL = "serve the model that it was converted from"
 # By how a name ends: the format, and the remedy.

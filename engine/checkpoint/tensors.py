@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
+from engine.checkpoint.folder import refuse_lfs_pointer, weight_files
 from engine.errors import DegasError
-from engine.models.folder import refuse_lfs_pointer, weight_files
 from engine.models.moondream import REVISION
 from engine.models.names import HEAD, Shapes, embedding_name, published_shapes
-from engine.models.spec import Spec
+from engine.protocol.spec import ModelSpec
 
 _EARLIER_MOONDREAM = ("text_model.", "vision_encoder.", "region_model.")
 _DERIVED = ".rotary_emb.inv_freq"  # old checkpoints saved it; it follows from the config
@@ -36,7 +36,7 @@ def stored_in(folder: Path) -> dict[str, Stored]:
     return stored
 
 
-def matched(stored: Mapping[str, Stored], spec: Spec, folder: Path) -> dict[str, Stored]:
+def matched(stored: Mapping[str, Stored], spec: ModelSpec, folder: Path) -> dict[str, Stored]:
     """Where each tensor that the model reads is. Raises DegasError unless `stored` is just what `spec` calls for."""
     for name in stored:
         if spec.regions and name.startswith(_EARLIER_MOONDREAM):

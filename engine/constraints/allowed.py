@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.layout import mask_words
+from engine.protocol.layout import mask_words
 
 
 class AllowedTokens:

@@ -10,7 +10,7 @@ from engine.constraints.limits import check_size
 from engine.constraints.matching import CompiledGrammar, GrammarConstraint
 from engine.constraints.process import ForkServer
 from engine.errors import RequestError
-from engine.request import Grammar
+from engine.protocol.request import Grammar
 
 CACHED_GRAMMARS, CACHED_BYTES = 64, 2**30  # of those that no reply uses
 MOST_COMPILING = 16  # slow ones give way to quick ones, so it takes this many to hold another up

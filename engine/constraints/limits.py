@@ -1,8 +1,8 @@
 """What one grammar may cost."""
 
-from engine.constraints.composed import parts_of
 from engine.errors import RequestError
-from engine.request import Grammar
+from engine.protocol.composed import parts_of
+from engine.protocol.request import Grammar
 
 MAX_GRAMMAR_CHARACTERS = 256 * 1024
 # The seconds are those of a CPU, so a busy machine refuses nothing that an idle one takes.

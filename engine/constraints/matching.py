@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from engine.constraints import limits
 from engine.constraints.process import MOST_MASKS, ForkServer, GrammarProcess, Order
-from engine.request import Grammar
+from engine.protocol.request import Grammar
 
 _NO_PROCESS = "no process could be started for structured output"
 

@@ -20,9 +20,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.layout import mask_words
-from engine.request import Grammar
-from engine.vision.arena import new_arena_file
+from engine.images.buffer import new_arena_file
+from engine.protocol.layout import mask_words
+from engine.protocol.request import Grammar
 
 HEADER_BYTES = 64
 MOST_MASKS = 1024  # in one Ask; the system commits only the lines that have been used

@@ -5,11 +5,11 @@ import re
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark, is_lark_syntax
 
-from engine.constraints.composed import Composed, Part
 from engine.constraints.limits import name_of
 from engine.constraints.schema import lark_of
 from engine.errors import RequestError
-from engine.request import Grammar
+from engine.protocol.composed import Composed, Part
+from engine.protocol.request import Grammar
 
 # Far above llguidance's own, which refuse `(\w+\s?){1,500}`. They are looked at too seldom to be the bound: the
 # process's limits are.

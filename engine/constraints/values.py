@@ -4,8 +4,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.constraints.interface import Constraint
-from engine.models.automata import plain_token
-from engine.models.spec import RegionSpec
+from engine.protocol.automata import plain_token
+from engine.protocol.spec import RegionSpec
 
 
 class WithoutValues:

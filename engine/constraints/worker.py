@@ -27,7 +27,7 @@ from llguidance import LLMatcher, LLTokenizer
 from engine.constraints.process import HEADER_BYTES, Answer, Ask, Channel, Order
 from engine.constraints.translation import dead_end, has_outgrown_lexer, matcher_of
 from engine.errors import RequestError
-from engine.layout import mask_words
+from engine.protocol.layout import mask_words
 
 _TRIAL_TOKENS = 24
 _STACK_BYTES = 128 * 2**20  # llguidance recurses along references

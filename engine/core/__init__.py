@@ -1,1 +1,1 @@
-"""The engine's start and its limits."""
+"""The loop, its process, its start and its timeline."""

@@ -1,19 +1,19 @@
 """How much the engine takes on at once, from its settings and the model's sizes. No torch."""
 
-from engine import layout
 from engine.config import EngineConfig
 from engine.errors import DegasError
-from engine.layout import PAGE_TOKENS, pages_for
-from engine.models.spec import Spec
+from engine.protocol import layout
+from engine.protocol.layout import PAGE_TOKENS, pages_for
+from engine.protocol.spec import ModelSpec
 from engine.scheduler.scheduler import Limits
 
 
-def limits_for(config: EngineConfig, spec: Spec, on_cpu: bool) -> Limits:
+def limits_for(config: EngineConfig, spec: ModelSpec, on_cpu: bool) -> Limits:
     """Raises DegasError for settings that do not suit the model."""
     rows, step_tokens = (64, 512) if on_cpu else (256, 2048)
     rows = config.max_num_seqs or min(rows, config.max_num_batched_tokens or rows)
     # An image that attends both ways is never split, so it has to fit beside a token for every other row.
-    fewest = rows + (spec.vision.tokens if spec.vision and spec.vision.both_ways else 0)
+    fewest = rows + (spec.vision.tokens if spec.vision and spec.vision.bidirectional else 0)
     step_tokens = config.max_num_batched_tokens or max(step_tokens, fewest)
     if step_tokens < fewest:
         raise DegasError(

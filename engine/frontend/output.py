@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from engine.messages import Reason
-from engine.request import SamplingParams
+from engine.protocol.request import SamplingParams
+from engine.protocol.results import Reason
 from engine.text.detokenizer import Detokenizer, StopStrings
 from engine.text.reply import Delta, ReplyFormat
 from engine.text.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from engine.request import Grammar, SamplingParams
+from engine.protocol.request import Grammar, SamplingParams
 from engine.text.tokenizer import whole
 
 

@@ -18,7 +18,7 @@ Matrix = Any  # a weight of [outputs, inputs], in the form that `Kernels.pack` g
 
 @dataclass(frozen=True)
 class RowTable:
-    """All that the device keeps about running requests. See `engine.layout` for the columns."""
+    """All that the device keeps about running requests. See `engine.protocol.layout` for the columns."""
 
     cells: Tensor  # [rows, width] int32, contiguous
     counts_column: int  # where the penalty counts begin; they run to the row's end
@@ -103,7 +103,7 @@ class Kernels(Protocol):
         """Causal attention of each entry's queries over its row's pages. out is [tokens, heads * head_dim].
 
         Unwritten parts of a page may hold NaN, and a page table holds anything past the entry's last page.
-        Several entries may name one row. A query below its row's BOTH_WAYS sees every position below that; its
+        Several entries may name one row. A query below its row's BIDIRECTIONAL sees every position below that; its
         entry then reaches at least that far.
         """
 

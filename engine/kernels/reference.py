@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine import layout
 from engine.kernels import reference_vision
 from engine.kernels.interface import Batch, HeadNorms, RowTable, Samples
-from engine.layout import PAGE_TOKENS
-from engine.sampling.sampler import sample
+from engine.kernels.ops.sampler import sample
+from engine.protocol import layout
+from engine.protocol.layout import PAGE_TOKENS
 
 
 class ReferenceKernels:
@@ -110,7 +110,7 @@ class ReferenceKernels:
                 queries.transpose(0, 1)[None],
                 keys[None],
                 values[None],
-                attn_mask=(positions <= positions[start:, None]) | (positions < rows.cells[row, layout.BOTH_WAYS]),
+                attn_mask=(positions <= positions[start:, None]) | (positions < rows.cells[row, layout.BIDIRECTIONAL]),
                 enable_gqa=True,
             )
             out[offset : offset + count] = attended[0].transpose(0, 1).flatten(1)

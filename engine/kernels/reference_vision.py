@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine import layout
 from engine.kernels.interface import Batch, RegionScores, RowTable
-from engine.layout import BINS, COORDINATE_IDS, SIZE_IDS
+from engine.protocol import layout
+from engine.protocol.layout import BINS, COORDINATE_IDS, SIZE_IDS
 
 
 def normalise(pixels: Tensor, out: Tensor, live: Tensor) -> None:

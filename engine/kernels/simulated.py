@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine import layout
 from engine.devices.profiles import Profile
 from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
+from engine.protocol import layout
 
 _OBJECTS = 13  # an automaton takes its way out once in so many chances
 _HEADS_SHARE = 0.045  # of a forward at one stream: the region heads' weights over the decoder's

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine import layout
 from engine.devices.interface import Device
 from engine.kernels.comparison import expect, rounding, run_both
 from engine.kernels.interface import Batch, HeadNorms, Kernels, RowTable, Samples
 from engine.kernels.reference import ReferenceKernels
-from engine.layout import PAGE_TOKENS, pages_for
-from engine.models.rope import rope_table
-from engine.models.spec import Spec
+from engine.layers.rope import rope_table
+from engine.protocol import layout
+from engine.protocol.layout import PAGE_TOKENS, pages_for
+from engine.protocol.spec import ModelSpec
 
 JUNK = 0x3FFFFFF0  # as a page or a token, far outside any tensor
 SHARED_PAGES = 4
@@ -40,7 +40,7 @@ class Draw:
 class Trials:
     """`lines` is the number of live lines, for the operations that take each on its own."""
 
-    def __init__(self, device: Device, spec: Spec, dtype: torch.dtype, lines: int = 3) -> None:
+    def __init__(self, device: Device, spec: ModelSpec, dtype: torch.dtype, lines: int = 3) -> None:
         self._device, self._spec, self._dtype, self._lines = device, spec, dtype, lines
         self._live = ints([lines])
         self._generator = torch.Generator().manual_seed(0)
@@ -100,20 +100,26 @@ class Trials:
         expect("the product", got[3][: self._lines], wanted[3][: self._lines], tolerance)
 
     def silu_mul(self) -> None:
-        arguments = (3 * self._padded(2 * self._spec.mlp_width), self._padded(self._spec.mlp_width), self._live)
+        arguments = (
+            3 * self._padded(2 * self._spec.intermediate_size),
+            self._padded(self._spec.intermediate_size),
+            self._live,
+        )
         got, wanted = run_both(self._device, lambda kernels, *rest: kernels.silu_mul(*rest), *arguments)
         self._expect_live("the product", got[1], wanted[1], self._lines)
 
-    def attention(self, runs: Sequence[tuple[int, int, int]], entries: int, tokens: int, both_ways: int = 0) -> None:
+    def attention(
+        self, runs: Sequence[tuple[int, int, int]], entries: int, tokens: int, bidirectional: int = 0
+    ) -> None:
         """`rotate_and_store`, then `attend`. Runs are (row, start, count); those of one row follow each other.
 
-        `both_ways` is the BOTH_WAYS of the even rows; the others have none.
+        `bidirectional` is the BIDIRECTIONAL of the even rows; the others have none.
         Only the kernels know a page's order, so they store the earlier tokens too. To keep that short, a long
         context is a few shared pages, repeated at random.
         """
         spec, live = self._spec, sum(count for _, _, count in runs)
         rows, earlier, pages = self._paged(runs)
-        rows.cells[0::2, layout.BOTH_WAYS], rows.cells[1::2, layout.BOTH_WAYS] = both_ways, 0
+        rows.cells[0::2, layout.BIDIRECTIONAL], rows.cells[1::2, layout.BIDIRECTIONAL] = bidirectional, 0
         batch = replace(blank_batch(entries, tokens), decode_only=live == len(runs) and entries == tokens)
         ReferenceKernels().prepare(packed(runs), rows, batch)
         history = replace(

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine import layout
 from engine.kernels.comparison import expect, rounding, run_both
 from engine.kernels.interface import Batch, RegionScores, RowTable
 from engine.kernels.trials import JUNK, Trials, blank_batch, ints
-from engine.layout import BINS, COORDINATE_IDS, FEATURE_IDS, PAGE_TOKENS, SIZE_IDS
-from engine.models.automata import automata_table
-from engine.models.loader import aligned
-from engine.models.pooling import most_sources
-from engine.models.spec import RegionSpec, VisionSpec
+from engine.layers.loader import aligned
+from engine.layers.pooling import most_sources
+from engine.protocol import layout
+from engine.protocol.automata import automata_table
+from engine.protocol.layout import BINS, COORDINATE_IDS, FEATURE_IDS, PAGE_TOKENS, SIZE_IDS
+from engine.protocol.spec import RegionSpec, VisionSpec
 
 
 class VisionTrials(Trials):
@@ -58,7 +58,7 @@ class VisionTrials(Trials):
 
     def gelu(self) -> None:
         """The second product only copies values that TF32 holds exactly, so the GELU is held to its own rounding."""
-        outputs = self._vision.mlp_width
+        outputs = self._vision.intermediate_size
         self.product(self._vision.width, outputs, biased=True, gelu=True)
         x, copies = 3 * self._padded(64), torch.eye(64, dtype=self._dtype)[torch.arange(outputs) % 64]
         x[:, :4] = torch.tensor([-60_000.0, -30.0, 30.0, 10_000.0])

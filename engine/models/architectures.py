@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from engine.checkpoint.config_reader import ConfigReader
+from engine.checkpoint.folder import read_json
 from engine.models import idefics3, llama, mistral, moondream, qwen2, qwen3
-from engine.models.folder import read_json
-from engine.models.settings import Settings
-from engine.models.spec import Spec
+from engine.protocol.spec import ModelSpec
 
 # model_type: (the class in `architectures`, the config's reader)
-ARCHITECTURES: dict[str, tuple[str, Callable[[Settings], Spec]]] = {
+ARCHITECTURES: dict[str, tuple[str, Callable[[ConfigReader], ModelSpec]]] = {
     "llama": ("LlamaForCausalLM", llama.read),
     "mistral": ("MistralForCausalLM", mistral.read),
     "qwen2": ("Qwen2ForCausalLM", qwen2.read),
@@ -20,9 +20,9 @@ ARCHITECTURES: dict[str, tuple[str, Callable[[Settings], Spec]]] = {
 }
 
 
-def read_spec(folder: Path) -> Spec:
+def read_spec(folder: Path) -> ModelSpec:
     """Raises DegasError, naming the key, if config.json asks for anything that is not implemented."""
-    config = Settings(folder / "config.json", read_json(folder / "config.json"))
+    config = ConfigReader(folder / "config.json", read_json(folder / "config.json"))
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in ARCHITECTURES:
         remote = "; Degas never runs the code that auto_map names" if config.get("auto_map") else ""

@@ -2,15 +2,15 @@
 
 from dataclasses import fields, replace
 
-from engine.models.settings import Settings
-from engine.models.spec import Llama3Scaling, Spec
+from engine.checkpoint.config_reader import ConfigReader
+from engine.protocol.spec import Llama3Scaling, ModelSpec
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 _ROPE_KEYS |= {field.name for field in fields(Llama3Scaling)}
 
 
-def decoder_spec(config: Settings) -> Spec:
+def decoder_spec(config: ConfigReader) -> ModelSpec:
     """The sizes, norms and rotation. An architecture adds its defaults before, and its biases after."""
     config = config.with_defaults(
         hidden_size=4096, num_hidden_layers=32, num_attention_heads=32, rms_norm_eps=1e-6, rope_theta=10_000.0
@@ -23,12 +23,12 @@ def decoder_spec(config: Settings) -> Spec:
     if head_dim % 2:
         raise config.with_defaults(head_dim=head_dim).invalid("head_dim", "even")
     theta, scaling = _rope(config)
-    return Spec(
+    return ModelSpec(
         vocab=config.count("vocab_size"),
         context=config.count("max_position_embeddings"),
         layers=config.count("num_hidden_layers"),
         width=width,
-        mlp_width=config.count("intermediate_size"),
+        intermediate_size=config.count("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -40,7 +40,7 @@ def decoder_spec(config: Settings) -> Spec:
     )
 
 
-def stored_dtype(config: Settings, default: str) -> str:
+def stored_dtype(config: ConfigReader, default: str) -> str:
     for name in ("quantization_config", "compression_config", "quantization"):
         config.require(name, "quantized weights; use the 16-bit model", {})
     key = "dtype" if config.get("dtype") else "torch_dtype"
@@ -48,7 +48,7 @@ def stored_dtype(config: Settings, default: str) -> str:
     return config.get(key, default)
 
 
-def refuse_sliding_window(config: Settings) -> None:
+def refuse_sliding_window(config: ConfigReader) -> None:
     """A window as long as the context hides nothing."""
     if config.get("sliding_window") is not None:
         window = config.count("sliding_window")
@@ -57,7 +57,7 @@ def refuse_sliding_window(config: Settings) -> None:
             raise config.unsupported("sliding_window", f"sliding-window attention; {advice}")
 
 
-def _refuse_extensions(config: Settings) -> None:
+def _refuse_extensions(config: ConfigReader) -> None:
     config.require("hidden_act", "activations other than silu", "silu", "swish")
     config.require("rope_interleaved", "interleaved rotary pairs", False)
     config.require("use_mrope", "multimodal rotary positions", False)
@@ -72,7 +72,7 @@ def _refuse_extensions(config: Settings) -> None:
         raise config.unsupported("layer_types", "layers other than full_attention")
 
 
-def _rope(config: Settings) -> tuple[float, Llama3Scaling | None]:
+def _rope(config: ConfigReader) -> tuple[float, Llama3Scaling | None]:
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     if not isinstance(values := config.get(key, {}), dict):
         raise config.invalid(key, "an object or null")

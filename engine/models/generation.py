@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+from engine.checkpoint.config_reader import ConfigReader
+from engine.checkpoint.folder import read_json, special_tokens
 from engine.errors import DegasError
 from engine.models import moondream
-from engine.models.folder import read_json, special_tokens
-from engine.models.settings import Settings
-from engine.models.spec import Spec
+from engine.protocol.spec import ModelSpec
 
 # name: (lowest, highest)
 _SAMPLING = {
@@ -52,7 +52,7 @@ _UNSUPPORTED: dict[str, tuple[str, Any]] = {
 }
 
 
-def read_generation(folder: Path, spec: Spec) -> tuple[tuple[int, ...], dict[str, float]]:
+def read_generation(folder: Path, spec: ModelSpec) -> tuple[tuple[int, ...], dict[str, float]]:
     """The end tokens and the sampling defaults."""
     if spec.regions:  # Moondream's own code reads no generation config
         return (spec.regions.end_token,), dict(moondream.SAMPLING_DEFAULTS)
@@ -112,7 +112,7 @@ def _ids_of(text: str, folder: Path) -> list[int]:
         ) from None
 
 
-def _configs(folder: Path) -> list[Settings]:
+def _configs(folder: Path) -> list[ConfigReader]:
     """config.json, then the generation config if there is one. Older models keep everything in the first."""
     paths = [folder / "config.json", folder / "generation_config.json"]
-    return [Settings(path, read_json(path)) for path in paths if path.exists()]
+    return [ConfigReader(path, read_json(path)) for path in paths if path.exists()]

@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
+from engine.checkpoint.config_reader import ConfigReader
 from engine.models import llama
 from engine.models.family import stored_dtype
-from engine.models.settings import Settings
-from engine.models.spec import Spec, VisionSpec
+from engine.protocol.spec import ModelSpec, VisionSpec
 
 
-def read(config: Settings) -> Spec:
+def read(config: ConfigReader) -> ModelSpec:
     text = config.section("text_config")
     text.require("model_type", "text models other than llama", "llama")
     spec = llama.read(text)
@@ -16,7 +16,7 @@ def read(config: Settings) -> Spec:
     return replace(spec, tied=tied, dtype=dtype, vision=_vision(config.with_defaults(scale_factor=2)))
 
 
-def _vision(config: Settings) -> VisionSpec:
+def _vision(config: ConfigReader) -> VisionSpec:
     tower = config.section("vision_config").with_defaults(layer_norm_eps=1e-6, num_attention_heads=16, image_size=224)
     tower.require("hidden_act", "activations other than gelu_pytorch_tanh", "gelu_pytorch_tanh", "gelu_new")
     tower.require("num_channels", "pictures other than RGB", 3)
@@ -25,7 +25,7 @@ def _vision(config: Settings) -> VisionSpec:
         patch=tower.count("patch_size", 32),
         layers=tower.count("num_hidden_layers", 12),
         width=tower.count("hidden_size", 1152),
-        mlp_width=tower.count("intermediate_size", 3072),
+        intermediate_size=tower.count("intermediate_size", 3072),
         heads=tower.count("num_attention_heads"),
         norm_eps=tower.number("layer_norm_eps"),
         shuffle=config.count("scale_factor"),

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from engine.checkpoint.config_reader import ConfigReader
 from engine.models.family import decoder_spec, refuse_sliding_window
-from engine.models.settings import Settings
-from engine.models.spec import Spec
+from engine.protocol.spec import ModelSpec
 
 
-def read(config: Settings) -> Spec:
+def read(config: ConfigReader) -> ModelSpec:
     config = config.with_defaults(vocab_size=32_000, intermediate_size=11_008, max_position_embeddings=2048)
     refuse_sliding_window(config)
     biased = config.flag("attention_bias")

@@ -1,11 +1,11 @@
 """Mistral without a sliding window: 7B from v0.2 on, Nemo and Small."""
 
+from engine.checkpoint.config_reader import ConfigReader
 from engine.models.family import decoder_spec, refuse_sliding_window
-from engine.models.settings import Settings
-from engine.models.spec import Spec
+from engine.protocol.spec import ModelSpec
 
 
-def read(config: Settings) -> Spec:
+def read(config: ConfigReader) -> ModelSpec:
     config = config.with_defaults(
         vocab_size=32_000,
         intermediate_size=14_336,

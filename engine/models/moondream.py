@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from engine.layout import BINS
+from engine.checkpoint.config_reader import ConfigReader
 from engine.models.family import stored_dtype
-from engine.models.settings import Settings
-from engine.models.spec import RegionSpec, Spec, VisionSpec
+from engine.protocol.layout import BINS
+from engine.protocol.spec import ModelSpec, RegionSpec, VisionSpec
 
 MODEL_TYPE = "moondream1"
 REVISION = "2025-06-21"
@@ -49,7 +49,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def read(config: Settings) -> Spec:
+def read(config: ConfigReader) -> ModelSpec:
     for name in ("text_config", "phi_config"):
         config.require(name, f"revisions of Moondream 2 before {REVISION}; download that one")
     inner = config.section("config")
@@ -61,12 +61,12 @@ def read(config: Settings) -> Spec:
     text.require("n_kv_heads", "grouped queries in Moondream", heads)
     tower.require("proj_out_dim", f"a width other than the text model's ({width})", width)
     region.require("dim", f"a width other than the text model's ({width})", width)
-    return Spec(
+    return ModelSpec(
         vocab=text.count("vocab_size"),
         context=text.count("max_context"),
         layers=text.count("n_layers"),
         width=width,
-        mlp_width=text.count("ff_dim"),
+        intermediate_size=text.count("ff_dim"),
         heads=heads,
         kv_heads=heads,
         head_dim=width // heads,
@@ -78,7 +78,7 @@ def read(config: Settings) -> Spec:
     )
 
 
-def _section(inner: Settings, name: str) -> Settings:
+def _section(inner: ConfigReader, name: str) -> ConfigReader:
     section = inner.section(name)
     section.require("group_size", "quantized weights; use the 16-bit model")
     for unknown in sorted(section.values.keys() - _DEFAULTS[name].keys()):
@@ -86,20 +86,20 @@ def _section(inner: Settings, name: str) -> Settings:
     return section.with_defaults(**_DEFAULTS[name])
 
 
-def _vision(tower: Settings) -> VisionSpec:
+def _vision(tower: ConfigReader) -> VisionSpec:
     tower.require("in_channels", "pictures other than RGB", 3)
     spec = VisionSpec(
         side=tower.count("crop_size"),
         patch=tower.count("enc_patch_size"),
         layers=tower.count("enc_n_layers"),
         width=tower.count("enc_dim"),
-        mlp_width=tower.count("enc_ff_dim"),
+        intermediate_size=tower.count("enc_ff_dim"),
         heads=tower.count("enc_n_heads"),
         norm_eps=_NORM_EPS,
         projector_width=tower.count("proj_inner_dim"),
         margin=tower.count("overlap_margin"),
         most_crops=1 + tower.count("max_crops"),
-        both_ways=True,
+        bidirectional=True,
     )
     if spec.width % spec.heads:
         raise tower.invalid("enc_n_heads", f"a divisor of enc_dim ({spec.width})")
@@ -110,11 +110,11 @@ def _vision(tower: Settings) -> VisionSpec:
     return spec
 
 
-def _regions(region: Settings) -> RegionSpec:
+def _regions(region: ConfigReader) -> RegionSpec:
     region.require("coord_out_dim", f"coordinates in other than {BINS:,} bins", BINS)
     region.require("size_out_dim", f"sizes in other than twice {BINS:,} bins", 2 * BINS)
     for name in ("coord_feat_dim", "size_feat_dim"):
         if region.count(name) % 2:
             raise region.invalid(name, "even")
     coordinates, sizes = region.count("coord_feat_dim") // 2, region.count("size_feat_dim") // 2
-    return RegionSpec(mlp_width=region.count("inner_dim"), coordinate_features=coordinates, size_features=sizes)
+    return RegionSpec(intermediate_size=region.count("inner_dim"), coordinate_features=coordinates, size_features=sizes)

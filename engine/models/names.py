@@ -1,26 +1,26 @@
 """The published name and shape of every tensor that a model reads. No torch, so a checkpoint is checked early."""
 
-from engine.layout import BINS
-from engine.models.spec import RegionSpec, Spec, VisionSpec
+from engine.protocol.layout import BINS
+from engine.protocol.spec import ModelSpec, RegionSpec, VisionSpec
 
 Shapes = dict[str, tuple[int, ...]]
 
 HEAD = "lm_head.weight"
 
 
-def published_shapes(spec: Spec) -> Shapes:
+def published_shapes(spec: ModelSpec) -> Shapes:
     return {"decoder": _decoder, "phi": _phi}[spec.forward](spec)
 
 
-def embedding_name(spec: Spec) -> str:
+def embedding_name(spec: ModelSpec) -> str:
     return f"{_text_prefix(spec)}.embed_tokens.weight"
 
 
-def _text_prefix(spec: Spec) -> str:
+def _text_prefix(spec: ModelSpec) -> str:
     return "model.text_model" if spec.vision else "model"
 
 
-def _decoder(spec: Spec) -> Shapes:
+def _decoder(spec: ModelSpec) -> Shapes:
     width, queries, keys = spec.width, spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
     layer: Shapes = {"input_layernorm.weight": (width,), "post_attention_layernorm.weight": (width,)}
     for part, outputs in (("q", queries), ("k", keys), ("v", keys)):
@@ -29,8 +29,8 @@ def _decoder(spec: Spec) -> Shapes:
         layer |= {f"self_attn.{part}_norm.weight": (spec.head_dim,) for part in "qk"}
     layer |= _linear("self_attn.o_proj", width, queries, spec.output_bias)
     for part in ("gate", "up"):
-        layer |= _linear(f"mlp.{part}_proj", spec.mlp_width, width, spec.mlp_bias)
-    layer |= _linear("mlp.down_proj", width, spec.mlp_width, spec.mlp_bias)
+        layer |= _linear(f"mlp.{part}_proj", spec.intermediate_size, width, spec.mlp_bias)
+    layer |= _linear("mlp.down_proj", width, spec.intermediate_size, spec.mlp_bias)
 
     shapes: Shapes = {embedding_name(spec): (spec.vocab, width), f"{_text_prefix(spec)}.norm.weight": (width,)}
     shapes |= _repeated(f"{_text_prefix(spec)}.layers", spec.layers, layer)
@@ -44,7 +44,9 @@ def _decoder(spec: Spec) -> Shapes:
 
 def _idefics3_tower(spec: VisionSpec) -> Shapes:
     width = spec.width
-    block = _norm("layer_norm1", width) | _norm("layer_norm2", width) | _mlp("mlp", width, spec.mlp_width, width)
+    block = (
+        _norm("layer_norm1", width) | _norm("layer_norm2", width) | _mlp("mlp", width, spec.intermediate_size, width)
+    )
     for part in ("q", "k", "v", "out"):
         block |= _linear(f"self_attn.{part}_proj", width, width)
     return {
@@ -56,16 +58,20 @@ def _idefics3_tower(spec: VisionSpec) -> Shapes:
     }
 
 
-def _phi(spec: Spec) -> Shapes:
+def _phi(spec: ModelSpec) -> Shapes:
     vision, width = spec.vision, spec.width
     assert vision and spec.regions
     text = {
         "wte": (spec.vocab, width),
-        **_repeated("blocks", spec.layers, _norm("ln", width) | _moondream_block(width, spec.mlp_width)),
+        **_repeated("blocks", spec.layers, _norm("ln", width) | _moondream_block(width, spec.intermediate_size)),
         **_norm("post_ln", width),
         **_linear("lm_head", spec.vocab, width),
     }
-    block = _norm("ln1", vision.width) | _norm("ln2", vision.width) | _moondream_block(vision.width, vision.mlp_width)
+    block = (
+        _norm("ln1", vision.width)
+        | _norm("ln2", vision.width)
+        | _moondream_block(vision.width, vision.intermediate_size)
+    )
     tower = {
         **_linear("patch_emb", vision.width, vision.patch_bytes),
         "pos_emb": (1, vision.patches, vision.width),
@@ -85,7 +91,7 @@ def _regions(spec: RegionSpec, width: int) -> Shapes:
     for kind, values, features in (("coord", 1, spec.coordinate_features), ("size", 2, spec.size_features)):
         shapes[f"{kind}_features"] = values, features
         shapes |= _linear(f"{kind}_encoder", width, 2 * features)
-        shapes |= _mlp(f"{kind}_decoder", width, spec.mlp_width, values * BINS)
+        shapes |= _mlp(f"{kind}_decoder", width, spec.intermediate_size, values * BINS)
     return _within("model.region", shapes)
 
 

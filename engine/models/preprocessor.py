@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from engine.models.folder import read_json
-from engine.models.settings import Settings
-from engine.models.spec import VisionSpec
+from engine.checkpoint.config_reader import ConfigReader
+from engine.checkpoint.folder import read_json
+from engine.protocol.spec import VisionSpec
 
 
 @dataclass(frozen=True)
@@ -19,13 +19,13 @@ class Preprocessor:
 def read_preprocessor(folder: Path, spec: VisionSpec) -> Preprocessor:
     """Raises DegasError, naming the key, for pixels prepared in any way that is not implemented."""
     path = folder / "processor_config.json"
-    processor = Settings(path, read_json(path, optional=True))
+    processor = ConfigReader(path, read_json(path, optional=True))
     processor.require("image_seq_len", f"tiles of other than config.json's {spec.tokens} tokens", spec.tokens)
     if processor.get("image_processor"):  # where transformers 5 saves it
         config = processor.section("image_processor")
     else:
         path = folder / "preprocessor_config.json"
-        config = Settings(path, read_json(path))
+        config = ConfigReader(path, read_json(path))
     config = config.with_defaults(
         size={"longest_edge": 4 * 364},
         max_image_size={"longest_edge": 364},

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from engine.checkpoint.config_reader import ConfigReader
 from engine.models import qwen2
-from engine.models.settings import Settings
-from engine.models.spec import Spec
+from engine.protocol.spec import ModelSpec
 
 
-def read(config: Settings) -> Spec:
+def read(config: ConfigReader) -> ModelSpec:
     biased = config.flag("attention_bias")
     spec = qwen2.read(config.with_defaults(head_dim=128))
     return replace(spec, head_norms=True, qkv_bias=biased, output_bias=biased)

@@ -1,13 +1,13 @@
-"""Which waiting jobs get a row in a step, and which rows are given up for them."""
+"""Which waiting requests get a row in a step, and which rows are given up for them."""
 
 from collections.abc import Container
 from typing import TYPE_CHECKING
 
-from engine.layout import PAGE_TOKENS, pages_for
-from engine.scheduler.job import Group, Job
+from engine.protocol.layout import PAGE_TOKENS, pages_for
 from engine.scheduler.limits import Limits, most_writes
 from engine.scheduler.plan import Plan
 from engine.scheduler.shares import OVERTAKING
+from engine.scheduler.state import Group, RequestState
 
 if TYPE_CHECKING:
     from engine.scheduler.scheduler import Scheduler
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 # For so many steps after it has lost a row, a group leaves one part in `_SPARE` of the rows and pages to others.
 # Else each of a series of short requests would displace it again.
 MODEST_STEPS, _SPARE = 512, 32
-_LOOK_STEPS = 32  # between looks at a job that lacks pages, while nothing comes or goes
+_LOOK_STEPS = 32  # between looks at a request that lacks pages, while nothing comes or goes
 
 
 class Admission:
@@ -24,18 +24,18 @@ class Admission:
         self._scheduler, self._limits = scheduler, limits
 
     def admit(self, plan: Plan, most_tokens: int | None = None, barred: Container[Group] = ()) -> None:
-        """By turns, but for `barred` groups and for jobs with more than `most_tokens` to prefill.
+        """By turns, but for `barred` groups and for requests with more than `most_tokens` to prefill.
 
-        A job is also passed if it waits for a prefix that another row is filling, or if it lacks pages.
+        A request is also passed if it waits for a prefix that another row is filling, or if it lacks pages.
         """
         if plan.step < self.looks_at:
             return
         scheduler = self._scheduler
-        refused: Job | None = None
-        wanted = 0  # rows that passed jobs are about to take
+        refused: RequestState | None = None
+        wanted = 0  # rows that passed requests are about to take
         settled = most_tokens is None  # the next step would find the same
-        for job, rows in scheduler.waiting.turns():
-            if job.group in barred or (refused and not self._may_overtake(job, refused)):
+        for state, rows in scheduler.waiting.turns():
+            if state.group in barred or (refused and not self._may_overtake(state, refused)):
                 continue
             if not scheduler.free_rows:
                 if not (victim := scheduler.waiting.row_for(rows)):
@@ -44,55 +44,55 @@ class Admission:
                     scheduler.displace(victim)
                 settled = False
                 continue
-            modest = rows > 0 and plan.step < job.group.modest_until
+            modest = rows > 0 and plan.step < state.group.modest_until
             if modest and len(scheduler.free_rows) <= wanted + max(1, self._limits.rows // _SPARE):
                 settled = False
                 continue
-            if most_tokens is not None and job.uncached > most_tokens:
+            if most_tokens is not None and state.uncached > most_tokens:
                 continue
-            writes = plan.writes + most_writes(len(job.tokens))
+            writes = plan.writes + most_writes(len(state.tokens))
             if not scheduler.has_room(plan) or writes > self._limits.admission_writes:
                 return
-            if (shared := scheduler.cached_prefix(job)) is None:
+            if (shared := scheduler.cached_prefix(state)) is None:
                 wanted, settled = wanted + 1, False
                 continue
-            job.uncached = len(job.tokens) - len(shared) * PAGE_TOKENS
-            if most_tokens is not None and job.uncached > most_tokens:
+            state.uncached = len(state.tokens) - len(shared) * PAGE_TOKENS
+            if most_tokens is not None and state.uncached > most_tokens:
                 plan.writes = writes  # which so bounds the hashing in one step too
-            elif (fits := self._find_pages(job, shared, modest)) is None:
+            elif (fits := self._find_pages(state, shared, modest)) is None:
                 return
             elif fits:
-                plan.writes, row = writes, scheduler.seat(job, shared, plan)
+                plan.writes, row = writes, scheduler.seat(state, shared, plan)
                 if refused:
                     refused.overtakers = (*(other for other in refused.overtakers if not other.zombie), row)
                 if not (scheduler.free_rows or scheduler.waiting.donors):
                     return
             else:
-                refused = refused or job
+                refused = refused or state
         if refused and settled:
             self.looks_at = plan.step + _LOOK_STEPS
 
-    def _find_pages(self, job: Job, shared: list[int], modest: bool) -> bool | None:
-        """Whether there are pages for `job`. None if there will be, since a larger group is giving them up."""
+    def _find_pages(self, state: RequestState, shared: list[int], modest: bool) -> bool | None:
+        """Whether there are pages for `state`. None if there will be, since a larger group is giving them up."""
         scheduler, pool = self._scheduler, self._scheduler.pages
-        needed = pages_for(len(job.tokens)) + (pool.unheld(shared) - len(shared) if shared else 0)
+        needed = pages_for(len(state.tokens)) + (pool.unheld(shared) - len(shared) if shared else 0)
         # A spare page for each running row keeps a newcomer from being preempted at once.
         if needed + len(scheduler.running) + (pool.size // _SPARE if modest else 0) <= pool.available:
             return True
-        if modest or not scheduler.waiting.pages_for(job.group, needed):
+        if modest or not scheduler.waiting.pages_for(state.group, needed):
             return False
         if needed <= pool.available:
             return True  # it needs no spare, as the larger group is the first to be preempted
         lacking = needed - pool.available - pool.gain(page for row in scheduler.zombies for page in row.pages)
-        while lacking > 0 and (victim := scheduler.waiting.pages_for(job.group, needed)):
+        while lacking > 0 and (victim := scheduler.waiting.pages_for(state.group, needed)):
             lacking -= pool.gain(victim.pages) or 1
             scheduler.displace(victim)
         return None
 
-    def _may_overtake(self, job: Job, refused: Job) -> bool:
+    def _may_overtake(self, state: RequestState, refused: RequestState) -> bool:
         """Newcomers take a small part of the pages, and only while `refused` has earlier rows to wait for anyway."""
         scheduler, ahead = self._scheduler, [row for row in refused.overtakers if not row.zombie]
-        if job.group.rows or len(ahead) == len(scheduler.running):
+        if state.group.rows or len(ahead) == len(scheduler.running):
             return False
         room = scheduler.pages.size // OVERTAKING - sum(len(row.pages) for row in ahead)
-        return pages_for(len(job.tokens)) <= min(room, scheduler.pages.available)
+        return pages_for(len(state.tokens)) <= min(room, scheduler.pages.available)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from engine import layout
-from engine.layout import pages_for
+from engine.protocol import layout
+from engine.protocol.layout import pages_for
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
-from engine.layout import PAGE_TOKENS
-from engine.request import Visual
+from engine.protocol.layout import PAGE_TOKENS
+from engine.protocol.request import ImageInput
 
 
-def extend_keys(keys: list[bytes], tokens: "array[int]", salt: str, pages: int, visuals: Sequence[Visual] = ()) -> None:
+def extend_keys(
+    keys: list[bytes], tokens: "array[int]", salt: str, pages: int, visuals: Sequence[ImageInput] = ()
+) -> None:
     """Grow `keys` to cover `pages` pages. A key stands for the salt and all tokens and images up to its page's end."""
     key = keys[-1] if keys else hashlib.sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
     while len(keys) < pages:

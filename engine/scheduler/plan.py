@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from engine.request import Visual
-from engine.scheduler.job import Row
+from engine.protocol.request import ImageInput
+from engine.scheduler.state import Row
 
 
 class Chunk(NamedTuple):
@@ -29,7 +29,7 @@ class Plan:
     masked: list[tuple[int, Row]] = field(default_factory=list)  # (entry, row), in the order of the masks
     reports_logprobs: bool = False
     locates: bool = False  # a row can use the region heads
-    encoded: list[tuple[Visual, int]] = field(default_factory=list)  # before the forward, each into a slot
+    encoded: list[tuple[ImageInput, int]] = field(default_factory=list)  # before the forward, each into a slot
     features: list[tuple[int, int, int]] = field(default_factory=list)  # (offset, tokens, first line of features)
 
     @property

@@ -3,22 +3,22 @@
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 
-from engine import layout
-from engine.layout import PAGE_TOKENS, pages_for
-from engine.messages import Finish, Logprobs, Reason, Results, Start
+from engine.protocol import layout
+from engine.protocol.layout import PAGE_TOKENS, pages_for
+from engine.protocol.results import Finish, Logprobs, Reason, Results, Start
 from engine.scheduler.admission import MODEST_STEPS, Admission
-from engine.scheduler.features import FeatureCache
-from engine.scheduler.job import Job, Row
+from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.limits import Limits
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.plan import Chunk, Plan
 from engine.scheduler.shares import SHORT, Shares
+from engine.scheduler.state import RequestState, Row
 
-ReadLogprobs = Callable[[int, Job], Logprobs]  # of one of the step's entries
+ReadLogprobs = Callable[[int, RequestState], Logprobs]  # of one of the step's entries
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, pages: int, prefix_caching: bool, features: FeatureCache | None = None) -> None:
+    def __init__(self, limits: Limits, pages: int, prefix_caching: bool, features: EncoderCache | None = None) -> None:
         self.pages = PagePool(pages)
         self.waiting = Shares()
         self.running: dict[Row, None] = {}  # oldest first
@@ -26,27 +26,27 @@ class Scheduler:
         self.free_rows = list(reversed(range(limits.rows)))
         self.zombie_rows = self.preemptions = self.displacements = 0
         self._limits, self._prefix_caching, self._features = limits, prefix_caching, features
-        self._jobs: dict[int, Job] = {}
+        self._states: dict[int, RequestState] = {}
         self._planned = self._committed = 0  # numbers of steps
         self._admission = Admission(self, limits)
         self._passed_at = -2  # the last step in which the oldest prompt under way did not go first
 
     @property
     def has_work(self) -> bool:
-        return bool(self._jobs) or self._planned > self._committed
+        return bool(self._states) or self._planned > self._committed
 
-    def add(self, job: Job) -> None:
-        self._jobs[job.id] = job
-        self.waiting.add(job)
+    def add(self, state: RequestState) -> None:
+        self._states[state.id] = state
+        self.waiting.add(state)
         self._admission.looks_at = 0
 
     def abort(self, request: int) -> None:
-        if job := self._jobs.get(request):
-            self._drop(job)
+        if state := self._states.get(request):
+            self._drop(state)
 
-    def finish(self, job: Job, reason: Reason, results: Results, error: str | None = None) -> None:
-        results.finishes.append(Finish(job.id, reason, error))
-        self._drop(job)
+    def finish(self, state: RequestState, reason: Reason, results: Results, error: str | None = None) -> None:
+        results.finishes.append(Finish(state.id, reason, error))
+        self._drop(state)
 
     def plan(self, now: float) -> Plan | None:
         """Decodes first, then prompts under way, then new requests, within one budget of tokens."""
@@ -54,21 +54,21 @@ class Scheduler:
         step, decodes, prefilling, short = plan.step, plan.decodes, [], 0
         for row in list(self.running):
             if (launched := row.launched) >= row.steady_until:
-                job = row.job
+                state = row.state
                 if row.zombie or row.held:
                     continue
                 if launched < row.known:
                     prefilling.append(row)
                     continue
-                if launched + 1 >= job.limit:
+                if launched + 1 >= state.limit:
                     continue
                 if launched == len(row.pages) * PAGE_TOKENS and not self._grow(row, plan, short):
                     short += 1
                     continue
-                if job.constraint or job.reports_logprobs or job.locates:
+                if state.constraint or state.reports_logprobs or state.locates:
                     _note_sampling(plan, row, len(decodes))
                 else:
-                    row.steady_until = min(len(row.pages) * PAGE_TOKENS, job.limit - 1)
+                    row.steady_until = min(len(row.pages) * PAGE_TOKENS, state.limit - 1)
             row.launched, row.last_step = launched + 1, step
             decodes.append(row)
         plan.tokens = len(decodes)
@@ -96,21 +96,21 @@ class Scheduler:
             if row.zombie or row.held:
                 self.zombie_rows += row.zombie
                 continue
-            job, token = row.job, tokens[entry]
-            written = len(job.tokens)
+            state, token = row.state, tokens[entry]
+            written = len(state.tokens)
             if not written % PAGE_TOKENS:
                 self._publish(row, written)
-            job.tokens.append(token)
-            ids.append(job.id)
+            state.tokens.append(token)
+            ids.append(state.id)
             reported.append(token)
-            if job.reports_logprobs:
-                results.logprobs[job.id] = logprobs(entry, job)
-            if token in job.stop_tokens:
-                self.finish(job, "stop", results)
-            elif written + 1 == job.limit:
-                self.finish(job, "length", results)
-            elif job.constraint:
-                job.constraint.advance(token)
+            if state.reports_logprobs:
+                results.logprobs[len(reported) - 1] = logprobs(entry, state)
+            if token in state.stop_tokens:
+                self.finish(state, "stop", results)
+            elif written + 1 == state.limit:
+                self.finish(state, "length", results)
+            elif state.constraint:
+                state.constraint.advance(token)
         if self.zombies:
             zombies, self.zombies = self.zombies, []
             for row in zombies:
@@ -124,13 +124,13 @@ class Scheduler:
                 sampled.append((entry, row))
             if row.zombie:
                 continue
-            job = row.job
-            if not job.started:
-                job.started = True
-                results.starts.append(Start(job.id, plan.at - job.arrived, row.cached_tokens))
-            if action >= 0 and start + 1 == job.scored:
-                job.scored += 1
-                results.prompt_logprobs.append((job.id, logprobs(entry, job)))
+            state = row.state
+            if not state.started:
+                state.started = True
+                results.starts.append(Start(state.id, plan.at - state.arrived, row.cached_tokens))
+            if action >= 0 and start + 1 == state.scored:
+                state.scored += 1
+                results.prompt_logprobs.append((state.id, logprobs(entry, state)))
             self._publish(row, start + size)
         return sampled
 
@@ -142,7 +142,7 @@ class Scheduler:
                 return False
             youngest = next(other for other in reversed(self.running) if not other.ending)
             # A victim that is already in this plan stays in it, as a zombie.
-            victim = self.waiting.pages_for(youngest.job.group, 0) or youngest
+            victim = self.waiting.pages_for(youngest.state.group, 0) or youngest
             self.preemptions += 1
             self._set_back(victim)
             if victim is row:
@@ -155,21 +155,23 @@ class Scheduler:
         return plan.tokens < self._limits.step_tokens and len(plan.decodes) + len(plan.chunks) < self._limits.rows
 
     def _prefill(self, row: Row, plan: Plan) -> None:
-        job = row.job
-        prompt = len(job.request.prompt)
+        state = row.state
+        prompt = len(state.request.prompt)
         most_entries = self._limits.rows
-        if job.scored < prompt and len(self._jobs) > 1:  # scoring would take every entry, so it leaves half to others
+        if (
+            state.scored < prompt and len(self._states) > 1
+        ):  # scoring would take every entry, so it leaves half to others
             most_entries = (plan.entries + most_entries + 1) // 2
         while row.launched < row.known and self.has_room(plan):
             start = row.launched
-            if job.scored < prompt and start + 1 < prompt:
+            if state.scored < prompt and start + 1 < prompt:
                 if plan.entries == most_entries:
                     return
                 # Only an entry's last position has logits, so each scored position is an entry.
-                size, action = 1, job.tokens[start + 1]
+                size, action = 1, state.tokens[start + 1]
             else:
                 size = min(row.known - start, self._limits.step_tokens - plan.tokens)
-                if self._features and not (size := self._features.fit(job, start, size, plan)):
+                if self._features and not (size := self._features.fit(state, start, size, plan)):
                     return
                 action = layout.SAMPLE if start + size == row.known else layout.NOTHING
             if action == layout.SAMPLE:
@@ -185,26 +187,26 @@ class Scheduler:
         scored_token = limits.step_tokens // (limits.rows - plan.entries)  # it takes an entry
 
         def left(row: Row) -> int:
-            return (row.known - row.launched) * (scored_token if row.job.scoring else 1)
+            return (row.known - row.launched) * (scored_token if row.state.scoring else 1)
 
         if self._passed_at == plan.step - 1 or sum(map(left, prefilling)) < limits.step_tokens - plan.tokens:
             return
-        tokens, oldest, prefilling = plan.tokens, prefilling[0].job.group, sorted(prefilling, key=left)
+        tokens, oldest, prefilling = plan.tokens, prefilling[0].state.group, sorted(prefilling, key=left)
         if self.waiting.count:
             short = max(limits.step_tokens // SHORT, left(prefilling[0]) // 2)
-            self._admission.admit(plan, short, {row.job.group for row in prefilling})
+            self._admission.admit(plan, short, {row.state.group for row in prefilling})
         for row in prefilling:
-            if row.job.group is not oldest and not row.zombie:
+            if row.state.group is not oldest and not row.zombie:
                 self._prefill(row, plan)
         if plan.tokens > tokens:
             self._passed_at = plan.step
 
-    def seat(self, job: Job, shared: list[int], plan: Plan) -> Row:
+    def seat(self, state: RequestState, shared: list[int], plan: Plan) -> Row:
         self.pages.share(shared)
-        known = len(job.tokens)
+        known = len(state.tokens)
         pages = shared + [self.pages.take() for _ in range(pages_for(known) - len(shared))]
-        job.row = row = Row(self.free_rows.pop(), job, pages, len(shared) * PAGE_TOKENS, known, len(shared))
-        job.uncached, job.overtakers = 0, ()
+        state.row = row = Row(self.free_rows.pop(), state, pages, len(shared) * PAGE_TOKENS, known, len(shared))
+        state.uncached, state.overtakers = 0, ()
         self.waiting.seat(row)
         self.running[row] = None
         row.last_step = plan.step
@@ -212,29 +214,29 @@ class Scheduler:
         self._prefill(row, plan)
         return row
 
-    def cached_prefix(self, job: Job) -> list[int] | None:
-        """The cached pages that `job` begins with; None if a prefill under way is about to add to them."""
+    def cached_prefix(self, state: RequestState) -> list[int] | None:
+        """The cached pages that `state` begins with; None if a prefill under way is about to add to them."""
         if not self._prefix_caching:
             return []
         # The position before the first token that needs logits has to run.
-        needs_logits = job.scored if job.scoring else len(job.tokens)
+        needs_logits = state.scored if state.scoring else len(state.tokens)
         usable = (needs_logits - 1) // PAGE_TOKENS
-        extend_keys(job.keys, job.tokens, job.request.cache_salt, usable, job.request.visuals)
-        shared = self.pages.find(job.keys[:usable])
+        extend_keys(state.keys, state.tokens, state.request.cache_salt, usable, state.request.visuals)
+        shared = self.pages.find(state.keys[:usable])
         if (missing := len(shared)) < usable:
-            key = job.keys[missing]
+            key = state.keys[missing]
             for row in self.running:
-                if row.published <= missing < len(row.job.keys) and row.job.keys[missing] == key:
+                if row.published <= missing < len(row.state.keys) and row.state.keys[missing] == key:
                     return None
         return shared
 
     def _publish(self, row: Row, written: int) -> None:
         """Offer the full pages among the first `written` positions, whose steps are all committed."""
         if self._prefix_caching:
-            job, full = row.job, written // PAGE_TOKENS
-            extend_keys(job.keys, job.tokens, job.request.cache_salt, full, job.request.visuals)
+            state, full = row.state, written // PAGE_TOKENS
+            extend_keys(state.keys, state.tokens, state.request.cache_salt, full, state.request.visuals)
             while (index := row.published) < full:
-                self.pages.publish(row.pages[index], job.keys[index])
+                self.pages.publish(row.pages[index], state.keys[index])
                 row.published = index + 1
 
     def displace(self, row: Row) -> None:
@@ -243,22 +245,22 @@ class Scheduler:
 
     def _set_back(self, row: Row) -> None:
         self._retire(row)
-        self.waiting.put_back(row.job)
-        row.job.group.modest_until = self._planned + MODEST_STEPS
+        self.waiting.put_back(row.state)
+        row.state.group.modest_until = self._planned + MODEST_STEPS
 
-    def _drop(self, job: Job) -> None:
-        del self._jobs[job.id]
-        if job.row:
-            self._retire(job.row)
+    def _drop(self, state: RequestState) -> None:
+        del self._states[state.id]
+        if state.row:
+            self._retire(state.row)
         else:
-            self.waiting.remove(job)
+            self.waiting.remove(state)
             self._admission.looks_at = 0
 
     def _retire(self, row: Row) -> None:
         """The one way out of a row, for a stop, an abort, an error and a preemption alike."""
         del self.running[row]
         self.waiting.unseat(row)
-        row.zombie, row.steady_until, row.job.row = True, 0, None
+        row.zombie, row.steady_until, row.state.row = True, 0, None
         self._release_when_unused(row)
 
     def _release_when_unused(self, row: Row) -> None:
@@ -274,7 +276,7 @@ class Scheduler:
 
 
 def _note_sampling(plan: Plan, row: Row, entry: int) -> None:
-    plan.reports_logprobs |= row.job.reports_logprobs
-    plan.locates |= row.job.locates
-    if row.job.constraint:
+    plan.reports_logprobs |= row.state.reports_logprobs
+    plan.locates |= row.state.locates
+    if row.state.constraint:
         plan.masked.append((entry, row))

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from itertools import islice
 
-from engine.layout import PAGE_TOKENS
-from engine.scheduler.job import Group, Job, Row
+from engine.protocol.layout import PAGE_TOKENS
+from engine.scheduler.state import Group, RequestState, Row
 
-MOST_PASSED = 32  # waiting jobs that a later one may overtake in a step
-OVERTAKING = 8  # one part in so many of the pages may go to jobs behind one that lacks pages
+MOST_PASSED = 32  # waiting requests that a later one may overtake in a step
+OVERTAKING = 8  # one part in so many of the pages may go to requests behind one that lacks pages
 SHORT = 8  # a prompt of one part in so many of a step goes past any that is under way
 
 
@@ -19,34 +19,34 @@ class Shares:
     def __init__(self) -> None:
         self.donors: dict[Group, None] = {}  # they hold several rows; a group's last is never taken for a newcomer
         self._groups: dict[int, Group] = {}
-        self._unserved: OrderedDict[Group, None] = OrderedDict()  # a job of theirs waits, and they hold no row
-        self._served: dict[Group, None] = {}  # a job of theirs waits, and they hold some
-        self.count = 0  # of waiting jobs
+        self._unserved: OrderedDict[Group, None] = OrderedDict()  # a request of theirs waits, and they hold no row
+        self._served: dict[Group, None] = {}  # a request of theirs waits, and they hold some
+        self.count = 0  # of waiting requests
 
     def __len__(self) -> int:
         return self.count
 
-    def add(self, job: Job) -> None:
-        if (key := job.request.group) is None:
+    def add(self, state: RequestState) -> None:
+        if (key := state.request.group) is None:
             group = Group()
         elif key in self._groups:
             group = self._groups[key]
         else:
             group = self._groups[key] = Group()
-        job.group = group
-        group.waiting.append(job)
+        state.group = group
+        group.waiting.append(state)
         self.count += 1
         (self._served if group.rows else self._unserved)[group] = None
 
-    def remove(self, job: Job) -> None:
-        """A job that waits is gone."""
-        self._take(job)
-        self._forget_if_empty(job)
+    def remove(self, state: RequestState) -> None:
+        """A request that waits is gone."""
+        self._take(state)
+        self._forget_if_empty(state)
 
     def seat(self, row: Row) -> None:
-        """A job that waits has got this row."""
-        self._take(row.job)
-        group = row.job.group
+        """A request that waits has got this row."""
+        self._take(row.state)
+        group = row.state.group
         if group.rows:
             self.donors[group] = None
         elif group.waiting:
@@ -55,7 +55,7 @@ class Shares:
         group.rows.append(row)
 
     def unseat(self, row: Row) -> None:
-        group = row.job.group
+        group = row.state.group
         group.rows.remove(row)
         if len(group.rows) == 1:
             del self.donors[group]
@@ -63,25 +63,25 @@ class Shares:
             del self._served[group]
             self._unserved[group] = None
         else:
-            self._forget_if_empty(row.job)
+            self._forget_if_empty(row.state)
 
-    def put_back(self, job: Job) -> None:
-        """A job that has lost its row is the next of its group, and that the next of those without a row."""
-        self.add(job)
-        job.group.waiting.insert(0, job.group.waiting.pop())
-        if not job.group.rows:
-            self._unserved.move_to_end(job.group, last=False)
+    def put_back(self, state: RequestState) -> None:
+        """A request that has lost its row is the next of its group, and that the next of those without a row."""
+        self.add(state)
+        state.group.waiting.insert(0, state.group.waiting.pop())
+        if not state.group.rows:
+            self._unserved.move_to_end(state.group, last=False)
 
-    def turns(self) -> Iterator[tuple[Job, int]]:
-        """Each waiting job, with the rows that its group holds or has just been passed over for.
+    def turns(self) -> Iterator[tuple[RequestState, int]]:
+        """Each waiting request, with the rows that its group holds or has just been passed over for.
 
-        The caller may seat the job, and unseat rows of donors, before it takes the next.
+        The caller may seat the request, and unseat rows of donors, before it takes the next.
         """
         passed: dict[Group, int] = {}
         while len(self._unserved) > len(passed) < MOST_PASSED:
-            job = (group := next(islice(self._unserved, len(passed), None))).waiting[0]
-            yield job, 0
-            if not job.row:
+            state = (group := next(islice(self._unserved, len(passed), None))).waiting[0]
+            yield state, 0
+            if not state.row:
                 passed[group] = 1
         line = [(len(each.rows) + passed.get(each, 0), at, each) for at, each in enumerate([*self._served, *passed])]
         heapify(line)
@@ -89,9 +89,9 @@ class Shares:
         while line and spent < MOST_PASSED:
             _, at, group = heappop(line)
             if (ahead := passed.get(group, 0)) < len(group.waiting):
-                job = group.waiting[ahead]
-                yield job, len(group.rows) + ahead
-                if not job.row:
+                state = group.waiting[ahead]
+                yield state, len(group.rows) + ahead
+                if not state.row:
                     passed[group], spent = ahead + 1, spent + 1
                 heappush(line, (len(group.rows) + passed.get(group, 0), at, group))
 
@@ -104,17 +104,17 @@ class Shares:
         """The row to give up so that `taker` gets `pages` more. Its group is left with no fewer than the taker."""
         donor = max(self.donors, key=_pages, default=None)
         row = _youngest(donor) if donor and donor is not taker else None
-        return row if row and _pages(row.job.group) - _own_pages(row) >= _pages(taker) + pages else None
+        return row if row and _pages(row.state.group) - _own_pages(row) >= _pages(taker) + pages else None
 
-    def _take(self, job: Job) -> None:
-        group = job.group
-        group.waiting.remove(job)
+    def _take(self, state: RequestState) -> None:
+        group = state.group
+        group.waiting.remove(state)
         self.count -= 1
         if not group.waiting:
             del (self._served if group.rows else self._unserved)[group]
 
-    def _forget_if_empty(self, job: Job) -> None:
-        if (key := job.request.group) is not None and not job.group.rows and not job.group.waiting:
+    def _forget_if_empty(self, state: RequestState) -> None:
+        if (key := state.request.group) is not None and not state.group.rows and not state.group.waiting:
             del self._groups[key]
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from engine.errors import RequestError
-from engine.request import Grammar
+from engine.protocol.request import Grammar
 from engine.text.conversation import ImagePart, read_messages
 from engine.text.fitting import fit
 from engine.text.length import Allowance

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Mapping, Sequence
 
-from engine.constraints.composed import Composed, Part
-from engine.request import Grammar
+from engine.protocol.composed import Composed, Part
+from engine.protocol.request import Grammar
 from engine.text.reply import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN, ReplyFormat
 from engine.text.template import Json
 from engine.text.tools import arguments_schema

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
 
-from engine.request import Grammar
+from engine.protocol.request import Grammar
 from engine.text.arguments import arguments_of, as_written, parsed
 from engine.text.conversation import MAX_CALLS
 from engine.text.detokenizer import unfinished

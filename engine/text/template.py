@@ -12,8 +12,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from engine.checkpoint.folder import read_json, read_text
 from engine.errors import RequestError
-from engine.models.folder import read_json, read_text
 from engine.text.length import Allowance
 
 Json = dict[str, Any]

@@ -9,8 +9,8 @@ from typing import Any
 
 import tokenizers
 
+from engine.checkpoint.folder import read_json, special_tokens
 from engine.errors import DegasError
-from engine.models.folder import read_json, special_tokens
 from engine.text.template import ChatTemplate
 from engine.text.vocabulary import steps, strips_first_space, token_bytes
 

@@ -19,8 +19,8 @@ from unittest.mock import patch
 import psutil
 import yaml
 
-from deployments.config import ModelConfig
-from deployments.local import environment, ports, session
+from deployments.cluster.local import environment, ports, session
+from deployments.config.classes import ModelConfig
 from engine.config import EngineConfig
 from tests.deployments.server import DEGAS, FENCE, LEFT_OUT, Server
 
@@ -113,7 +113,7 @@ class Cluster(Server):
     def engines(self, model):
         """The engine processes. The parent of each is its replica."""
         found, deployment = [], ModelConfig(EngineConfig(model)).deployment
-        for engine in self.named("engine.process"):
+        for engine in self.named("engine.core.process"):
             with contextlib.suppress(psutil.Error):
                 found += [engine] if deployment in " ".join(engine.parent().cmdline()) else []
         return found

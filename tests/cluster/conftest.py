@@ -1,6 +1,6 @@
 import pytest
 
-from engine.models.hub import locate
+from engine.checkpoint.hub import locate
 from tests.cluster.cluster import PATIENCE, Cluster
 from tests.deployments.server import MODEL
 

@@ -11,7 +11,8 @@ import threading
 import ray
 from ray import serve
 
-from deployments.local import node, session
+from deployments.cluster.local import session
+from deployments.ray_compat import node
 
 GPUS = (3, 4)
 

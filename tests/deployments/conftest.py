@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from engine.models.hub import locate
+from engine.checkpoint.hub import locate
 from tests.deployments.server import MODEL, Server
 
 

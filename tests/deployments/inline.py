@@ -10,10 +10,10 @@ from unittest.mock import patch
 
 from ray.exceptions import ActorDiedError
 
-from deployments.calls import Output
-from deployments.config import ModelConfig, ServerConfig
+from deployments.config.classes import ModelConfig, ServerConfig
 from deployments.gateway import routes
-from deployments.gateway.link import Member, Roster
+from deployments.messages import Output
+from deployments.ray_compat.deployment_client import Member, Roster
 from deployments.replica import deployment
 from engine.config import EngineConfig
 
@@ -96,7 +96,7 @@ class Inline:
 
     def __init__(self, config, replicas, lasts=(), **settings):
         self.replicas, self.calls, self._lasts = list(replicas), 0, iter(lasts)
-        with patch.multiple(routes, own_deployment=lambda: ("g", None), Link=lambda handle: handle):
+        with patch.multiple(routes, own_deployment=lambda: ("g", None), DeploymentClient=lambda handle: handle):
             gateway = routes.Gateway(ServerConfig((config,), **{"api_key": None} | settings), {config.name: self})
         self.model, self._app = gateway._models[config.name], gateway.__serve_build_asgi_app__()
 

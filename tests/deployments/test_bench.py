@@ -13,14 +13,14 @@ from aiohttp import web
 from click.testing import CliRunner
 from PIL import Image
 
-from deployments.bench.client import Exchange, Fault, Usage
-from deployments.bench.figures import Errors, figures
-from deployments.bench.load import Load, Run
-from deployments.bench.workloads import Asks, Traffic
+from deployments.api.body import parse
+from deployments.api.moondream.bodies import DetectBody
+from deployments.api.openai.chat import ChatBody
 from deployments.cli import main
-from deployments.schemas.body import parse
-from deployments.schemas.chat import ChatBody
-from deployments.schemas.skills import DetectBody
+from deployments.cli.bench.client import Exchange, Fault, Usage
+from deployments.cli.bench.figures import Errors, figures
+from deployments.cli.bench.load import Load, Run
+from deployments.cli.bench.workloads import Asks, Traffic
 
 KEY = "key-of-the-mock"
 KEYS = f"{KEY}\nanother"  # as a server's variable holds them

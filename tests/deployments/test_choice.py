@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from deployments.calls import Progress
+from deployments.messages import Progress
 from deployments.replica.choice import Choice
 from deployments.replica.prompts import Prepared
-from engine.messages import Logprobs
-from engine.request import SamplingParams
+from engine.protocol.request import SamplingParams
+from engine.protocol.results import Logprobs
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
 from tests.deployments.inline import Inline, model_config, start_replica, stop_replica

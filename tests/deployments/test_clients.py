@@ -12,8 +12,8 @@ from deployments.gateway import salts, upload
 from deployments.ray_compat.address import ADDRESS_HEADER, seal
 from deployments.variables import HAPROXY_MODULE
 from tests.deployments.inline import Inline, model_config, start_replica, stop_replica
+from tests.engine.images.pictures import data_url, noise, saved
 from tests.engine.models.moondreams import save_moondream
-from tests.engine.vision.pictures import data_url, noise, saved
 
 TEXT, SHORT = "/v1/completions", {"prompt": "a", "max_tokens": 1}
 ANN, BOB = {"client": "192.0.2.1"}, {"client": "192.0.2.2"}

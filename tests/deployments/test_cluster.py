@@ -47,7 +47,7 @@ def test_gateways_and_replicas_give_way_to_engines_unless_those_are_on_the_cpu(r
     def niceness(server, name):
         return {process.nice() - os.nice(0) for process in server.named(name)}
 
-    assert niceness(pair, "engine.process") == niceness(real, "ServeReplica") == {0}
+    assert niceness(pair, "engine.core.process") == niceness(real, "ServeReplica") == {0}
     assert niceness(pair, "ServeReplica") == {max(10 - os.nice(0), 0)}
 
 
@@ -136,7 +136,7 @@ def test_template_kwargs_reach_the_template_and_thinking_gets_its_own_field(pair
 
 
 def test_only_engine_processes_hold_torch_and_they_are_not_nice(pair):
-    engines = pair.named("engine.process")
+    engines = pair.named("engine.core.process")
     holders = [each for each in pair.processes() if any("libtorch" in part.path for part in each.memory_maps())]
     assert len(engines) == 2 and holders == engines
     assert {each.nice() for each in engines} == {pair.named("degas serve")[0].nice()}
@@ -149,7 +149,7 @@ def test_requests_outlive_all_their_engines_which_are_replaced(pair):
         expected = pool.submit(pair.ask, "/v1/completions", body).result()[1]["choices"][0]["text"]
         replicas, engines = (
             {each.labels.get("replica") for each in pair.samples()} - {None},
-            pair.named("engine.process"),
+            pair.named("engine.core.process"),
         )
         stream, plain = (pool.submit(ask, "/v1/completions", body) for ask in (pair.events, pair.ask))
         eventually(lambda: pair.total("degas_requests_running") == 2)
@@ -165,7 +165,7 @@ def test_requests_outlive_all_their_engines_which_are_replaced(pair):
 def test_second_ctrl_c_under_load_ends_every_process_and_the_stream(pair):
     stream = pair.client.completions.create(model="sim", prompt="Once", stream=True)
     next(stream)
-    (head,) = pair.named("deployments.local.head")
+    (head,) = pair.named("deployments.cluster.local.head")
     folder = Path(head.cwd())
     assert len(pair.processes()) > 10
     pair.process.send_signal(signal.SIGINT)

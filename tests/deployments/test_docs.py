@@ -9,9 +9,9 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextParams
 
 from deployments import cli
-from deployments.generate import generate as one_reply
-from deployments.schemas.chat import ChatBody
-from deployments.schemas.completion import CompletionBody
+from deployments.api.openai.chat import ChatBody
+from deployments.api.openai.completion import CompletionBody
+from deployments.cli.generate import generate as one_reply
 
 DOCS = Path(__file__).parents[2] / "docs"
 

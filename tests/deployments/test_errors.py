@@ -2,7 +2,7 @@
 
 import pytest
 
-from deployments.schemas.body import MAX_BODY_BYTES
+from deployments.api.body import MAX_BODY_BYTES
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}

@@ -11,9 +11,12 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 from ray.exceptions import ActorDiedError
 
-from deployments.gateway import lobby, model, whole
-from deployments.gateway.link import Link
-from deployments.replica import answer, deployment, switchboard, watchdog
+from deployments.api.openai import whole
+from deployments.gateway import admission as lobby
+from deployments.gateway import model_client as model
+from deployments.ray_compat.deployment_client import DeploymentClient
+from deployments.replica import answer, deployment, watchdog
+from deployments.replica import dispatcher as dispatcher
 from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
 
 ROWS = 8
@@ -133,7 +136,7 @@ def test_replica_that_is_late_to_answer_is_healthy_and_a_dead_one_is_not(run, co
     call = Mock(get_async=AsyncMock(side_effect=error()))
     handle.broadcast.return_value._fetch_replica_results_async = AsyncMock(return_value=[call])
     server = Inline(config, [])
-    monkeypatch.setattr(server, "ask_all", Link(handle).ask_all)
+    monkeypatch.setattr(server, "ask_all", DeploymentClient(handle).ask_all)
     assert run(server.ask("/health")).status == status
 
 
@@ -179,7 +182,7 @@ def test_replica_queues_so_many_beyond_its_rows_and_still_takes_those_that_move(
 
 
 def test_choices_fill_the_queue_but_keep_out_no_request_within_its_share(run, config, replicas, monkeypatch):
-    monkeypatch.setattr(switchboard, "_OPENING_SECONDS", 0)
+    monkeypatch.setattr(dispatcher, "_OPENING_SECONDS", 0)
     server, board = Inline(config, replicas[:1]), replicas[0]._board
 
     async def scene():

@@ -7,14 +7,14 @@ from unittest.mock import patch
 
 import pytest
 
-from deployments.gateway import model
+from deployments.gateway import model_client as model
 from deployments.replica import deployment, prompts
-from engine.messages import Finish, Results
+from engine.images.buffer import new_arena_file
 from engine.models.architectures import read_spec
-from engine.vision.arena import new_arena_file
+from engine.protocol.results import Finish, Results
 from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
+from tests.engine.images.pictures import data_url, image_part, noise, saved
 from tests.engine.models.moondreams import save_moondream
-from tests.engine.vision.pictures import data_url, image_part, noise, saved
 
 CHAT, CELLS = "/v1/chat/completions", 4  # two images in low detail
 IMAGE = data_url(saved(noise()))

@@ -31,7 +31,7 @@ def test_no_process_of_the_server_tries_to_leave_loopback_or_writes_rays_files_a
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
 def test_workers_are_forks_that_are_in_process_groups_of_their_own(real):
-    (engine,), (server,) = real.named("engine.process"), real.named("degas fork server")
+    (engine,), (server,) = real.named("engine.core.process"), real.named("degas fork server")
     assert engine.parent() in server.children() and os.getpgid(engine.pid) == engine.ppid()
 
 

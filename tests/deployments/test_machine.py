@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from deployments.local import machine
+from deployments.cluster.local import machine
 from engine.errors import DegasError
 
 

@@ -9,10 +9,10 @@ from urllib.parse import quote, unquote
 
 import pytest
 
-from deployments.calls import Conversation, Skill
+from deployments.api.errors import ApiError
 from deployments.gateway import media
-from deployments.gateway.errors import ApiError
 from deployments.gateway.media import Media
+from deployments.messages import Conversation, Skill
 from engine.errors import DegasError, RequestError
 from tests.deployments.inline import Inline, model_config, until
 

@@ -8,10 +8,10 @@ import pytest
 from click.testing import CliRunner
 
 from deployments.cli import main
+from engine.core import memory
 from engine.kernels.cpu import machine
-from engine.pipeline import memory
 from tests.deployments.server import DEGAS, Server
-from tests.engine.models.test_hub import MODEL, hub  # noqa: F401
+from tests.engine.checkpoint.test_hub import MODEL, hub  # noqa: F401
 
 
 @pytest.fixture(params=["serve", "generate"])

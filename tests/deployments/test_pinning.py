@@ -4,14 +4,14 @@ import asyncio
 
 import pytest
 
+from deployments.cluster.local.preflight import settle
 from deployments.cluster.pinning import pin
-from deployments.config import ModelConfig, ServerConfig
-from deployments.local.preflight import settle
+from deployments.config.classes import ModelConfig, ServerConfig
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from tests.deployments.inline import start_replica, stop_replica
-from tests.engine.frontend.test_vetting import WEIGHTS, config, sound  # noqa: F401
-from tests.engine.models.test_hub import COMMIT, MODEL, hub, push, stop, written  # noqa: F401
+from tests.engine.checkpoint.test_hub import COMMIT, MODEL, hub, push, stop, written  # noqa: F401
+from tests.engine.core.test_vetting import WEIGHTS, config, sound  # noqa: F401
 
 
 def server(*models, **settings):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from deployments.placement import Capacity, place, surge_percent
-from deployments.settings import parse
+from deployments.cluster.placement import Capacity, place, surge_percent
+from deployments.config.settings import parse
 from engine.errors import DegasError
 
 HEAD_ALONE = Capacity(0, 0, grows=True, gpus_to_come=True)

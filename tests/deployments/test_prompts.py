@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from deployments.calls import Call, Text
+from deployments.messages import Call, Text
 from deployments.replica.prompts import Prompts
-from engine.request import SamplingParams
+from engine.protocol.request import SamplingParams
 from engine.text.tokenizer import Tokenizer
-from tests.engine.pipeline.harness import strict_loop
+from tests.engine.core.harness import strict_loop
 from tests.engine.text import folders
 
 

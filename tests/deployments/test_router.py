@@ -10,9 +10,9 @@ from ray.serve.request_router import PendingRequest, ReplicaID
 
 from autoscaling.hint import Hint
 from autoscaling.tracker import Tracker
-from deployments.calls import Call, Conversation, Text
-from deployments.router import hint_for, router_config
-from engine.request import SamplingParams
+from deployments.messages import Call, Conversation, Text
+from deployments.ray_compat.router import hint_for, router_config
+from engine.protocol.request import SamplingParams
 
 DEPLOYMENT = DeploymentID("model-0", "app")
 

@@ -8,9 +8,9 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsStr
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextParams
 from pydantic import ValidationError
 
-from deployments.schemas.body import parse
-from deployments.schemas.chat import ChatBody
-from deployments.schemas.completion import CompletionBody
+from deployments.api.body import parse
+from deployments.api.openai.chat import ChatBody
+from deployments.api.openai.completion import CompletionBody
 from engine.errors import RequestError
 
 BODIES = [

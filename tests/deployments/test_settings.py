@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from deployments import document, settings
 from deployments.cli import main
-from deployments.config import ModelConfig, ServerConfig, first_key
+from deployments.config import document, settings
+from deployments.config.classes import ModelConfig, ServerConfig, first_key
 from deployments.variables import CLUSTER_VARIABLES
 from engine.config import EngineConfig
 from engine.errors import DegasError
@@ -165,8 +165,8 @@ def test_file_in_another_encoding_is_refused_with_the_remedy(read, encoding, com
 
 
 def test_several_keys_and_names_come_alike_from_flags_file_builder_and_environment(read, monkeypatch):
-    from deployments.builder import _config
-    from deployments.local import supervisor
+    from deployments.cluster.builder import _config
+    from deployments.cluster.local import supervisor
 
     configs = []
     monkeypatch.setattr(supervisor, "serve", lambda config, *_: configs.append(config))
@@ -207,7 +207,7 @@ def test_model_folder_is_found_beside_the_file_and_keeps_its_name(read, tmp_path
 
 
 def test_builder_takes_the_files_keys_as_values_as_text_or_as_a_path(read, tmp_path):
-    from deployments.builder import _config
+    from deployments.cluster.builder import _config
 
     assert _config(document.load(FILE)) == read(FILE) == _config({"config": str(tmp_path / "degas.yaml")})
     assert _config({"gateways": "2", "models": "[{model: a/b}]"}) == read("gateways: 2\nmodels: [{model: a/b}]")

@@ -6,10 +6,10 @@ import json
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
-from deployments.calls import Accepted, Delta, Output
-from deployments.gateway.replies import ChatReply
+from deployments.api.openai.generation import StreamOptions
+from deployments.api.openai.replies import ChatReply
 from deployments.gateway.stream import MAX_BACKLOG_BYTES, EventStream
-from deployments.schemas.generation import StreamOptions
+from deployments.messages import Accepted, Delta, Output
 from engine.errors import RequestError
 
 PIECE = "x" * 2**20

@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from engine.models.hub import locate
+from engine.checkpoint.hub import locate
 from tests.deployments.server import Server
+from tests.engine.images.pictures import SMOLVLM, data_url, image_part, noise, saved
 from tests.engine.models.moondreams import save_moondream
-from tests.engine.vision.pictures import SMOLVLM, data_url, image_part, noise, saved
 
 KEY, SECRET = "key-5d41402abc4b", "a private question about zebras"
 SETTINGS = {"temperature": 0, "max_tokens": 48, "max_objects": 3}
@@ -143,7 +143,7 @@ def test_keys_and_prompts_stay_out_of_the_logs_and_metrics(seer):
     assert seer.ask("/v1/query", QUERY, headers=BEARER)[0] == 200
     assert seer.ask("/v1/query", QUERY | {"model": SECRET}, headers=BEARER)[0] == 404
     assert seer.ask("/v1/query", QUERY | {"image_url": SECRET}, headers=BEARER)[0] == 400
-    (head,) = seer.named("deployments.local.head")
+    (head,) = seer.named("deployments.cluster.local.head")
     logs = [path.read_text(errors="replace") for path in Path(head.cwd()).glob("**/logs/**/*") if path.is_file()]
     written = "".join([seer.output, seer.ask("/metrics")[1], *logs])
     assert len(logs) > 10 and KEY not in written and SECRET not in written

@@ -12,14 +12,14 @@ import pytest
 import tokenizers
 
 from engine.config import EngineConfig
-from engine.models.checkpoint import Checkpoint
-from engine.models.spec import Spec
-from engine.models.weights import random_weights
-from engine.pipeline.startup import start
-from engine.request import Grammar, Request, SamplingParams
+from engine.core.startup import start
+from engine.layers.checkpoint import Checkpoint
+from engine.layers.weights import random_weights
+from engine.protocol.request import Grammar, Request, SamplingParams
+from engine.protocol.spec import ModelSpec
 
 END = 256  # after the bytes
-SPEC = Spec(vocab=270, context=96, layers=2, width=64, mlp_width=96, heads=4, kv_heads=2, head_dim=16)
+SPEC = ModelSpec(vocab=270, context=96, layers=2, width=64, intermediate_size=96, heads=4, kv_heads=2, head_dim=16)
 ROOMY = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "kv_cache_tokens": 1024}
 BLOCKING = ROOMY | {"pipeline_depth": 1, "enable_prefix_caching": False}
 
@@ -181,8 +181,8 @@ def _collect(results, replies, aborted):
     for id, token in zip(results.requests, results.tokens, strict=True):
         assert reply(id).cached_tokens is not None, "a token came before its request's start"
         reply(id).tokens.append(token)
-    for id, logprobs in results.logprobs.items():
-        reply(id).logprobs.append(logprobs)
+    for index, logprobs in results.logprobs.items():
+        reply(results.requests[index]).logprobs.append(logprobs)
     for id, reason, error in results.finishes:
         ended = reply(id)
         ended.reason, ended.error = reason, error

@@ -37,7 +37,7 @@ def stats(llm):
 
 
 def test_importing_the_package_and_its_text_layer_loads_no_torch():
-    modules = "engine, engine.config, engine.models.hub, engine.text.chat, engine.frontend.output"
+    modules = "engine, engine.config, engine.checkpoint.hub, engine.text.chat, engine.frontend.output"
     code = f"import sys, {modules}; from engine import SamplingParams; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

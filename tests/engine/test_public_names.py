@@ -11,7 +11,7 @@ import engine
 from engine.config import EngineConfig
 from engine.drafts import Reply
 from engine.llm import Stream
-from engine.messages import EngineInfo
+from engine.protocol.results import EngineInfo
 
 PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
 SECTIONS = dict(section.split("\n", 1) for section in PAGE.split("\n## ")[1:])

@@ -6,18 +6,18 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from engine.models.automata import coordinate_token, size_token
-from engine.models.spec import RegionSpec, VisionSpec
-from engine.request import Grammar, Request, SamplingParams, Visual
+from engine.protocol.automata import coordinate_token, size_token
+from engine.protocol.request import Grammar, ImageInput, Request, SamplingParams
+from engine.protocol.spec import RegionSpec, VisionSpec
 from tests.engine.scenarios import END, GRAMMARS, SPEC, Arrival, Scenario
 
-_TOWER = {"patch": 2, "layers": 1, "width": 32, "mlp_width": 48, "heads": 2}
+_TOWER = {"patch": 2, "layers": 1, "width": 32, "intermediate_size": 48, "heads": 2}
 MOONDREAM = replace(
     SPEC,
     kv_heads=SPEC.heads,
     forward="phi",
-    vision=VisionSpec(side=12, **_TOWER, projector_width=40, margin=1, most_crops=5, both_ways=True),
-    regions=RegionSpec(mlp_width=32, coordinate_features=8, size_features=16, end_token=END),
+    vision=VisionSpec(side=12, **_TOWER, projector_width=40, margin=1, most_crops=5, bidirectional=True),
+    regions=RegionSpec(intermediate_size=32, coordinate_features=8, size_features=16, end_token=END),
 )
 SMOLVLM = replace(SPEC, vision=VisionSpec(side=12, **_TOWER, shuffle=2))
 
@@ -31,7 +31,7 @@ def visual(spec, image, position=1):
     shape = (vision.crops(grid), vision.patches, vision.patch_bytes)
     draw = np.random.default_rng(image)
     crops = list((draw.integers(128, size=shape) + draw.integers(128, size=(shape[0], 1, shape[2]))).astype(np.uint8))
-    return Visual(image.to_bytes(4), position, crops, grid)
+    return ImageInput(image.to_bytes(4), position, crops, grid)
 
 
 def about(spec, images, question, id=0, regions=None, **settings):
@@ -53,7 +53,7 @@ def vision_scenario(spec, seed, grammars=True):
         kinds += [{"grammar": GRAMMARS[0]}, *[{"regions": "free", "grammar": DETECT_BY_MASKS}] * bool(spec.regions)]
     for id in range(8):
         tick += draw.choice([0, 0, 0, 1, 5])
-        count = draw.choice([0, 1, 1, 1] if spec.vision.both_ways else [0, 1, 2, 4])
+        count = draw.choice([0, 1, 1, 1] if spec.vision.bidirectional else [0, 1, 2, 4])
         question = [draw.randrange(256) for _ in range(draw.randint(1, 9))]
         if spec.regions and draw.random() < 0.3:
             question += [coordinate_token(draw.random()), size_token(draw.random(), draw.random())]
@@ -63,7 +63,7 @@ def vision_scenario(spec, seed, grammars=True):
     rows = draw.choice([2, 5])
     tight = {
         "max_num_seqs": rows,
-        "max_num_batched_tokens": rows + spec.vision.tokens * spec.vision.both_ways + draw.choice([0, 6, 70]),
+        "max_num_batched_tokens": rows + spec.vision.tokens * spec.vision.bidirectional + draw.choice([0, 6, 70]),
         "kv_cache_tokens": draw.choice([96, 144, 192]),
         "enable_prefix_caching": draw.random() < 0.7,
     }

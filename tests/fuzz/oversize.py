@@ -5,8 +5,8 @@ import zlib
 
 from PIL import Image
 
-from deployments.schemas.body import MAX_BODY_BYTES
-from tests.engine.vision.pictures import data_url, image_part, noise, saved
+from deployments.api.body import MAX_BODY_BYTES
+from tests.engine.images.pictures import data_url, image_part, noise, saved
 from tests.fuzz.odd import SCALE, nested
 from tests.fuzz.requests import HELLO, IMAGE
 

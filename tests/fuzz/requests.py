@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
-from tests.engine.vision.pictures import data_url, image_part, noise, saved
+from tests.engine.images.pictures import data_url, image_part, noise, saved
 from tests.fuzz import odd
 
 IMAGE = data_url(saved(noise()))

@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from deployments import settings
+from deployments.config import settings
 from engine.errors import DegasError, RequestError
+from engine.images.picture import Picture
+from engine.images.sources import image_bytes
 from engine.text.detokenizer import StopStrings
 from engine.text.reply import ReplyFormat
-from engine.vision.picture import Picture
-from engine.vision.sources import image_bytes
 from tests.deployments.test_settings import FILE
+from tests.engine.images.pictures import noise, saved
 from tests.engine.text.test_reply import NAMES, formats, fragments, parse, split, tagged
-from tests.engine.vision.pictures import noise, saved
 from tests.fuzz import odd
 
 cuts = st.lists(st.integers(0, 999), max_size=8)

@@ -13,10 +13,10 @@ from hypothesis import given
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from engine.models.hub import locate
+from engine.checkpoint.hub import locate
 from tests.deployments.inline import Inline, model_config, start_replica, stop_replica, until
+from tests.engine.images.pictures import SMOLVLM
 from tests.engine.models.moondreams import save_moondream
-from tests.engine.vision.pictures import SMOLVLM
 from tests.fuzz import odd, oversize
 from tests.fuzz.requests import HELLO, body_schema, requests
 

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import pytest
 
 from engine.devices.cuda import CudaDevice
-from engine.request import Request, SamplingParams
+from engine.protocol.request import Request, SamplingParams
 from tests.engine.scenarios import (
     BLOCKING,
     SPEC,

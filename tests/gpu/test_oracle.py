@@ -8,10 +8,10 @@ import torch
 
 from engine.bench.shapes import SHAPES
 from engine.config import EngineConfig
-from engine.models.checkpoint import Checkpoint
-from engine.pipeline.buckets import decode_buckets, mixed_buckets
-from engine.pipeline.startup import start
-from engine.request import Request, SamplingParams
+from engine.core.startup import start
+from engine.layers.checkpoint import Checkpoint
+from engine.protocol.request import Request, SamplingParams
+from engine.runner.buckets import decode_buckets, mixed_buckets
 from tests.engine.scenarios import play_together
 
 pytestmark = [pytest.mark.gpu, pytest.mark.whole_card]
@@ -26,7 +26,8 @@ MOST_ERROR, MEAN_ERROR = 0.15, 0.03
 def oracle():
     transformers = pytest.importorskip("transformers")
     config = transformers.LlamaConfig(
-        vocab_size=SPEC.vocab, hidden_size=SPEC.width, intermediate_size=SPEC.mlp_width, num_hidden_layers=SPEC.layers,
+        vocab_size=SPEC.vocab, hidden_size=SPEC.width, intermediate_size=SPEC.intermediate_size,
+        num_hidden_layers=SPEC.layers,
         num_attention_heads=SPEC.heads, num_key_value_heads=SPEC.kv_heads, max_position_embeddings=SPEC.context,
         rms_norm_eps=SPEC.norm_eps, tie_word_embeddings=True,
     )  # fmt: skip

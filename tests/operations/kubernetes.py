@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deployments.local.ports import free_ports
+from deployments.cluster.local.ports import free_ports
 from tests.cluster.cluster import until
 from tests.operations.programs import ROOT, output, run, running
 

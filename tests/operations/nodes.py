@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from deployments.local import session
+from deployments.cluster.local import session
 
 
 def main(port, folder):
@@ -27,7 +27,7 @@ def main(port, folder):
         os.environ["RAY_CLOUD_INSTANCE_ID"] = name  # as KubeRay does. It tells the builder that the cluster grows.
         cluster.add_node(wait=False, include_dashboard=False, **options)
     cluster.wait_for_nodes(timeout=300)
-    hook = {"worker_process_setup_hook": "deployments.local.patches.apply"}  # keeps every port on loopback
+    hook = {"worker_process_setup_hook": "deployments.ray_compat.patches.apply"}  # keeps every port on loopback
     ray.init(address=cluster.address, runtime_env=hook, log_to_driver=False)
     # The nodes share a machine, so only one can have the port. Serve keeps these options over the config's.
     with contextlib.suppress(TimeoutError):  # it waits for only a minute, and the proxy goes on starting

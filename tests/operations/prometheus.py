@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import yaml
 
-from deployments.local.ports import free_ports
+from deployments.cluster.local.ports import free_ports
 from tests.cluster.cluster import until
 from tests.operations.programs import ROOT, running
 

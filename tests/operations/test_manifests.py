@@ -8,8 +8,8 @@ import pytest
 import yaml
 from ray.serve.schema import ServeDeploySchema
 
-from deployments import settings
-from deployments.config import KEY_VARIABLE
+from deployments.config import settings
+from deployments.config.classes import KEY_VARIABLE
 from deployments.variables import CLUSTER_VARIABLES
 from tests.operations.kubernetes import OVERLAYS, api_server, container, groups, objects, only, pods, serve_config
 from tests.operations.programs import ROOT, output

@@ -14,8 +14,8 @@ from itertools import count
 import pytest
 import yaml
 
+from engine.checkpoint.hub import locate
 from engine.devices.profiles import PROFILES
-from engine.models.hub import locate
 from tests.cluster.cluster import until
 from tests.deployments.server import DEGAS, MODEL, Server
 from tests.operations.programs import output

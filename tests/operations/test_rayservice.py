@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from engine.models.hub import locate
+from engine.checkpoint.hub import locate
 from tests.cluster.cluster import PATIENCE, Cluster, until
 from tests.deployments.server import MODEL
 from tests.operations.kubernetes import container, groups, objects, only, serve_config

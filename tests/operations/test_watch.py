@@ -6,9 +6,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from rich.console import Console
 
-from deployments.watch.client import Client
-from deployments.watch.view import screen
-from deployments.watch.window import Window
+from deployments.cli.top.client import Client
+from deployments.cli.top.view import screen
+from deployments.cli.top.window import Window
 from engine.errors import DegasError
 
 UNKNOWN = dict.fromkeys(("device_name", "running", "waiting", "kv_used", "tokens_per_second"))

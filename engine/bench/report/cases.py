@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine import layout
 from engine.bench.report import rivals
 from engine.bench.report.scales import Scale
 from engine.bench.report.stopwatch import Call, Noise
@@ -18,11 +17,12 @@ from engine.kernels.interface import Batch, RowTable
 from engine.kernels.reference import ReferenceKernels
 from engine.kernels.trials import Draw, Trials, blank_batch, ints, packed
 from engine.kernels.trials_vision import VisionTrials
-from engine.layout import BINS, COORDINATE_IDS, PAGE_TOKENS, pages_for
-from engine.models.loader import aligned
-from engine.models.pooling import sources
-from engine.models.rope import rope_table
-from engine.models.spec import Spec
+from engine.layers.loader import aligned
+from engine.layers.pooling import sources
+from engine.layers.rope import rope_table
+from engine.protocol import layout
+from engine.protocol.layout import BINS, COORDINATE_IDS, PAGE_TOKENS, pages_for
+from engine.protocol.spec import ModelSpec
 
 _MOST_ENTRIES = 256  # of a mixed step, by default
 
@@ -66,29 +66,34 @@ class Cases:
             yield from self._sample(llama, rows)
         for lines in (1, prefill):
             yield from self._llama_lines(llama, lines)
-        moondream_layers = [(1, moondream.width, moondream.mlp_width), (patches, vision.width, vision.mlp_width)]
+        moondream_layers = [
+            (1, moondream.width, moondream.intermediate_size),
+            (patches, vision.width, vision.intermediate_size),
+        ]
         for sizes in moondream_layers:
             yield from self._moondream_lines(*sizes)
 
         qkv = (llama.heads + 2 * llama.kv_heads) * llama.head_dim
         for lines in (1, many, prefill):
-            yield from self._layer(lines, llama.width, qkv, 2 * llama.mlp_width, llama.mlp_width, biased=False)
+            yield from self._layer(
+                lines, llama.width, qkv, 2 * llama.intermediate_size, llama.intermediate_size, biased=False
+            )
         yield self._linear(1, llama.width, llama.vocab, biased=False)
         for lines, width, wide in moondream_layers:
             yield from self._layer(lines, width, 3 * width, wide, wide, biased=True)
         yield from self._image_ends(patches)
         yield from self._bookkeeping(moondream, many)
 
-    def _attend(self, spec: Spec, rows: int, context: int, count: int) -> Case:
+    def _attend(self, spec: ModelSpec, rows: int, context: int, count: int) -> Case:
         noise, dim, tokens = self._noise, spec.head_dim, rows * count
-        both_ways = count > 1 and bool(spec.vision)
+        bidirectional = count > 1 and bool(spec.vision)
         table, batch, cache = self._step(spec, rows, context, count)
-        table.cells[:, layout.BOTH_WAYS] = count * both_ways
+        table.cells[:, layout.BIDIRECTIONAL] = count * bidirectional
         qkv, out = noise(tokens, (spec.heads + 2 * spec.kv_heads) * dim), noise(tokens, spec.heads * dim)
-        keys, causal = noise(rows, spec.kv_heads, context, dim), count > 1 and not both_ways
+        keys, causal = noise(rows, spec.kv_heads, context, dim), count > 1 and not bidirectional
         # After a prefix SDPA would put its mask in the wrong corner, so it gets none there, and a little more work.
         others = self._sdpa(noise(rows, spec.heads, count, dim), keys, causal and count == context)
-        kind = "both ways" if both_ways else f"prefill of {count} in" if causal else f"decode {rows} x"
+        kind = "both ways" if bidirectional else f"prefill of {count} in" if causal else f"decode {rows} x"
         shape = f"{kind} {context}, heads {spec.heads}/{spec.kv_heads} of {dim}"
         case = _case("attend", shape, (qkv, cache, table, batch, out), 2 * (keys.nbytes + out.nbytes), others)
         return replace(case, flops=(count > 1) * 4 * out.numel() * (context - causal * count // 2))
@@ -106,7 +111,7 @@ class Cases:
             f"SDPA {each}": _torch(rivals.attend, queries, keys, keys, causal, way) for each, way in backends.items()
         }
 
-    def _sample(self, spec: Spec, rows: int) -> Iterator[Case]:
+    def _sample(self, spec: ModelSpec, rows: int) -> Iterator[Case]:
         """Random weights give flat logits, which are top-p's worst case. A trained model's fall off as a power."""
         flat = self._noise(rows, spec.vocab)
         peaked = (-1.5 * (1 + flat.argsort(1)).log()).to(flat.dtype)
@@ -121,7 +126,7 @@ class Cases:
             shape = f"{rows} x {spec.vocab}, {kind}"
             yield _case("sample", shape, arguments, logits.nbytes, {"sort" if settings else "argmax": rival})
 
-    def _llama_lines(self, spec: Spec, lines: int) -> Iterator[Case]:
+    def _llama_lines(self, spec: ModelSpec, lines: int) -> Iterator[Case]:
         noise, live, dim = self._noise, ints([lines]), spec.head_dim
         x, gains, shape = noise(lines, spec.width), noise(spec.width), f"{lines} x {spec.width}"
         others = {"add, rms_norm": _torch(rivals.rms_norm, x, x, gains)}
@@ -131,9 +136,9 @@ class Cases:
         others = {"index_select": _torch(torch.index_select, x, 0, order)}
         yield _case("gather", shape, (x, order, x, live), 2 * x.nbytes, others)
 
-        gate_up, gated = noise(lines, 2 * spec.mlp_width), noise(lines, spec.mlp_width)
+        gate_up, gated = noise(lines, 2 * spec.intermediate_size), noise(lines, spec.intermediate_size)
         others = {"silu, mul": _torch(rivals.silu_mul, gate_up)}
-        yield _case("silu_mul", f"{lines} x {spec.mlp_width}", (gate_up, gated, live), 3 * gated.nbytes, others)
+        yield _case("silu_mul", f"{lines} x {spec.intermediate_size}", (gate_up, gated, live), 3 * gated.nbytes, others)
 
         _, batch, cache = self._step(spec, 1, lines, lines)
         qkv, waves = noise(lines, spec.heads + 2 * spec.kv_heads, dim), noise(lines, 1, dim)
@@ -142,12 +147,12 @@ class Cases:
         arguments = qkv.flatten(1), None, rope_table(spec, lines), cache, batch
         yield _case("rotate_and_store", f"{lines} x {qkv[0].numel()}", arguments, 2 * qkv.nbytes, others)
 
-    def _moondream_lines(self, lines: int, width: int, mlp_width: int) -> Iterator[Case]:
+    def _moondream_lines(self, lines: int, width: int, intermediate_size: int) -> Iterator[Case]:
         x, gains, live = self._noise(lines, width), self._noise(width), ints([lines])
         others = {"add, layer_norm": _torch(rivals.layer_norm, x, x, gains, gains)}
         arguments = x, (x,), gains, gains, 1e-5, x, live
         yield _case("layer_norm", f"{lines} x {width}", arguments, 4 * x.nbytes + 2 * gains.nbytes, others)
-        yield self._linear(lines, width, mlp_width, biased=True, gelu=True)
+        yield self._linear(lines, width, intermediate_size, biased=True, gelu=True)
 
     def _layer(self, lines: int, width: int, qkv: int, up: int, down: int, biased: bool) -> Iterator[Case]:
         for inputs, outputs in [(width, qkv), (width, width), (width, up), (down, width)]:
@@ -186,7 +191,7 @@ class Cases:
         others = {"index_copy": _torch(Tensor.index_copy_, x, 0, order, x)}
         yield _case("scatter", f"{len(x)} x {x.shape[1]}", (x, order.int(), x, ints([len(x)])), 2 * x.nbytes, others)
 
-    def _bookkeeping(self, spec: Spec, rows: int) -> Iterator[Case]:
+    def _bookkeeping(self, spec: ModelSpec, rows: int) -> Iterator[Case]:
         """torch has nothing like these that can be captured."""
         table, batch, _ = self._step(spec, rows, PAGE_TOKENS, 1)
         inputs = packed([(row, layout.FROM_ROW, 1) for row in range(rows)])
@@ -201,7 +206,7 @@ class Cases:
         scores, *rest = VisionTrials(self._device, spec, self._scale.kernel_dtype).locations()
         yield _case("locate", f"{len(scores.sizes)} rows", (scores, *rest), scores.sizes.nbytes, {})
 
-    def _step(self, spec: Spec, rows: int, context: int, count: int) -> tuple[RowTable, Batch, Tensor]:
+    def _step(self, spec: ModelSpec, rows: int, context: int, count: int) -> tuple[RowTable, Batch, Tensor]:
         """Each row runs the last `count` tokens of its context, whose pages lie anywhere in the cache."""
         pages, width, tokens = pages_for(context), layout.counts_column(context), rows * count
         table = RowTable(torch.zeros(rows, width, dtype=torch.int32), width)

@@ -14,12 +14,12 @@ from engine.bench.run import Traffic, frozen_heap
 from engine.bench.shapes import decode_bytes
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
+from engine.core.loop import Loop
+from engine.core.startup import start
 from engine.devices.interface import Device
-from engine.models.checkpoint import Checkpoint
-from engine.models.spec import Spec
-from engine.models.weights import random_weights
-from engine.pipeline.loop import Loop
-from engine.pipeline.startup import start
+from engine.layers.checkpoint import Checkpoint
+from engine.layers.weights import random_weights
+from engine.protocol.spec import ModelSpec
 
 _PROMPT_TOKENS = 32
 
@@ -42,7 +42,7 @@ def llama(device: Device, scale: Scale, say: Say) -> None:
 
 
 @contextmanager
-def started(device: Device, spec: Spec, say: Say) -> Iterator[Loop]:
+def started(device: Device, spec: ModelSpec, say: Say) -> Iterator[Loop]:
     """An engine with the default settings."""
     began = perf_counter()
 
@@ -63,7 +63,7 @@ def _bandwidth(device: Device, scale: Scale) -> float | None:
     return None if device.kind == "simulated" else Stopwatch(device, scale).bandwidth()
 
 
-def _table(loop: Loop, spec: Spec, prompt_tokens: int, scale: Scale, bandwidth: float | None, say: Say) -> None:
+def _table(loop: Loop, spec: ModelSpec, prompt_tokens: int, scale: Scale, bandwidth: float | None, say: Say) -> None:
     say(
         f"Blocking against pipelined decoding; prompts of {prompt_tokens} tokens, replies of {scale.reply_tokens}. "
         "They are sampled with top-p, for which random weights are the worst case:"

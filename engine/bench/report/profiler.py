@@ -14,11 +14,11 @@ from engine.bench.report.document import Say
 from engine.bench.report.intervals import Kernel, bursts, launches, own_times, read_kernels, uncovered
 from engine.bench.report.models import started
 from engine.bench.report.scales import Scale
+from engine.core.loop import Loop
 from engine.devices.interface import Device
 from engine.errors import DegasError
-from engine.messages import StepTimes
-from engine.pipeline.loop import Loop
-from engine.request import Request, SamplingParams
+from engine.protocol.request import Request, SamplingParams
+from engine.protocol.results import StepTimes
 
 _DEPTHS = {"blocking": 1, "pipelined": 2}
 _PAUSE = 0.5  # seconds between replies, by which the profiler's kernels are told apart

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from engine.bench.shapes import SHAPES
-from engine.models.spec import RegionSpec, Spec, VisionSpec
+from engine.protocol.spec import ModelSpec, RegionSpec, VisionSpec
 
 
 @dataclass(frozen=True)
 class Scale:
-    llama: Spec
-    moondream: Spec
+    llama: ModelSpec
+    moondream: ModelSpec
     streams: tuple[int, ...] = (1, 8, 32)
     reply_tokens: int = 110
     steps: int = 330  # timed for each line at each depth
@@ -35,11 +35,13 @@ class Scale:
 
 FULL = Scale(SHAPES["llama-8b"], SHAPES["moondream2"])
 
-_DECODER = Spec(vocab=4096, context=512, layers=2, width=256, mlp_width=512, heads=4, kv_heads=2, head_dim=64)
-_VISION = VisionSpec(84, 14, 2, 128, 256, 2, projector_width=256, margin=1, most_crops=9, both_ways=True)
+_DECODER = ModelSpec(
+    vocab=4096, context=512, layers=2, width=256, intermediate_size=512, heads=4, kv_heads=2, head_dim=64
+)
+_VISION = VisionSpec(84, 14, 2, 128, 256, 2, projector_width=256, margin=1, most_crops=9, bidirectional=True)
 SMALL = Scale(
     _DECODER,
-    replace(_DECODER, kv_heads=4, forward="phi", vision=_VISION, regions=RegionSpec(mlp_width=256)),
+    replace(_DECODER, kv_heads=4, forward="phi", vision=_VISION, regions=RegionSpec(intermediate_size=256)),
     streams=(1, 8),
     reply_tokens=24,
     steps=72,

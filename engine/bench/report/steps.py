@@ -8,16 +8,16 @@ from engine.bench.figures import period
 from engine.bench.report.document import Say
 from engine.bench.report.scales import Scale
 from engine.bench.shapes import decode_bytes
-from engine.messages import StepTimes
-from engine.models.spec import Spec
-from engine.pipeline.loop import Loop
-from engine.request import Request, SamplingParams
+from engine.core.loop import Loop
+from engine.protocol.request import Request, SamplingParams
+from engine.protocol.results import StepTimes
+from engine.protocol.spec import ModelSpec
 
 _REPEATS = 5  # of a prefill
 
 
 class Steps:
-    def __init__(self, loop: Loop, spec: Spec, scale: Scale) -> None:
+    def __init__(self, loop: Loop, spec: ModelSpec, scale: Scale) -> None:
         self._loop, self._spec, self._scale = loop, spec, scale
         self._ids, self._random = count(2**40), random.Random(0)  # apart from the ids of any Traffic
         loop.depth = 2

@@ -11,9 +11,10 @@ from typing import Any
 
 import numba
 
-from engine import layout
 from engine.kernels.cpu import target
 from engine.kernels.cpu.pointers import PointerType
+from engine.kernels.ops import noise
+from engine.protocol import layout
 
 # Kernels allocate nothing and raise nothing, so they need no runtime and never take the GIL.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
@@ -44,6 +45,5 @@ def compiled(function: Callable[..., None], kinds: tuple[str, ...]) -> Any:
 @functools.cache
 def _sources() -> str:
     """A digest of this package and of the modules whose constants it compiles in."""
-    engine = Path(layout.__file__).parent
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), engine / "layout.py", engine / "sampling/noise.py"]
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(layout.__file__), Path(noise.__file__)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

@@ -1,8 +1,8 @@
 """Unpacking a step's inputs. It is one task, and takes microseconds."""
 
-from engine import layout
 from engine.kernels.cpu.pointers import Pointer
-from engine.layout import ENTRY, PAGE_TOKENS
+from engine.protocol import layout
+from engine.protocol.layout import ENTRY, PAGE_TOKENS
 
 
 def prepare(

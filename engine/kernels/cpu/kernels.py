@@ -10,7 +10,7 @@ from engine.kernels.cpu.inputs import prepare
 from engine.kernels.cpu.matrices import COLUMNS, MatrixPacker, Packed
 from engine.kernels.cpu.tape import Argument, Call, Tape
 from engine.kernels.interface import Batch, HeadNorms, Kernels, RegionScores, RowTable, Samples
-from engine.layout import PAGE_TOKENS
+from engine.protocol.layout import PAGE_TOKENS
 
 TASK_ELEMENTS = 8192  # a few microseconds of elementwise work, enough to repay handing it out
 

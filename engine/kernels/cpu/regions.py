@@ -2,11 +2,11 @@
 
 import math
 
-from engine import layout
 from engine.kernels.cpu.pointers import Pointer, store
 from engine.kernels.cpu.selection import best
 from engine.kernels.cpu.vectors import LANES, floats
-from engine.layout import BINS, COORDINATE_IDS, SIZE_IDS
+from engine.protocol import layout
+from engine.protocol.layout import BINS, COORDINATE_IDS, SIZE_IDS
 
 assert BINS % LANES == 0, "`best` reads whole vectors"
 

@@ -1,16 +1,16 @@
-"""The sampler that `engine.sampling.sampler` defines, one task for each entry."""
+"""The sampler that `engine.kernels.ops.sampler` defines, one task for each entry."""
 
 import math
 
 from numba import float64
 
-from engine import layout
 from engine.kernels.cpu.compiler import inline, routine
 from engine.kernels.cpu.elementary import LN2, log, log1p
 from engine.kernels.cpu.pointers import Pointer, load, pointer_like, store
 from engine.kernels.cpu.selection import best, mass, rank, top_k_floor
 from engine.kernels.cpu.vectors import LANES, Vector, flag_bits, floats, fma, lanes, largest, reinterpret, where
-from engine.sampling.noise import GOLDEN, LARGEST_UNIFORM, MIX_FIRST, MIX_SECOND
+from engine.kernels.ops.noise import GOLDEN, LARGEST_UNIFORM, MIX_FIRST, MIX_SECOND
+from engine.protocol import layout
 
 LARGEST_NOISE = 23  # the smallest uniform, 2**-33, gives 22.9
 

@@ -1,4 +1,4 @@
-"""`engine.layout` as Triton constants.
+"""`engine.protocol.layout` as Triton constants.
 
 Kernels import these by name. Triton's cache on disk is keyed by the constants that a kernel names, but not by
 those it reaches through a module, so `layout.ROW` in a kernel would outlive a change to the layout.
@@ -6,7 +6,7 @@ those it reaches through a module, so `layout.ROW` in a kernel would outlive a c
 
 import triton.language as tl
 
-from engine import layout
+from engine.protocol import layout
 
 PAGE_TOKENS = tl.constexpr(layout.PAGE_TOKENS)
 NUM_ENTRIES = tl.constexpr(layout.NUM_ENTRIES)
@@ -41,7 +41,7 @@ LOGPROBS = tl.constexpr(layout.LOGPROBS)
 NUM_BIASES = tl.constexpr(layout.NUM_BIASES)
 NUM_BANS = tl.constexpr(layout.NUM_BANS)
 BANNED_UNTIL = tl.constexpr(layout.BANNED_UNTIL)
-BOTH_WAYS = tl.constexpr(layout.BOTH_WAYS)
+BIDIRECTIONAL = tl.constexpr(layout.BIDIRECTIONAL)
 LOCATES = tl.constexpr(layout.LOCATES)
 STATE = tl.constexpr(layout.STATE)
 MAX_BIASES = tl.constexpr(layout.MAX_BIASES)

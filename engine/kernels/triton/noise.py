@@ -1,9 +1,9 @@
-"""`engine.sampling.noise` in Triton: the same hash and the same uniforms, bit for bit."""
+"""`engine.kernels.ops.noise` in Triton: the same hash and the same uniforms, bit for bit."""
 
 import triton
 import triton.language as tl
 
-from engine.sampling import noise
+from engine.kernels.ops import noise
 
 GOLDEN = tl.constexpr(noise.GOLDEN)
 MIX_FIRST = tl.constexpr(noise.MIX_FIRST)

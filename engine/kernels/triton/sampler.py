@@ -1,4 +1,4 @@
-"""The sampler: `engine.sampling.sampler` in six launches, whatever the entries ask for.
+"""The sampler: `engine.kernels.ops.sampler` in six launches, whatever the entries ask for.
 
 Each program reads its row's settings and leaves at once if they do not need it, so one graph serves all requests.
 A greedy entry takes part in the first launch and the last; a plain draw searches for no cut-off.

@@ -14,11 +14,11 @@ from autoscaling.simulation.default import DefaultPolicy, Settings
 from autoscaling.simulation.replica import ROWS, STEP_TOKENS
 from autoscaling.simulation.table import Arrival
 from engine.devices.profiles import PROFILES
-from engine.layout import PAGE_TOKENS
-from engine.messages import Results
-from engine.request import Request, SamplingParams
-from engine.scheduler.job import Job
+from engine.protocol.layout import PAGE_TOKENS
+from engine.protocol.request import Request, SamplingParams
+from engine.protocol.results import Results
 from engine.scheduler.scheduler import Limits, Scheduler
+from engine.scheduler.state import RequestState
 from tests.autoscaling.serve import Controller
 
 PROFILE = PROFILES["rtx3090"]
@@ -59,7 +59,7 @@ def scheduled(arrivals, kv_tokens):
         now = now if scheduler.has_work else max(now, coming[0][1].at)
         while coming and coming[0][1].at <= now:
             id, (_, prompt, output) = coming.popleft()
-            scheduler.add(Job(Request(id, [id] * prompt, SamplingParams(max_tokens=output)), (), now))
+            scheduler.add(RequestState(Request(id, [id] * prompt, SamplingParams(max_tokens=output)), (), now))
         plan, results = scheduler.plan(now), Results()
         now += PROFILE.forward_seconds(plan.entries, plan.tokens) + PROFILE.sampling_seconds(plan.entries)
         scheduler.commit(plan, [0] * plan.entries, None, results)

@@ -23,7 +23,7 @@ from engine.errors import DegasError
 from tests.engine.devices import fake_cuda
 from tests.engine.models.shapes import tensor_shapes
 
-NARROW = {"vocab": 300, "context": 128, "layers": 1, "width": 32, "mlp_width": 48, "head_dim": 8}
+NARROW = {"vocab": 300, "context": 128, "layers": 1, "width": 32, "intermediate_size": 48, "head_dim": 8}
 TINY = replace(
     SMALL,
     llama=replace(SMALL.llama, **NARROW),

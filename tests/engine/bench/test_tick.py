@@ -31,7 +31,7 @@ def timed_plans(case):
         def watched():
             seconds = turn()
             plan = trial.loop._in_flight.plan
-            written = {len(row.job.tokens) - len(row.job.request.prompt) for row in plan.decodes}
+            written = {len(row.state.tokens) - len(row.state.request.prompt) for row in plan.decodes}
             plans.append((plan, written, len(scheduler.waiting), scheduler.preemptions))
             return seconds
 

@@ -9,16 +9,16 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
+from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
 from engine.constraints import grammar as grammar_module
-from engine.constraints.composed import Composed, Part
 from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.limits import MAX_GRAMMAR_CHARACTERS
+from engine.core.startup import start
 from engine.errors import RequestError
-from engine.layout import mask_words
-from engine.models.hub import locate
-from engine.pipeline.startup import start
-from engine.request import Grammar, Request, SamplingParams
+from engine.protocol.composed import Composed, Part
+from engine.protocol.layout import mask_words
+from engine.protocol.request import Grammar, Request, SamplingParams
 from tests.engine.scenarios import byte_tokenizer, play_together
 
 MODEL, VOCAB, END = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 2

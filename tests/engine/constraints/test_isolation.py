@@ -15,8 +15,8 @@ from engine.constraints import grammar as grammar_module
 from engine.constraints import limits
 from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.matching import CompiledGrammar
-from engine.request import Grammar, Request, SamplingParams
-from tests.engine.pipeline.harness import blocking, strict_loop
+from engine.protocol.request import Grammar, Request, SamplingParams
+from tests.engine.core.harness import blocking, strict_loop
 from tests.engine.scenarios import (
     END,
     assert_nothing_held,
@@ -41,7 +41,7 @@ def request(id, grammar=None, begins="", **settings):
 
 
 def grammar_processes(loop):
-    return set(psutil.Process(loop.workshop.compiler._server._process.pid).children())
+    return set(psutil.Process(loop.grammars.compiler._server._process.pid).children())
 
 
 def until(condition):
@@ -181,28 +181,28 @@ def test_a_check_waits_for_no_reply_to_end_and_takes_no_room(loop, monkeypatch):
     loop.add(request(0, LETTERS))
     until(loop.tick)
     pool = ThreadPoolExecutor(1)
-    pool.submit(loop.workshop.compiler.check, digits := Grammar("regex", "[0-9]{9}")).result(timeout=30)
+    pool.submit(loop.grammars.compiler.check, digits := Grammar("regex", "[0-9]{9}")).result(timeout=30)
     loop.add(request(1, digits))
     loop.tick()
     assert (loop.stats().running, loop.stats().waiting) == (1, 1)
 
 
 def test_a_fork_server_that_was_killed_is_replaced(loop):
-    process = loop.workshop.compiler._server._process
+    process = loop.grammars.compiler._server._process
     process.kill()
     process.wait()
     assert play_together(loop, request(0, LETTERS))[0].reason == "stop"
 
 
 def test_a_grammar_is_not_blamed_for_a_process_that_never_started(loop):
-    process = psutil.Process(loop.workshop.compiler._server._process.pid)
+    process = psutil.Process(loop.grammars.compiler._server._process.pid)
     process.suspend()
     loop.add(request(0, LETTERS))
     loop.tick()
     process.kill()
     (finish,) = until(loop.tick).finishes
     assert finish.error == "no process could be started for structured output"
-    loop.workshop.compiler._server._process.wait()
+    loop.grammars.compiler._server._process.wait()
 
 
 def test_the_last_engine_to_close_leaves_no_process(tmp_path):

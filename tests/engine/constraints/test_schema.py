@@ -25,7 +25,7 @@ from engine.constraints import schema as schema_module
 from engine.constraints.schema import lark_of, reply_fault
 from engine.constraints.translation import matcher_of
 from engine.errors import RequestError
-from engine.request import Grammar
+from engine.protocol.request import Grammar
 from engine.text.lark import reply_grammar
 from engine.text.reply import ReplyFormat
 

@@ -15,9 +15,9 @@ import pytest
 from PIL import Image
 
 from engine import RequestError
-from engine.vision.picture import Picture
-from tests.engine.vision.pictures import saved
-from tests.engine.vision.test_picture import exif
+from engine.images.picture import Picture
+from tests.engine.images.pictures import saved
+from tests.engine.images.test_picture import exif
 
 COLOURS = np.array([[(200, 40, 90), (30, 160, 60), (40, 60, 200)], [(240, 220, 80), (128, 128, 128), (90, 200, 210)]])
 CHART = COLOURS.astype("u1").repeat(32, 0).repeat(32, 1)

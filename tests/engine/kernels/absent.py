@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from engine.kernels.triton import TritonKernels
-from engine.models.forwards import FORWARDS
-from engine.models.loader import Loader
-from engine.models.model import Sizes
-from engine.models.weights import no_weights
-from engine.pipeline.programs import Programs
+from engine.layers.forwards import FORWARDS
+from engine.layers.loader import Loader
+from engine.layers.model import Sizes
+from engine.layers.weights import no_weights
+from engine.runner.graphs import GraphSet
 from engine.scheduler.scheduler import Limits
 
 
@@ -50,4 +50,4 @@ def programs_of(spec, device, dtype, rows=256, tokens=2048):
     vision = spec.vision and replace(spec.vision, layers=2)
     sizes = Sizes(spec.context, tokens, rows, max(vision.most_crops, 8) if vision else 0, feature_slots=300)
     model = FORWARDS[spec.forward](replace(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
-    return Programs(device, model, Limits(rows, tokens, spec.context))
+    return GraphSet(device, model, Limits(rows, tokens, spec.context))

@@ -6,22 +6,24 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine import layout
 from engine.kernels.comparison import run_both
 from engine.kernels.interface import Batch, RowTable
-from engine.kernels.selfcheck import check_kernels
+from engine.kernels.ops import noise
 from engine.kernels.trials import Draw, Trials
-from engine.layout import BANNED_UNTIL, FROM_ROW, LOGPROBS, MIN_P, TEMPERATURE, TOP_K, TOP_P
-from engine.models.spec import Spec
-from engine.sampling import noise
+from engine.protocol import layout
+from engine.protocol.layout import BANNED_UNTIL, FROM_ROW, LOGPROBS, MIN_P, TEMPERATURE, TOP_K, TOP_P
+from engine.protocol.spec import ModelSpec
+from engine.runner.selfcheck import check_kernels
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from engine.kernels.triton.noise import gumbel  # noqa: E402
 
-TINY = Spec(vocab=211, context=4096, layers=1, width=72, mlp_width=104, heads=4, kv_heads=2, head_dim=16)
-WIDE = replace(TINY, vocab=9001, width=1100, mlp_width=1100)  # several tiles and blocks, the last of each partial
+TINY = ModelSpec(vocab=211, context=4096, layers=1, width=72, intermediate_size=104, heads=4, kv_heads=2, head_dim=16)
+WIDE = replace(
+    TINY, vocab=9001, width=1100, intermediate_size=1100
+)  # several tiles and blocks, the last of each partial
 
 HEADS = {
     "groups of 3": {"heads": 6, "kv_heads": 2, "head_dim": 64},

@@ -9,16 +9,16 @@ import torch
 from engine.kernels.comparison import run_both
 from engine.kernels.trials import ints
 from engine.kernels.trials_vision import VisionTrials
-from engine.layout import COORDINATE_IDS
-from engine.models.automata import is_value
-from engine.models.spec import RegionSpec, Spec, VisionSpec
+from engine.protocol.automata import is_value
+from engine.protocol.layout import COORDINATE_IDS
+from engine.protocol.spec import ModelSpec, RegionSpec, VisionSpec
 
-SEEING = Spec(
+SEEING = ModelSpec(
     211, 4096, 1, 72, 104, 2, 2, 16, forward="phi", regions=RegionSpec(coordinate_features=12, size_features=20),
-    vision=VisionSpec(70, 14, 1, 48, 104, heads=2, margin=1, most_crops=7, both_ways=True),
+    vision=VisionSpec(70, 14, 1, 48, 104, heads=2, margin=1, most_crops=7, bidirectional=True),
 )  # fmt: skip
 # Several blocks, the last of each partial.
-WIDE = replace(SEEING, width=1100, vision=replace(SEEING.vision, side=95, patch=19, width=1100, mlp_width=1500))
+WIDE = replace(SEEING, width=1100, vision=replace(SEEING.vision, side=95, patch=19, width=1100, intermediate_size=1500))
 OPERATIONS = ["gather_range", "normalise", "layer_norm", "gelu", "average", "scatter", "fourier", "locate"]
 
 
@@ -37,10 +37,10 @@ class VisionCases:
         spec = replace(SEEING, vision=VisionSpec(across, 1, 1, 2 * head_dim, 16, heads=2))
         VisionTrials(device, spec, dtype).attend_crops(crops)
 
-    def test_a_prefix_attends_both_ways(self, device, dtype):
+    def test_a_prefix_attends_bidirectional(self, device, dtype):
         """Entries that run from its middle past its end, to its end, from its end, and on a row that has none."""
         runs = [(0, 48, 40), (2, 64, 6), (4, 69, 1), (6, 70, 3), (1, 0, 5)]
-        VisionTrials(device, replace(SEEING, heads=1, kv_heads=1), dtype).attention(runs, 6, 56, both_ways=70)
+        VisionTrials(device, replace(SEEING, heads=1, kv_heads=1), dtype).attention(runs, 6, 56, bidirectional=70)
 
     def test_waves_of_many_turns_lose_no_precision(self, device):
         """These products are exact in float32, though 2 pi times them is not."""

@@ -8,7 +8,7 @@ import torch
 
 from engine.devices.cpu import CpuDevice
 from engine.kernels.trials import ints
-from engine.request import Request, SamplingParams
+from engine.protocol.request import Request, SamplingParams
 from tests.engine.scenarios import Arrival, assert_same, play, scenario, tiny_loop, undisturbed
 
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine import layout
 from engine.devices.cpu import CpuDevice
 from engine.kernels.comparison import run_both
 from engine.kernels.cpu.matrices import MatrixPacker
 from engine.kernels.trials import Draw, Trials, ints
-from engine.models.spec import Spec
+from engine.protocol import layout
+from engine.protocol.spec import ModelSpec
 
-ODD = Spec(vocab=1003, context=512, layers=1, width=75, mlp_width=41, heads=6, kv_heads=2, head_dim=64)
+ODD = ModelSpec(vocab=1003, context=512, layers=1, width=75, intermediate_size=41, heads=6, kv_heads=2, head_dim=64)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 NAN, INF = torch.nan, torch.inf
 
@@ -50,7 +50,7 @@ def test_prepare_equals_the_reference(device, runs):
 @pytest.mark.parametrize("operation", ["gather", "rms_norm", "silu_mul"])
 @pytest.mark.parametrize(("lines", "width"), [(0, 16), (1, 1), (3, 75), (50, 576), (2, 9000)])
 def test_elementwise_kernels_equal_the_reference(device, operation, lines, width):
-    getattr(trials(device, lines=lines, width=width, mlp_width=width), operation)()
+    getattr(trials(device, lines=lines, width=width, intermediate_size=width), operation)()
 
 
 def test_gather_leaves_the_lines_whose_index_is_outside_the_source(device):
@@ -117,7 +117,7 @@ def test_attention_equals_the_reference(device, monkeypatch, dtype, heads, kv_he
     trial.attention([], 2, 2)
     trial.attention([(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 127, 1), (4, 128, 1), (5, 700, 1)], 6, 6)
     trial.attention([(1, 290, 1), (0, 101, 70), (2, 0, 33), (3, 5, 1), (3, 6, 1), (3, 7, 2)], 8, 128)
-    trial.attention([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, both_ways=77)
+    trial.attention([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, bidirectional=77)
 
 
 def any_draw(draw, vocab):

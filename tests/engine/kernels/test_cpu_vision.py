@@ -10,13 +10,13 @@ from engine.devices.cpu import CpuDevice
 from engine.kernels.cpu import tape
 from engine.kernels.trials import ints
 from engine.kernels.trials_vision import VisionTrials
-from engine.models.spec import VisionSpec
+from engine.protocol.spec import VisionSpec
 from tests.engine.kernels.shapes import SHAPES
 from tests.engine.kernels.test_cpu_engine import replies
 from tests.engine.scenarios import assert_same, tiny_loop, undisturbed
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
 
-ODD = replace(MOONDREAM, width=75, vision=replace(MOONDREAM.vision, side=15, patch=3, width=22, mlp_width=41))
+ODD = replace(MOONDREAM, width=75, vision=replace(MOONDREAM.vision, side=15, patch=3, width=22, intermediate_size=41))
 OPERATIONS = ["gather_range", "normalise", "layer_norm", "gelu", "average", "scatter", "fourier", "locate"]
 
 

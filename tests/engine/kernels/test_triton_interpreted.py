@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels.selfcheck import check_kernels
 from engine.kernels.trials_vision import VisionTrials
-from engine.models.automata import coordinate_token, is_value, size_token
-from engine.request import Request, SamplingParams
+from engine.protocol.automata import coordinate_token, is_value, size_token
+from engine.protocol.request import Request, SamplingParams
+from engine.runner.selfcheck import check_kernels
 from tests.engine.kernels import hostile
 from tests.engine.kernels.cases import TINY, KernelCases, fill_with_noise, note_turns
 from tests.engine.kernels.cases_vision import SEEING, VisionCases

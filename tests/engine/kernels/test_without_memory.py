@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from engine.core.startup import SCRATCH_PER_LOGIT
 from engine.devices.cuda import SPARE_BYTES
-from engine.pipeline.startup import SCRATCH_PER_LOGIT
 from tests.engine.kernels.shapes import SHAPES
 
 pytest.importorskip("triton")

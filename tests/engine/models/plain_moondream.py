@@ -63,9 +63,9 @@ class PlainMoondream:
         angles = 2 * math.pi * torch.tensor([numbers]) @ self.weights[f"region.{kind}_features"]
         return self._linear(f"region.{kind}_encoder", torch.cat([angles.cos(), angles.sin()], dim=1))
 
-    def last_hidden(self, x, both_ways):
+    def last_hidden(self, x, bidirectional):
         seen = torch.ones(len(x), len(x), dtype=torch.bool).tril()
-        seen[:both_ways, :both_ways] = True
+        seen[:bidirectional, :bidirectional] = True
         for block in (f"text.blocks.{index}" for index in range(self.text["n_layers"])):
             normed = self._norm(f"{block}.ln", x)
             attended = self._attention(f"{block}.attn", normed, self.text["n_heads"], seen, _rotated)

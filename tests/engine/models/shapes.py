@@ -3,10 +3,10 @@
 import torch
 
 from engine.kernels.reference import ReferenceKernels
-from engine.models.forwards import FORWARDS
-from engine.models.loader import Loader
-from engine.models.model import Sizes
-from engine.models.weights import no_weights
+from engine.layers.forwards import FORWARDS
+from engine.layers.loader import Loader
+from engine.layers.model import Sizes
+from engine.layers.weights import no_weights
 
 
 class _Nowhere:

@@ -6,7 +6,7 @@ from transformers import AutoConfig
 from engine.errors import DegasError
 from engine.models import names
 from engine.models.architectures import ARCHITECTURES, read_spec
-from engine.models.spec import Llama3Scaling
+from engine.protocol.spec import Llama3Scaling
 from tests.engine.models.moondreams import published_shapes
 from tests.engine.models.shapes import tensor_shapes
 
@@ -27,7 +27,7 @@ def spec_of(tmp_path):
 def test_missing_keys_take_transformers_defaults(spec_of, tmp_path, kind, given):
     spec, config = spec_of(kind, sliding_window=None, **given), AutoConfig.from_pretrained(tmp_path)
     assert (spec.vocab, spec.context) == (config.vocab_size, config.max_position_embeddings)
-    assert (spec.width, spec.mlp_width) == (config.hidden_size, config.intermediate_size)
+    assert (spec.width, spec.intermediate_size) == (config.hidden_size, config.intermediate_size)
     assert (spec.heads, spec.kv_heads) == (config.num_attention_heads, config.num_key_value_heads)
     assert spec.head_dim == getattr(config, "head_dim", spec.width // spec.heads)
     assert (spec.layers, spec.tied) == (config.num_hidden_layers, config.tie_word_embeddings)
@@ -40,7 +40,7 @@ def test_missing_keys_of_a_tower_take_transformers_defaults(spec_of, tmp_path, k
     config = AutoConfig.from_pretrained(tmp_path)
     ours, theirs = spec.vision, config.vision_config
     assert (ours.patch, ours.shuffle, spec.tied) == (theirs.patch_size, config.scale_factor, config.tie_word_embeddings)
-    assert (ours.width, ours.mlp_width) == (theirs.hidden_size, theirs.intermediate_size)
+    assert (ours.width, ours.intermediate_size) == (theirs.hidden_size, theirs.intermediate_size)
     assert (ours.layers, ours.heads) == (theirs.num_hidden_layers, theirs.num_attention_heads)
     assert (ours.norm_eps, spec.norm_eps) == (theirs.layer_norm_eps, config.text_config.rms_norm_eps)
 

@@ -10,7 +10,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from engine import LLM, SamplingParams
-from engine.models.hub import locate
+from engine.checkpoint.hub import locate
 from tests.engine.models.folders import SIZES, SMOLVLM, edit, randomise
 from tests.engine.models.pictures import SHAPES, noise, picture
 

@@ -8,10 +8,10 @@ import torch
 from transformers import PhiConfig, PhiForCausalLM, SiglipVisionConfig, SiglipVisionModel
 
 from engine.config import EngineConfig
-from engine.models.automata import coordinate_token, is_value, size_token, values_of
-from engine.pipeline.startup import start
-from engine.request import Request, SamplingParams, Visual
-from engine.vision.crops import Cropper
+from engine.core.startup import start
+from engine.models.crops import Cropper
+from engine.protocol.automata import coordinate_token, is_value, size_token, values_of
+from engine.protocol.request import ImageInput, Request, SamplingParams
 from tests.engine.models.moondreams import REAL_CROPS, save_moondream
 from tests.engine.models.pictures import noise
 from tests.engine.models.plain_moondream import COORDINATE, END, SIZE, PlainMoondream
@@ -33,7 +33,7 @@ class Engine:
         if image:
             cropped = self.cropper.crop(image)
             opening += [END] * self.loop.info.vision.tokens
-            visuals = [Visual(repr(image.size).encode(), 1, cropped.crops, cropped.grid)]
+            visuals = [ImageInput(repr(image.size).encode(), 1, cropped.crops, cropped.grid)]
         params = SamplingParams(temperature=0, max_tokens=length)
         return Request(id, opening + tokens, params, visuals=visuals, regions=regions)
 
@@ -106,9 +106,9 @@ def phi(plain):
     return model.eval().requires_grad_(False)
 
 
-def phi_logits(model, embedded, both_ways):
+def phi_logits(model, embedded, bidirectional):
     mask = torch.full((len(embedded),) * 2, -torch.inf, dtype=model.dtype).triu(1)
-    mask[:both_ways, :both_ways] = 0
+    mask[:bidirectional, :bidirectional] = 0
     return model(inputs_embeds=embedded[None].to(model.dtype), attention_mask=mask[None, None]).logits[0, -1].float()
 
 
@@ -170,8 +170,8 @@ def test_points_and_boxes_equal_the_plain_forward_alone_and_batched(engine, regi
     assert any(reply[-1] == END for reply in expected if len(reply) > 1)
     kinds = {len(item) for reply in expected for item in reply if isinstance(item, list)}
     assert kinds == ({1} if regions == "point" else {1, 2})
-    assert engine.run(*(engine.request(*case, 18, regions) for case in cases)) == expected
-    assert [engine.run(engine.request(*case, 18, regions))[0] for case in cases] == expected
+    assert engine.run(*(engine.protocol.request(*case, 18, regions) for case in cases)) == expected
+    assert [engine.run(engine.protocol.request(*case, 18, regions))[0] for case in cases] == expected
 
 
 def test_bfloat16_error_is_within_twice_transformers(folder, kernels):

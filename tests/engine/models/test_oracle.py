@@ -7,10 +7,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine import LLM, SamplingParams
+from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
-from engine.models.hub import locate
-from engine.pipeline.startup import start
-from engine.request import Request
+from engine.core.startup import start
+from engine.protocol.request import Request
 from tests.engine.models.folders import SMOLLM2, save_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}

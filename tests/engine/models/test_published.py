@@ -10,9 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from engine.errors import DegasError
+from engine.layers.checkpoint import open_checkpoint
+from engine.layers.rope import rope_table
 from engine.models.architectures import read_spec
-from engine.models.checkpoint import open_checkpoint
-from engine.models.rope import rope_table
 from engine.text.tokenizer import Tokenizer
 from tests.engine.models.folders import SIZES, edit, save_model
 from tests.engine.models.shapes import tensor_shapes

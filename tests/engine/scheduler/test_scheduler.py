@@ -1,22 +1,22 @@
 import gc
 
-from engine.layout import NOTHING, SAMPLE
-from engine.messages import Results
-from engine.request import Request, SamplingParams
-from engine.scheduler.job import Job, compact
+from engine.protocol.layout import NOTHING, SAMPLE
+from engine.protocol.request import Request, SamplingParams
+from engine.protocol.results import Results
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.scheduler import Limits, Scheduler
+from engine.scheduler.state import RequestState, compact
 
 
 def scheduler_of(*lengths, pages=100, step_tokens=64, max_tokens=100):
     scheduler = Scheduler(Limits(rows=4, step_tokens=step_tokens, context=1000), pages, prefix_caching=False)
     for id, length in enumerate(lengths):
-        scheduler.add(Job(Request(id, [id] * length, SamplingParams(max_tokens=max_tokens)), (), 0))
+        scheduler.add(RequestState(Request(id, [id] * length, SamplingParams(max_tokens=max_tokens)), (), 0))
     return scheduler
 
 
 def shape(plan):
-    return [row.job.id for row in plan.decodes], [(row.job.id, *rest) for row, *rest in plan.chunks]
+    return [row.state.id for row in plan.decodes], [(row.state.id, *rest) for row, *rest in plan.chunks]
 
 
 def commit(scheduler, plan):
@@ -45,7 +45,7 @@ def test_one_budget_covers_decodes_and_chunks_and_a_prompt_decodes_before_its_co
 def test_the_youngest_is_preempted_and_goes_to_the_front_of_the_queue():
     scheduler = scheduler_of(10, 10, 10, 500, pages=6)
     run_until_preemption(scheduler)
-    assert [job.id for job, _ in scheduler.waiting.turns()] == [2, 3]
+    assert [state.id for state, _ in scheduler.waiting.turns()] == [2, 3]
     assert scheduler.preemptions == 1
 
 
@@ -94,31 +94,35 @@ def test_eviction_takes_the_least_recently_used_prefix_from_its_end():
 
 def test_scoring_a_long_prompt_leaves_entries_for_a_newcomer():
     scheduler = scheduler_of()
-    scheduler.add(Job(Request(0, [0] * 500, SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=True)), (), 0))
+    scheduler.add(
+        RequestState(Request(0, [0] * 500, SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=True)), (), 0)
+    )
     assert scheduler.plan(0).entries == 4
-    scheduler.add(Job(Request(1, [1], SamplingParams(max_tokens=1)), (), 0))
+    scheduler.add(RequestState(Request(1, [1], SamplingParams(max_tokens=1)), (), 0))
     assert [chunk[0] for chunk in shape(scheduler.plan(0))[1]] == [1, 0, 0]
 
 
 def test_a_request_that_waits_for_a_shared_prefix_holds_up_no_other():
     scheduler = Scheduler(Limits(rows=4, step_tokens=64, context=1000), 100, prefix_caching=True)
     for id, prompt in enumerate([[0] * 40, [0] * 40, [1] * 5]):
-        scheduler.add(Job(Request(id, prompt, SamplingParams(max_tokens=9)), (), 0))
+        scheduler.add(RequestState(Request(id, prompt, SamplingParams(max_tokens=9)), (), 0))
     assert [chunk[0] for chunk in shape(scheduler.plan(0))[1]] == [0, 2]
 
 
 def test_a_request_without_room_is_looked_at_again_only_when_pages_come_back():
     scheduler, looks = scheduler_of(5, 60, pages=4, max_tokens=4), []
     cached_prefix = scheduler.cached_prefix
-    scheduler.cached_prefix = lambda job: (looks.append(job.id), cached_prefix(job))[1]
+    scheduler.cached_prefix = lambda state: (looks.append(state.id), cached_prefix(state))[1]
     while scheduler.has_work:
         commit(scheduler, scheduler.plan(0))
     assert looks == [0, 1, 1]
 
 
-def test_the_garbage_collector_finds_no_more_to_walk_in_a_long_job_than_in_a_short_one():
+def test_the_garbage_collector_finds_no_more_to_walk_in_a_long_request_than_in_a_short_one():
     def references(tokens):
-        job = Job(Request(0, [1] * tokens, SamplingParams(max_tokens=2 * tokens), resumed=[2] * tokens), (), 0)
-        return len(gc.get_referents(job.tokens, job.request.prompt, job.request.resumed))
+        state = RequestState(
+            Request(0, [1] * tokens, SamplingParams(max_tokens=2 * tokens), resumed=[2] * tokens), (), 0
+        )
+        return len(gc.get_referents(state.tokens, state.request.prompt, state.request.resumed))
 
     assert references(1000) == references(1)

@@ -6,11 +6,11 @@ from itertools import count, pairwise
 
 import pytest
 
-from engine.messages import Logprobs, Results
-from engine.request import Request, SamplingParams
-from engine.scheduler.inbox import Inbox
-from engine.scheduler.job import Job
+from engine.core.inbox import Inbox
+from engine.protocol.request import Request, SamplingParams
+from engine.protocol.results import Logprobs, Results
 from engine.scheduler.scheduler import Limits, Scheduler
+from engine.scheduler.state import RequestState
 
 
 class Engine:
@@ -30,7 +30,7 @@ class Engine:
             for _ in range(n):
                 ids.append(id := next(self._ids))
                 self._lengths[id] = length
-                self.scheduler.add(Job(Request(id, prompt, params, group=ids[0]), (), 0))
+                self.scheduler.add(RequestState(Request(id, prompt, params, group=ids[0]), (), 0))
         return ids
 
     def run(self, steps):
@@ -39,7 +39,7 @@ class Engine:
             if ahead:
                 sampled = [row.launched for row in ahead.decodes] + [each.start + each.size for each in ahead.chunks]
             if self._behind:
-                self.scheduler.commit(*self._behind, lambda entry, job: Logprobs(0, 0, []), results)
+                self.scheduler.commit(*self._behind, lambda entry, state: Logprobs(0, 0, []), results)
             self._behind, self.steps = ahead and (ahead, sampled), self.steps + 1
             for id, token in zip(results.requests, results.tokens, strict=True):
                 assert token == self._lengths[id] + len(self.times[id]), "a token was lost or doubled"
@@ -58,7 +58,7 @@ class Engine:
         return max(later - earlier for earlier, later in pairwise(times))
 
     def rows(self):
-        return sorted(Counter(row.job.request.group for row in self.scheduler.running).values())
+        return sorted(Counter(row.state.request.group for row in self.scheduler.running).values())
 
 
 HEAVY = {

@@ -2,7 +2,7 @@ from functools import cache, partial
 
 import pytest
 
-from engine.models.hub import locate
+from engine.checkpoint.hub import locate
 from engine.text.tokenizer import Tokenizer
 from tests.engine.text import folders
 

@@ -9,8 +9,8 @@ import pytest
 
 from engine.errors import RequestError
 from engine.frontend.output import OutputProcessor
-from engine.layout import mask_words
-from engine.request import Grammar, SamplingParams
+from engine.protocol.layout import mask_words
+from engine.protocol.request import Grammar, SamplingParams
 from engine.text.chat import prepare_chat
 from engine.text.reply import assemble
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.request import Grammar
+from engine.protocol.request import Grammar
 from engine.text.reply import Message, ReplyFormat, assemble
 
 NAMES = frozenset({"f", "g"})

@@ -1,0 +1,1 @@
+"""Moondream's dialect."""

@@ -1,0 +1,111 @@
+"""The bodies of Moondream's routes: /v1/caption, query, point, detect and segment."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, StrictFloat
+
+from deployments.api.body import Body, Items, Part, Refusal
+from deployments.api.openai.generation import Number, ReplyLimit, Whole
+from deployments.api.openai.refusals import FINE_TUNES
+from deployments.api.shapes import SPATIAL_REF, URL
+from deployments.messages import Call, Skill
+from engine.protocol.request import SamplingParams
+
+# As in engine.frontend.skills.context, which would bring tokenizers and Pillow into a gateway.
+MAX_OBJECTS, MAX_SPATIAL_REFS = 500, 64
+
+_UNSTREAMED = {"stream": Refusal("this route answers in one piece", (False,))}
+
+_Url = Annotated[str, URL]
+_SpatialRefs = Annotated[Items[Annotated[Items[StrictFloat], SPATIAL_REF]], Field(max_length=MAX_SPATIAL_REFS)]
+
+
+class SkillSettings(Part):
+    refused: ClassVar[dict[str, Refusal]] = FINE_TUNES
+
+    temperature: Number | None = None
+    top_p: Number | None = None
+    max_tokens: ReplyLimit = None
+    max_objects: Whole | None = Field(default=None, ge=1, le=MAX_OBJECTS)
+    seed: Whole | None = None
+
+
+class SkillBody(Body):
+    """A subclass in SKILL_BODIES is a route, and its docstring is that route's summary."""
+
+    skill: ClassVar[str]
+    refused: ClassVar[dict[str, Refusal]] = FINE_TUNES
+
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+    settings: SkillSettings = Field(default_factory=SkillSettings)
+    stream: bool = False
+    cache_salt: str = Field("", max_length=1024)
+
+    def to_skill(self) -> dict[str, Any]:
+        """For engine.frontend.skills.catalogue.prepare_skill. Plain data, so it crosses to a replica as it is."""
+        return {"skill": self.skill, **self.model_dump(exclude={"model", "stream", "cache_salt"}, exclude_none=True)}
+
+    def to_call(self) -> Call:
+        """Its params only tell the router what to expect: the skill makes its own."""
+        params = SamplingParams(max_tokens=self.settings.max_tokens)
+        return Call([Skill(self.to_skill())], params, stream=self.stream, cache_salt=self.cache_salt)
+
+    def culprit(self, field: str | None) -> str | None:
+        """The field of this body that an error of the engine's is about."""
+        if field in SkillSettings.model_fields:
+            return f"settings.{field}"
+        return field if field in type(self).model_fields else None
+
+
+class CaptionBody(SkillBody):
+    """Describes an image."""
+
+    skill: ClassVar[str] = "caption"
+
+    image_url: _Url
+    length: Literal["short", "normal", "long"] = "normal"
+
+
+class QueryBody(SkillBody):
+    """Answers a question, with or without an image."""
+
+    skill: ClassVar[str] = "query"
+
+    image_url: _Url | None = None
+    question: str
+    reasoning: bool = False
+    spatial_refs: _SpatialRefs = Field(default_factory=list)
+
+
+class PointBody(SkillBody):
+    """Gives the centre of each object of a kind."""
+
+    skill: ClassVar[str] = "point"
+    refused: ClassVar[dict[str, Refusal]] = SkillBody.refused | _UNSTREAMED
+
+    image_url: _Url
+    object: str
+    spatial_refs: _SpatialRefs = Field(default_factory=list)
+
+
+class DetectBody(SkillBody):
+    """Gives a box around each object of a kind."""
+
+    skill: ClassVar[str] = "detect"
+    refused: ClassVar[dict[str, Refusal]] = PointBody.refused | {"spatial_refs": Refusal("use point or segment", ([],))}
+
+    image_url: _Url
+    object: str
+
+
+class SegmentBody(SkillBody):
+    """Gives the outline of one object."""
+
+    skill: ClassVar[str] = "segment"
+
+    image_url: _Url
+    object: str
+    spatial_refs: _SpatialRefs = Field(default_factory=list)
+
+
+SKILL_BODIES = {body.skill: body for body in (CaptionBody, QueryBody, PointBody, DetectBody, SegmentBody)}

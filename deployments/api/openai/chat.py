@@ -1,0 +1,92 @@
+"""The body of /v1/chat/completions."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import AliasChoices, Field, field_validator
+
+from deployments.api.body import Body, Items, Part, Refusal
+from deployments.api.openai.generation import Generation, ReplyLimit, Whole
+from deployments.api.openai.refusals import OF_A_CHAT, OF_A_DIALOGUE
+from deployments.api.shapes import MESSAGE, TOOL, TOOL_CHOICE
+from deployments.messages import Call, Conversation
+from engine.errors import RequestError
+from engine.protocol.layout import MAX_LOGPROBS
+
+MAX_MESSAGES = 8192
+MAX_TOOLS = 1024
+
+Messages = Items[Annotated[dict[str, Any], MESSAGE]]
+
+
+class Reasoning(Part):
+    """SGLang's way to say what `reasoning_effort` says."""
+
+    refused: ClassVar[dict[str, Refusal]] = {
+        "max_tokens": Generation.refused["thinking_token_budget"],
+        "exclude": Refusal(OF_A_CHAT["include_reasoning"].advice, (False,)),
+    }
+
+    effort: str | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
+    enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
+
+
+class Dialogue(Body):
+    """The fields that decide a conversation's prompt."""
+
+    refused: ClassVar[dict[str, Refusal]] = OF_A_DIALOGUE
+
+    messages: Messages = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[Annotated[dict[str, Any], TOOL]] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: Annotated[Any, TOOL_CHOICE] = None
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: str | None = None
+    reasoning: Reasoning | None = None
+
+    @field_validator("reasoning", mode="before")
+    @classmethod
+    def _as_object(cls, reasoning: Any) -> Any:
+        """Photon takes true or false. With true, its Moondream thinks in a chat, which Degas's does not."""
+        if reasoning is True:
+            raise ValueError("true is not supported; use reasoning_effort, or for Moondream /v1/query")
+        return {"enabled": False} if reasoning is False else reasoning
+
+    def conversation(self) -> Conversation:
+        if any(message.get("tools") for message in self.messages):
+            raise RequestError("tools in a message are not supported; give them at the top of the body", "messages")
+        thinking: dict[str, Any] = {}
+        if effort := (self.reasoning and self.reasoning.effort) or self.reasoning_effort:
+            thinking = {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        elif self.reasoning and self.reasoning.enabled is not None:
+            thinking = {"enable_thinking": self.reasoning.enabled}
+        return Conversation(
+            self.messages,
+            self.tools,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            self.add_generation_prompt,
+            self.continue_final_message,
+            thinking | self.chat_template_kwargs,
+        )
+
+
+class ChatBody(Generation, Dialogue):
+    refused: ClassVar[dict[str, Refusal]] = Generation.refused | Dialogue.refused | OF_A_CHAT
+
+    max_tokens: ReplyLimit = None
+    max_completion_tokens: ReplyLimit = None
+    n_predict: ReplyLimit = None
+    logprobs: bool = False
+    top_logprobs: Whole = Field(0, ge=0, le=MAX_LOGPROBS)
+
+    def culprit(self, field: str | None) -> str | None:
+        if field == "grammar" and not self._constraints():
+            return "tools"
+        return "messages" if field == "prompt" else super().culprit(field)
+
+    def to_call(self) -> Call:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return self._call([self.conversation()], logprobs=self.top_logprobs if self.logprobs else None)

@@ -1,0 +1,48 @@
+"""The body of /v1/completions."""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, field_validator
+
+from deployments.api.body import Refusal
+from deployments.api.openai.generation import Generation, Whole
+from deployments.api.shapes import PROMPT
+from deployments.messages import Call, Text
+from engine.errors import RequestError
+from engine.protocol.layout import MAX_LOGPROBS
+
+
+class CompletionBody(Generation):
+    refused: ClassVar[dict[str, Refusal]] = Generation.refused | {
+        "suffix": Refusal("write the model's fill-in-the-middle tokens into the prompt", ("",)),
+    }
+
+    prompt: Annotated[list[Any], PROMPT]  # of texts, or of lists of token ids
+    echo: bool = False
+    logprobs: Whole | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _as_list(cls, prompt: Any) -> list[Any]:
+        if isinstance(prompt, str):
+            return [prompt]
+        kinds = set(map(type, prompt)) if isinstance(prompt, list) else set()
+        if kinds == {int}:
+            return [prompt]
+        if kinds == {str} or (kinds == {list} and all(set(map(type, each)) <= {int} for each in prompt)):
+            return prompt
+        raise ValueError("Input should be a string or a list of token ids, or a list of one or more of either")
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _as_count(cls, logprobs: Any) -> Any:
+        """Clients that share code with chat send true or false."""
+        return (0 if logprobs else None) if isinstance(logprobs, bool) else logprobs
+
+    def to_call(self) -> Call:
+        if self._setting("max_tokens") == 0 and not self.echo:
+            name = self._winner("max_tokens")
+            raise RequestError(f"{name} is 0, which asks for nothing without echo", name)
+        prompts = [Text(each, self.add_special_tokens) if isinstance(each, str) else each for each in self.prompt]
+        return self._call(prompts, logprobs=self.logprobs, echo=self.echo)

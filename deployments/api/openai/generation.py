@@ -1,0 +1,164 @@
+"""The fields that chat and text completions share. The engine checks the ranges of those it reads."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
+
+from deployments.api.body import Body, Items, Part, Refusal, few
+from deployments.api.openai.refusals import OF_ANY_GENERATION
+from deployments.api.openai.structure import ANY_OBJECT, MAX_GRAMMAR_CHARACTERS, ResponseFormat, StructuredOutputs
+from deployments.messages import Call, Prompt
+from engine.errors import RequestError
+from engine.protocol.layout import MAX_BIASES
+from engine.protocol.request import Grammar, SamplingParams
+
+MAX_N = 128
+MAX_CHOICES = 2048
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+# The names of one setting. The first that is given wins.
+_NAMES = {
+    "max_tokens": ("n_predict", "max_completion_tokens", "max_tokens"),
+    "n": ("n_cmpl", "n"),
+    "repetition_penalty": ("repetition_penalty", "repeat_penalty"),
+}
+# Fields that stand for one of structured_outputs.
+_SHORTHANDS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number, not true or false")
+    return value
+
+
+def _unlimited(value: Any) -> Any:
+    return None if _not_boolean(value) == -1 else value
+
+
+def _listed(value: Any) -> Any:
+    return ([value] if value else []) if isinstance(value, str) else value
+
+
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+# Bounded here, since the router reads it before the engine has checked it. -1 is llama.cpp's word for no limit.
+_Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
+_Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
+TokenLimit = Annotated[_Count | None, BeforeValidator(_unlimited, json_schema_input_type=_Count | Literal[-1])]
+ReplyLimit = Annotated[_Positive | None, BeforeValidator(_unlimited, json_schema_input_type=_Positive | Literal[-1])]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+_Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
+_Stops = Annotated[Items[_Stop], Field(max_length=MAX_STOPS)]
+_BY_TOKEN: dict[str, Any] = {"propertyNames": {"pattern": "^[0-9]+$"}, "maxProperties": MAX_BIASES}
+
+
+class StreamOptions(Part):
+    model_config = ConfigDict(frozen=True)  # or pydantic copies the default for each request
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generation(Body):
+    refused: ClassVar[dict[str, Refusal]] = OF_ANY_GENERATION
+
+    n: Whole = Field(1, ge=1, le=MAX_N)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: TokenLimit = None
+    max_completion_tokens: TokenLimit = None
+    min_tokens: Whole = 0
+    temperature: Number | None = None
+    top_p: Number | None = None
+    top_k: Whole | None = None
+    min_p: Number | None = None
+    seed: Whole | None = None
+    presence_penalty: Number = 0.0
+    frequency_penalty: Number = 0.0
+    repetition_penalty: Number | None = None
+    logit_bias: Annotated[dict[int, Number], BeforeValidator(few)] = Field(
+        default_factory=dict, json_schema_extra=_BY_TOKEN
+    )
+    allowed_token_ids: Items[StrictInt] | None = None
+    stop: Annotated[_Stops, BeforeValidator(_listed, json_schema_input_type=_Stop | _Stops)] = Field(
+        default_factory=list
+    )
+    stop_token_ids: Items[StrictInt] = Field(default_factory=list)
+    ignore_eos: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    cache_salt: str = Field("", max_length=1024)
+    # As SGLang and llama.cpp name some of the above.
+    json_schema: Any = None
+    regex: str = ""
+    grammar: str = Field("", max_length=MAX_GRAMMAR_CHARACTERS)
+    ebnf: str = Field("", max_length=MAX_GRAMMAR_CHARACTERS)
+    n_predict: TokenLimit = None
+    n_cmpl: Whole | None = Field(None, ge=1, le=MAX_N)
+    repeat_penalty: Number | None = None
+
+    def to_call(self) -> Call:
+        """Raises RequestError if the fields contradict each other."""
+        raise NotImplementedError
+
+    def culprit(self, field: str | None) -> str | None:
+        """The field of this body that the engine knows as `field`."""
+        if field == "grammar":
+            return next(iter(self._constraints()), "response_format")
+        return self._winner(field) if field in _NAMES else field
+
+    def _winner(self, field: str) -> str:
+        return next((name for name in _NAMES[field] if getattr(self, name) is not None), field)
+
+    def _setting(self, field: str) -> Any:
+        return getattr(self, self._winner(field))
+
+    def _call(self, prompts: Sequence[Prompt], *, logprobs: int | None, echo: bool = False) -> Call:
+        n = self._setting("n")
+        if (choices := len(prompts) * n) > MAX_CHOICES:
+            raise RequestError(
+                f"the request asks for {choices:,} choices but may have {MAX_CHOICES:,}; split it", "prompt"
+            )
+        params = SamplingParams(
+            max_tokens=self._setting("max_tokens"),
+            min_tokens=self.min_tokens,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p,
+            min_p=self.min_p,
+            seed=None if self.seed == -1 else self.seed,  # as in vLLM and llama.cpp
+            presence_penalty=self.presence_penalty,
+            frequency_penalty=self.frequency_penalty,
+            repetition_penalty=self._setting("repetition_penalty"),
+            logit_bias=self.logit_bias,
+            allowed_token_ids=self.allowed_token_ids,
+            grammar=self._grammar(),
+            stop=self.stop,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            logprobs=logprobs,
+            prompt_logprobs=echo and logprobs is not None,
+        )
+        return Call(prompts, params, n, self.stream, echo, self.cache_salt)
+
+    def _constraints(self) -> list[str]:
+        """The fields that ask for one."""
+        names = [name for name in ("structured_outputs", *_SHORTHANDS) if getattr(self, name) not in (None, "")]
+        return names + ["response_format"] * bool(self.response_format and self.response_format.type != "text")
+
+    def _grammar(self) -> Grammar | None:
+        formatted = self.response_format.to_grammar() if self.response_format else None
+        if not (names := [name for name in self._constraints() if name != "response_format"]):
+            return formatted
+        # llama.cpp's clients ask for an object, and give its schema beside that.
+        if formatted and not (names == ["json_schema"] and formatted == ANY_OBJECT):
+            names.insert(0, "response_format")
+        if len(names) > 1:
+            raise RequestError(f"give either {names[0]} or {names[1]}, not both", names[1])
+        if self.structured_outputs:
+            return self.structured_outputs.to_grammar()
+        if self.json_schema == {}:
+            return ANY_OBJECT
+        return StructuredOutputs.model_validate({_SHORTHANDS[names[0]]: getattr(self, names[0])}).to_grammar()

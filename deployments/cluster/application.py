@@ -1,0 +1,67 @@
+"""The Serve application: gateways in front of one deployment of replicas for each model."""
+
+import hashlib
+from importlib.metadata import version
+from typing import Any
+
+from ray import serve
+
+from autoscaling.adapter import autoscaling_config
+from deployments.cluster.placement import Capacity, surge_percent
+from deployments.config.classes import ModelConfig, ServerConfig
+from deployments.gateway.drain import DrainMiddleware
+from deployments.priority import engines_go_first
+from deployments.ray_compat import internals
+from deployments.ray_compat.router import router_config
+from deployments.replica.deployment import Replica
+
+_COMMON: dict[str, Any] = {
+    # Serve must never hold a request back. Requests wait in the engine, where their wait is measured and the
+    # scheduler sees them, and a call for metrics does not wait at all.
+    "max_ongoing_requests": 1_000_000,
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": {"enable_access_log": False},
+}
+
+
+def application(config: ServerConfig, capacity: Capacity) -> serve.Application:
+    """`config` has been through `place` with the same capacity."""
+    handles = {model.name: _replicas(model, config, capacity) for model in config.models}
+    gateway = serve.deployment(
+        serve.ingress()(DrainMiddleware),
+        name="gateway",
+        num_replicas=config.gateways,
+        ray_actor_options={"num_cpus": 0},
+        max_surge_percent=100,
+        graceful_shutdown_timeout_s=config.shutdown_grace,
+        **_COMMON,
+    )
+    return _versioned(gateway, config, config.api_key).bind(config, handles)
+
+
+def _replicas(model: ModelConfig, config: ServerConfig, capacity: Capacity) -> serve.Application:
+    fewest, most = model.bounds
+    number: dict[str, Any] = {"num_replicas": most}
+    if fewest < most:
+        delays = model.target_ttft, model.scale_down_delay
+        number = {"autoscaling_config": autoscaling_config(fewest, most, *delays, model=model.name)}
+    deployment = serve.deployment(
+        Replica,
+        name=model.deployment,
+        ray_actor_options={"num_cpus": int(capacity.takes_cpu(model)), "num_gpus": int(capacity.takes_gpu(model))},
+        request_router_config=router_config(most),
+        max_constructor_retry_count=3,
+        health_check_period_s=1,
+        max_surge_percent=surge_percent(model, config, capacity),
+        graceful_shutdown_timeout_s=config.shutdown_grace,
+        **number,
+        **_COMMON,
+    )
+    gives_way = engines_go_first(config)
+    # A change in how many replicas there are leaves the running ones alone.
+    return _versioned(deployment, model.name, model.engine, model.max_queued_requests).bind(model, gives_way)
+
+
+def _versioned(deployment: serve.Deployment, *settings: object) -> serve.Deployment:
+    digest = hashlib.sha256(repr((version("degas-serve"), *settings)).encode())
+    return internals.with_version(deployment, digest.hexdigest()[:16])

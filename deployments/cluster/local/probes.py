@@ -1,0 +1,36 @@
+"""The requests that `degas serve` sends to its own server."""
+
+import contextlib
+import http.client
+import json
+from urllib.parse import urlsplit
+
+from deployments.config.classes import ServerConfig
+
+
+def healthy(url: str) -> bool:
+    return _status(url, "/health") == 200
+
+
+def warm_up(url: str, config: ServerConfig) -> None:
+    """Take a chat to each model that is awake, so that no user's request is the first on that path.
+
+    It is only tokenized, which leaves no mark in the metrics or the prefix cache. Each engine has rehearsed by itself.
+    """
+    headers = {"Authorization": f"Bearer {config.keys[0]}"} if config.keys else {}
+    for model in config.models:
+        if model.bounds[0]:
+            body = {"model": model.name, "messages": [{"role": "user", "content": "Hello"}]}
+            _status(url, "/tokenize", json.dumps(body), headers)
+
+
+def _status(url: str, path: str, body: str | None = None, headers: dict[str, str] | None = None) -> int | None:
+    # Not urllib, which would send this to a proxy named in the environment.
+    with contextlib.closing(http.client.HTTPConnection(urlsplit(url).netloc, timeout=5)) as connection:
+        try:
+            connection.request("POST" if body else "GET", path, body, headers or {})
+            response = connection.getresponse()
+            response.read()
+            return response.status
+        except (OSError, http.client.HTTPException):
+            return None

@@ -1,0 +1,145 @@
+"""The routes for operators: /health, /metrics, /status and /trace. None of them wakes a model."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fastapi import Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from deployments import metrics
+from deployments.api.errors import ApiError, json_response
+from deployments.gateway.model_client import ModelClient
+from deployments.metrics import ErrorCounts, Report, Scale
+from deployments.ray_compat import internals
+from deployments.ray_compat.deployment_client import ANSWER_SECONDS, DeploymentClient, Member, Roster
+from engine.core.trace import spans, trace_events
+from engine.protocol.results import History
+
+MAX_TRACE_SECONDS = 60
+_HISTORY_WAIT = 30  # an engine answers between steps
+
+
+class AdminRoutes:
+    def __init__(
+        self,
+        models: Sequence[ModelClient],
+        find: Callable[[str | None], ModelClient],
+        gateways: DeploymentClient | None,
+    ) -> None:
+        """`gateways` is None if this is the only one."""
+        self._models, self._find, self._gateways = models, find, gateways
+
+    async def health(self, request: Request) -> Response:
+        for model in self._models:
+            if model.config.bounds[0] and not await _accepts_requests(model):
+                raise ApiError(503, f"{model.name} has no replica that accepts requests yet")
+        return json_response({"status": "ok"})
+
+    async def metrics(self, request: Request) -> Response:
+        surveys, mishaps = await asyncio.gather(asyncio.gather(*map(_scale, self._models)), self._mishaps())
+        reports = [report for _, found in surveys for report in found]
+        text = metrics.exposition(reports, [scale for scale, _ in surveys], mishaps)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def status(self, request: Request) -> Response:
+        return json_response({"models": await asyncio.gather(*map(_status, self._models))})
+
+    async def trace(self, request: Request) -> Response:
+        name, replica = (request.query_params.get(key) or None for key in ("model", "replica"))
+        seconds = _seconds(request.query_params.get("seconds") or "1")
+        models = [self._find(name)] if name else self._models
+        asked = (model.link.ask_all("history", seconds, replica, seconds=_HISTORY_WAIT) for model in models)
+        histories = {
+            f"{model.name} {id}": history
+            for model, answers in zip(models, await asyncio.gather(*asked), strict=True)
+            for id, history in sorted(answers)
+        }
+        if replica and not histories:
+            raise ApiError(404, f"no ready replica is named {replica[:200]!r}; /status lists them", "replica")
+        return json_response(await asyncio.to_thread(_trace, histories))
+
+    async def _mishaps(self) -> list[ErrorCounts]:
+        others = await self._gateways.ask_all("mishaps") if self._gateways else []
+        found = [*(each for answer in others for each in answer), *(model.mishaps for model in self._models)]
+        return list({(each.model, each.gateway): each for each in found}.values())
+
+
+async def _accepts_requests(model: ModelClient) -> bool:
+    """A replica that is late to answer is busy. If it hangs, Serve soon removes it."""
+    return "alive" in await model.link.ask_all("condition", late="alive")
+
+
+async def _survey(model: ModelClient) -> tuple[Roster, list[Report]]:
+    """With one report from each replica whose engine is alive, also while it drains."""
+    if not (roster := await model.link.roster()):
+        reports = await model.reports()
+        return Roster(max(len(reports), model.config.bounds[0]), {}), reports
+    if not roster.members:
+        return roster, []
+    draining = (_last_report(model, replica) for replica in _draining(roster))
+    found = await asyncio.gather(model.reports(), *draining)
+    return roster, list({report.replica: report for reports in found for report in reports}.values())
+
+
+async def _last_report(model: ModelClient, replica: str) -> list[Report]:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(ANSWER_SECONDS):
+            if report := await internals.ask_replica(model.config.deployment, replica, "report"):
+                return [report]
+    return []
+
+
+def _draining(roster: Roster) -> set[str]:
+    return {replica for replica, member in roster.members.items() if member.state == "draining"}
+
+
+async def _scale(model: ModelClient) -> tuple[Scale, list[Report]]:
+    config = model.config
+    roster, reports = await _survey(model)
+    decisions = await model.link.decisions() if config.scales else None
+    counts = decisions.counts if decisions else {}
+    ready = len({report.replica for report in reports} - _draining(roster))
+    return Scale(model.name, roster.wanted, ready, config.bounds, config.target_ttft, counts), reports
+
+
+async def _status(model: ModelClient) -> dict[str, Any]:
+    roster, reports = await _survey(model)
+    heard = {report.replica: report for report in reports}
+    replicas = [_replica(id, roster.members.get(id), heard.get(id)) for id in sorted({*roster.members, *heard})]
+    fewest, most = model.config.bounds
+    bounds = {"min_replicas": fewest, "max_replicas": most}
+    return {"name": model.name, "wanted": roster.wanted, **bounds, "replicas": replicas}
+
+
+def _replica(id: str, member: Member | None, report: Report | None) -> dict[str, Any]:
+    """One that Serve takes for ready, but whose engine gives no account of itself, is dead."""
+    state, node = member or Member("ready", None)
+    return {
+        "id": id,
+        "state": "dead" if state == "ready" and not report else state,
+        "device_name": report and report.info.device_name,
+        "node": node,
+        "gpu": report and report.gpu,
+        "running": report and report.stats.running,
+        "waiting": report and report.stats.waiting,
+        "kv_used": report and report.stats.kv_pages["held"] / max(1, sum(report.stats.kv_pages.values())),
+        "bubble": report and report.bubble,
+        "tokens_per_second": report and report.tokens_per_second,
+    }
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= MAX_TRACE_SECONDS:
+        raise ApiError(400, f"seconds must be a number above 0 and at most {MAX_TRACE_SECONDS}", "seconds")
+    return seconds
+
+
+def _trace(histories: dict[str, History]) -> dict[str, Any]:
+    return trace_events({title: spans(*history) for title, history in histories.items()})

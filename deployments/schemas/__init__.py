@@ -1,1 +1,0 @@
-"""The bodies of requests, and what each asks of a replica."""

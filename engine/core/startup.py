@@ -1,0 +1,164 @@
+"""From a config to a loop that is ready: load, warm up, size the KV cache, capture, check."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.util import find_spec
+
+import torch
+
+from engine.config import EngineConfig
+from engine.constraints.grammar import GrammarCompiler
+from engine.core.grammar_queue import GrammarQueue
+from engine.core.limits import limits_for
+from engine.core.loop import Loop
+from engine.core.warmup import check_graphs, warm_up
+from engine.devices.choice import open_device
+from engine.devices.interface import Device
+from engine.errors import DegasError
+from engine.layers.checkpoint import Checkpoint, open_checkpoint
+from engine.layers.forwards import FORWARDS
+from engine.layers.loader import Loader
+from engine.layers.model import Sizes
+from engine.layers.weights import no_weights
+from engine.protocol.layout import PAGE_TOKENS, pages_for
+from engine.protocol.results import EngineInfo
+from engine.protocol.spec import ModelSpec
+from engine.runner.graphs import GraphSet, Launches
+from engine.scheduler.encoder_cache import EncoderCache
+from engine.scheduler.scheduler import Limits, Scheduler
+
+Progress = Callable[[str], None]
+
+SCRATCH_PER_LOGIT = 9  # bytes that the sampler takes on a GPU, for each row and token of the vocabulary
+_LARGE_CARD_BYTES, _LARGE_CARD_TOKENS = 60 * 2**30, 8192  # free at the start, and in a step
+_KEPT_IMAGE_TOKENS = 2**17
+_STEP_CROPS = 8  # where crops are encoded apart. On a CPU a single one already makes a long step.
+
+
+def start(
+    config: EngineConfig,
+    progress: Progress = lambda text: None,
+    *,
+    checkpoint: Checkpoint | None = None,
+    device: Device | None = None,
+) -> Loop:
+    """`checkpoint` and `device` stand in for the ones that the config names. The loop owns the device."""
+    device, grammars = device or open_device(config), None
+    try:
+        checkpoint = checkpoint or open_checkpoint(
+            config.model, weights=device.kind != "simulated", revision=config.revision, progress=progress
+        )
+        grammars = _grammar_compiler(checkpoint)  # first, so that its process is ready before any request
+        return _start(config, checkpoint, device, grammars, progress)
+    except BaseException as error:
+        device.close()
+        if grammars:
+            grammars.close()
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            remedy = "take a smaller model, lower kv_cache_tokens or max_num_batched_tokens, or free some"
+            raise DegasError(f"too little memory on {device.name}; {remedy}") from None
+        raise
+
+
+def _start(
+    config: EngineConfig, checkpoint: Checkpoint, device: Device, grammars: GrammarCompiler | None, progress: Progress
+) -> Loop:
+    spec = checkpoint.spec
+    limits = limits_for(config, spec, on_cpu=device.kind == "cpu")
+    if device.kind == "cuda" and not config.max_num_batched_tokens and device.cache_bytes() >= _LARGE_CARD_BYTES:
+        limits = replace(limits, step_tokens=max(limits.step_tokens, _LARGE_CARD_TOKENS))
+    dtype = config.dtype if config.dtype != "auto" else "float16" if spec.dtype == "float16" else "bfloat16"
+    if device.kind == "cuda" and config.kernels != "reference":
+        from engine.runner.selfcheck import check_kernels
+
+        progress("checking the kernels against their references")
+        check_kernels(device, spec, getattr(torch, dtype))
+
+    if device.kind == "cpu" and checkpoint.folder:
+        from engine.core.memory import check_memory, weight_bytes  # a GPU needs none of its imports
+
+        check_memory({"weights": weight_bytes(checkpoint.folder, dtype)})
+
+    progress(f"loading the model in {dtype} on {device.name}")
+    weights = no_weights if device.kind == "simulated" else checkpoint.weights
+    sizes = _sizes(config, spec, limits, device)
+    model = FORWARDS[spec.forward](spec, Loader(weights, device, getattr(torch, dtype)), sizes)
+    programs = GraphSet(device, model, limits)
+
+    progress("warming up")
+    programs.warm_up()
+    scratch = SCRATCH_PER_LOGIT * limits.rows * spec.vocab if device.kind == "cuda" else 0
+    pages = _cache_pages(config, device, model.page_bytes, scratch)
+    context = min(limits.context, pages * PAGE_TOKENS)
+    if context < spec.context and not config.max_model_len:
+        progress(f"the context is cut from {spec.context:,} to {context:,} tokens, which is all the KV cache holds")
+    programs.cache = model.new_cache(pages)
+
+    graphs = device.can_capture and not config.enforce_eager
+    if graphs:
+        progress("capturing graphs")
+    launches = programs.launches(graphs)
+    info = EngineInfo(
+        device=device.kind,
+        device_name=device.name,
+        kernels=device.kernels.name,
+        dtype=dtype,
+        vocab=spec.vocab,
+        max_model_len=context,
+        max_num_seqs=limits.rows,
+        kv_cache_tokens=pages * PAGE_TOKENS,
+        end_tokens=checkpoint.end_tokens,
+        sampling_defaults=checkpoint.sampling_defaults,
+        vision=spec.vision,
+        regions=spec.regions,
+    )
+
+    def new_loop(launches: Launches, compiler: GrammarCompiler | None = None) -> Loop:
+        caching = config.enable_prefix_caching
+        features = EncoderCache(spec.vision, sizes.feature_slots, sizes.crops, caching) if spec.vision else None
+        scheduler = Scheduler(limits, pages, caching, features)
+        return Loop(info, programs, launches, scheduler, GrammarQueue(info, compiler), config.pipeline_depth)
+
+    if device.kind == "cuda" and graphs:
+        progress("checking the graphs against eager")
+        check_graphs(new_loop(launches), new_loop(programs.launches(graphs=False, warm=False)))
+    elif device.kind in ("cuda", "cpu"):
+        warm_up(new_loop(launches))
+    return new_loop(launches, grammars)
+
+
+def _sizes(config: EngineConfig, spec: ModelSpec, limits: Limits, device: Device) -> Sizes:
+    sizes = Sizes(limits.context, limits.step_tokens, limits.rows)
+    if not (vision := spec.vision):
+        return sizes
+    crops = _STEP_CROPS if vision.shuffle and device.kind != "cpu" else vision.most_crops
+    # A step reads at most this many visuals: whole ones, and a part of one at each end of each chunk.
+    read = limits.step_tokens // vision.tokens + (limits.rows + 1)
+    kept = min(config.kv_cache_tokens or _KEPT_IMAGE_TOKENS, _KEPT_IMAGE_TOKENS) // vision.tokens
+    return replace(sizes, crops=crops, feature_slots=max(read, kept))
+
+
+def _cache_pages(config: EngineConfig, device: Device, page_bytes: int, scratch: int) -> int:
+    if config.kv_cache_tokens:
+        pages = pages_for(config.kv_cache_tokens)
+        if device.kind == "cpu":  # its pages are only taken as they fill, so the kill would come while serving
+            from engine.core.memory import check_memory
+
+            check_memory({"the KV cache": pages * page_bytes}, "lower kv_cache_tokens")
+    else:
+        pages = max(device.cache_bytes() - scratch, 0) // page_bytes
+    if not pages:
+        raise DegasError(f"the model leaves no memory on {device.name} for a KV cache; take a smaller model or dtype")
+    if config.max_model_len and config.max_model_len > pages * PAGE_TOKENS:
+        raise DegasError(
+            f"max_model_len is {config.max_model_len:,} but the KV cache holds {pages * PAGE_TOKENS:,} tokens; "
+            "lower it, or free some memory"
+        )
+    return pages
+
+
+def _grammar_compiler(checkpoint: Checkpoint) -> GrammarCompiler | None:
+    """Benchmarks may run where llguidance is missing."""
+    if not checkpoint.folder or not find_spec("llguidance"):
+        return None
+    return GrammarCompiler(checkpoint.folder / "tokenizer.json", checkpoint.spec.vocab, checkpoint.end_tokens)

@@ -1,0 +1,73 @@
+"""A few real steps at start-up. They warm every path, and on a GPU they check the graphs against eager."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from engine.core.loop import Loop
+from engine.errors import DegasError
+from engine.protocol.request import ImageInput, Request, SamplingParams
+from engine.protocol.results import EngineInfo, Results
+from engine.runner.slot import LOWEST_LOGPROB
+
+_TOLERANCE = 0.25  # in logprob; the batches are identical, so only a library's choice of algorithm can differ
+_PROMPT, _REPLY = 20, 3  # a mixed step, then a decode step in each slot
+
+
+def warm_up(loop: Loop) -> None:
+    _run(loop, _text(loop.info))
+
+
+def check_graphs(replayed: Loop, eager: Loop) -> None:
+    info = replayed.info
+    requests = {"prefill": _text(info)}
+    if info.vision and info.max_model_len > 1 + info.vision.tokens + _PROMPT + _REPLY:
+        requests["image encoder"] = _with_image(requests["prefill"], info)
+    for first_graph, request in requests.items():
+        # Graphs go first, so that a replay which writes nothing cannot pass on what eager left in the buffers.
+        for index, (got, expected) in enumerate(
+            zip(_logprobs(replayed, request), _logprobs(eager, request), strict=True)
+        ):
+            if expected == LOWEST_LOGPROB:
+                raise DegasError(
+                    f"self-check failed: the model's logits are not finite in {info.dtype}; "
+                    "try another --dtype, or --kernels reference"
+                )
+            if abs(got - expected) > _TOLERANCE:
+                raise DegasError(
+                    f"self-check failed: the {first_graph if index < 2 else 'decode'} graph gave a logprob of "
+                    f"{got:.3f} where the same kernels, launched one by one, gave {expected:.3f}; "
+                    "--enforce-eager goes on without graphs"
+                )
+
+
+def _text(info: EngineInfo) -> Request:
+    """The reply is forced, so that two runs see the same tokens even where their logits differ."""
+    reply = min(_REPLY, info.max_model_len - 1)
+    prompt = [(7 + 31 * index) % info.vocab for index in range(min(_PROMPT, info.max_model_len - reply))]
+    return Request(
+        0, prompt, SamplingParams(max_tokens=reply, allowed_token_ids=prompt[:1], ignore_eos=True, logprobs=1)
+    )
+
+
+def _with_image(text: Request, info: EngineInfo) -> Request:
+    spec = info.vision
+    assert spec
+    shape = (spec.crops((1, 1)), spec.patches, spec.patch_bytes)
+    visual = ImageInput(b"warmup", 1, list(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)))
+    return replace(text, id=1, prompt=[0] * (1 + spec.tokens) + list(text.prompt), visuals=[visual])
+
+
+def _logprobs(loop: Loop, request: Request) -> list[float]:
+    """The forced token's and the likeliest token's, for each step."""
+    reported = [each for results in _run(loop, request) for each in results.logprobs.values()]
+    return [value for each in reported for value in (each.logprob, each.top[0][1])]
+
+
+def _run(loop: Loop, request: Request) -> list[Results]:
+    loop.add(request)
+    found = []
+    while loop.has_work:
+        if results := loop.tick():
+            found.append(results)
+    return found

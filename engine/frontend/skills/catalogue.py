@@ -1,0 +1,94 @@
+"""The skills by name, and the way from a call of one to a request."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+from engine.errors import RequestError
+from engine.frontend.image_cache import View
+from engine.frontend.prompts import Prompter
+from engine.frontend.skills.caption import caption
+from engine.frontend.skills.context import Plan, Settings, SkillContext
+from engine.frontend.skills.detect import detect
+from engine.frontend.skills.point import point
+from engine.frontend.skills.query import query
+from engine.frontend.skills.reader import Reader
+from engine.frontend.skills.segment import segment
+from engine.images.picture import Picture
+from engine.protocol.request import Request, SamplingParams
+from engine.text.conversation import DETAILS
+
+SKILLS: dict[str, Callable[..., Plan]] = {
+    "caption": caption,
+    "query": query,
+    "point": point,
+    "detect": detect,
+    "segment": segment,
+}
+
+_TEMPERATURE, _TOP_P = 0.5, 0.3  # for prose, as in Moondream's API
+
+
+class PreparedSkill(NamedTuple):
+    request: Request  # resolved; its grammar, if it has one, has not been compiled yet
+    reader: Callable[[], Reader]
+
+
+def prepare_skill(prompter: Prompter, call: Mapping[str, Any], *, id: int = 0, cache_salt: str = "") -> PreparedSkill:
+    """`call` is the body of one of Moondream's routes, with the route's name under `skill`. None means absent.
+
+    Its `image_url` is a data URL, a file's bytes or a PIL image. Raises RequestError. Thread-safe, and slow.
+    """
+    if not isinstance(call, Mapping):
+        raise RequestError('a call of a skill is a dict such as {"skill": "caption", "image_url": ...}')
+    arguments = _given(call)
+    name = arguments.pop("skill", None)
+    if not isinstance(name, str) or name not in SKILLS:
+        raise RequestError(f"skill is {name!r} but must be one of {', '.join(SKILLS)}", "skill")
+    settings = _settings(arguments.pop("settings", {}))
+    view = _view(prompter, arguments.pop("image_url", None), arguments.pop("detail", "auto"))
+    _check_names(name, arguments)
+    plan = SKILLS[name](SkillContext(prompter, view, settings), **arguments)
+    usual = 0.0 if plan.greedy else _TEMPERATURE
+    params = SamplingParams(
+        max_tokens=plan.max_tokens,
+        temperature=usual if settings.temperature is None else settings.temperature,
+        top_p=_TOP_P if settings.top_p is None else settings.top_p,
+        seed=settings.seed,
+        repetition_penalty=1.0,  # digits and coordinates must be free to repeat
+    )
+    return PreparedSkill(prompter.request(plan.prompt, params, id=id, cache_salt=cache_salt), plan.reader)
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _settings(values: object) -> Settings:
+    known = [field.name for field in fields(Settings)]
+    if not isinstance(values, Mapping) or values.keys() - known:
+        raise RequestError(f"settings must be a dict with any of {', '.join(known)}", "settings")
+    return Settings(**_given(values))
+
+
+def _view(prompter: Prompter, image: object, detail: object) -> View | None:
+    if detail not in DETAILS:
+        raise RequestError(f"detail is {detail!r} but must be one of {', '.join(DETAILS)}", "detail")
+    if image is None:
+        return None
+    if not prompter.info.vision:
+        raise RequestError("this model takes only text; use a vision model for images", "image_url")
+    return View(Picture(image), detail == "low")
+
+
+def _check_names(skill: str, arguments: Mapping[str, Any]) -> None:
+    _, *parameters = inspect.signature(SKILLS[skill]).parameters.values()
+    names = [parameter.name for parameter in parameters]
+    for name in arguments:
+        if name not in names:
+            taken = ", ".join(["image_url", *names, "detail", "settings"])
+            raise RequestError(f"{skill} does not take {name!r}; it takes {taken}", str(name))
+    for parameter in parameters:
+        if parameter.default is parameter.empty and parameter.name not in arguments:
+            raise RequestError(f"{skill} needs {parameter.name}", parameter.name)

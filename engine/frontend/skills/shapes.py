@@ -1,0 +1,88 @@
+"""Lists of points and boxes: as values from Moondream's region heads, or as digits under a grammar."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal
+
+from engine.frontend.skills.context import Plan, SkillContext, SpatialRefs
+from engine.frontend.skills.reader import Json, Reader, Words
+from engine.models import moondream_prompts as moondream
+from engine.protocol.automata import AUTOMATA, is_value, values_of
+
+SCALE = "Numbers go from 0.00 at the left or top to 1.00 at the right or bottom."
+_NUMBER = r"(?:0\.[0-9]{2}|1\.00)"  # all of one length, so a number that the limit cut is never read as another
+
+Shape = Callable[[Sequence[float]], Json]
+
+
+def group_pattern(count: int) -> str:
+    return rf"\[{', '.join([_NUMBER] * count)}\]"
+
+
+def group_tokens(count: int) -> int:
+    """The most that a group takes with its separator, at one token for each character."""
+    return 6 * count + 2
+
+
+def numbers_in(text: str) -> list[float]:
+    return [float(number) for number in re.findall(_NUMBER, text)]
+
+
+def groups(numbers: Sequence[float], count: int) -> list[tuple[float, ...]]:
+    """Without a last one that is incomplete."""
+    return [tuple(numbers[at : at + count]) for at in range(0, len(numbers) - count + 1, count)]
+
+
+def box(corners: Sequence[float]) -> Json:
+    """From two opposite corners in any order, cut to the image."""
+    left, right, top, bottom = (min(max(n, 0.0), 1.0) for n in (*sorted(corners[0::2]), *sorted(corners[1::2])))
+    return {"x_min": left, "y_min": top, "x_max": right, "y_max": bottom}
+
+
+def from_heads(
+    context: SkillContext,
+    automaton: Literal["point", "detect"],
+    opening: Sequence[int],
+    name: str,
+    refs: SpatialRefs,
+    reader: Callable[[], Reader],
+) -> Plan:
+    words = moondream.words(context.prompter.tokenizer, f" {name}")
+    prompt = context.tokens(*opening, *moondream.references(refs), *words, moondream.ANSWER)
+    most = context.settings.max_objects * AUTOMATA[automaton][1]
+    return Plan(
+        replace(prompt, regions=automaton, bans={}), min(most, context.limit(prompt, most)), reader, greedy=True
+    )
+
+
+def from_digits(context: SkillContext, question: str, refs: SpatialRefs, key: str, count: int, shape: Shape) -> Plan:
+    """The reply is a JSON list of lists of `count` numbers."""
+    most, group = context.settings.max_objects, group_pattern(count)
+    prompt = context.ask(f"{question} {SCALE}", refs, rf" ?\[(?:{group}(?:, {group}){{0,{most - 1}}})?\]")
+    limit = context.limit(prompt, most * group_tokens(count) + 2)
+    return Plan(prompt, limit, lambda: Shapes(key, count, shape, context.words()), greedy=True)
+
+
+class Shapes(Reader):
+    """Makes a shape of every `count` numbers, which are the tokens' values, or with `words` are spelled out."""
+
+    def __init__(self, key: str, count: int, shape: Shape, words: Words | None = None) -> None:
+        self._key, self._count, self._shape, self._words = key, count, shape, words
+        self._values: list[float] = []
+
+    def add(self, token: int) -> list[Json]:
+        if self._words:
+            self._words.add(token)
+        elif is_value(token):
+            self._values += values_of(token)
+        return []
+
+    def finish(self) -> list[Json]:
+        return [self.result() | {"completed": True}]
+
+    def result(self) -> Json:
+        if not self._words:
+            return {self._key: [self._shape(group) for group in groups(self._values, self._count)]}
+        distinct = dict.fromkeys(groups(numbers_in(self._words.text), self._count))  # small models repeat themselves
+        return {self._key: [self._shape(group) for group in distinct]}

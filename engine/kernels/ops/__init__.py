@@ -1,0 +1,1 @@
+"""The operations, each with its reference in plain torch."""

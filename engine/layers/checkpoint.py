@@ -1,0 +1,36 @@
+"""All that the engine needs of a model."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from engine.checkpoint.hub import Progress, locate, quiet
+from engine.layers.shards import Shards
+from engine.layers.weights import Weights, no_weights
+from engine.models.architectures import read_spec
+from engine.models.generation import read_generation
+from engine.models.preprocessor import read_preprocessor
+from engine.protocol.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: ModelSpec
+    weights: Weights
+    end_tokens: tuple[int, ...] = ()
+    sampling_defaults: dict[str, float] = field(default_factory=dict)  # by SamplingParams' names
+    folder: Path | None = None
+
+
+def open_checkpoint(
+    model: str, *, weights: bool = True, revision: str | None = None, progress: Progress = quiet
+) -> Checkpoint:
+    """Find or download a model, and check it. Raises DegasError. With `weights` false, none are read or fetched."""
+    folder = locate(model, weights=weights, revision=revision, progress=progress)
+    spec = read_spec(folder)
+    end_tokens, defaults = read_generation(folder, spec)
+    if spec.vision and spec.vision.shuffle:
+        read_preprocessor(folder, spec.vision)  # refuse it now, and not at the first image
+    if not weights:
+        return Checkpoint(spec, no_weights, end_tokens, defaults, folder)
+    shards = Shards(folder, spec)
+    return Checkpoint(shards.spec, shards, end_tokens, defaults, folder)

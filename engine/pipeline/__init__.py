@@ -1,1 +1,0 @@
-"""Slots, the tick, and the timeline of busy and idle time."""

@@ -1,0 +1,102 @@
+"""What the engine tells whoever drives it. Plain data, so it crosses a pipe as it is."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from engine.protocol.spec import RegionSpec, VisionSpec
+
+Reason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    """What an engine settled on at start-up."""
+
+    device: str  # cuda, cpu or simulated
+    device_name: str
+    kernels: str
+    dtype: str
+    vocab: int
+    max_model_len: int
+    max_num_seqs: int
+    kv_cache_tokens: int
+    end_tokens: tuple[int, ...]
+    sampling_defaults: dict[str, float]  # from the model's generation config, by SamplingParams' names
+    vision: VisionSpec | None = None
+    regions: RegionSpec | None = None
+
+
+class Logprobs(NamedTuple):
+    token: int
+    logprob: float  # always finite
+    top: list[tuple[int, float]]  # (token, logprob), likeliest first
+
+
+class Start(NamedTuple):
+    """A request's first step was committed. Sent once, no later than its first token."""
+
+    request: int
+    queue_seconds: float
+    cached_tokens: int
+
+
+class Finish(NamedTuple):
+    """The last word on a request. After `stop` its last token is the end or stop token that caused it."""
+
+    request: int
+    reason: Reason
+    error: str | None = None
+
+
+@dataclass
+class Results:
+    """One commit, to be read in the order of these fields. An aborted request gets no Finish."""
+
+    compiled: list[int] = field(default_factory=list)  # requests whose grammars proved usable
+    starts: list[Start] = field(default_factory=list)
+    prompt_logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)  # from the second token on
+    requests: list[int] = field(default_factory=list)  # one may come several times in a row
+    tokens: list[int] = field(default_factory=list)  # one for each of `requests`
+    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by index into `tokens`, where they were asked for
+    finishes: list[Finish] = field(default_factory=list)
+    aborted: list[int] = field(default_factory=list)  # from a vision model's process: their pixels are free
+
+    def __bool__(self) -> bool:
+        return bool(self.requests or self.finishes or self.starts or self.prompt_logprobs or self.compiled)
+
+
+class StepTimes(NamedTuple):
+    """In seconds, in the order in which they passed."""
+
+    start: float  # of the gap, on the host's clock
+    gap: float
+    forward: float
+    held: float
+    sample: float
+    entries: int
+    tokens: int
+
+
+class History(NamedTuple):
+    """The latest part of the timeline. `engine.core.trace` makes a trace of it."""
+
+    steps: list[StepTimes]
+    phases: list[tuple[float, str]]  # (when the host entered it, phase)
+
+
+@dataclass(frozen=True)
+class Stats:
+    """Totals since start-up, and the present load. Every label is there from the start."""
+
+    device_seconds: dict[str, float]  # busy, bubble, idle
+    bubble_seconds: dict[str, float]  # by the host phase that caused it
+    host_seconds: dict[str, float]  # by phase; `wait` and `idle` are not work
+    steps: int
+    eager_steps: int  # run without a graph, so gaps inside them went unseen
+    zombie_rows: int
+    preemptions: int
+    encoded_crops: int
+    running: int
+    waiting: int
+    kv_pages: dict[str, int]  # held, cached, free
+    displacements: int = 0  # rows that one request gave up for another; `preemptions` are for lack of pages

@@ -1,0 +1,1 @@
+"""Runs a plan on the device. It owns every stream, event and buffer."""

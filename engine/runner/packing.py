@@ -1,0 +1,74 @@
+"""Writes a plan as the packed inputs that `engine.protocol.layout` describes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.protocol import layout
+from engine.protocol.automata import state_after
+from engine.protocol.request import is_penalised
+from engine.runner.row_cells import count_cells, run_of, setting_cells
+from engine.scheduler.plan import Plan
+from engine.scheduler.scheduler import Limits
+from engine.scheduler.state import Row
+
+
+def input_words(limits: Limits) -> int:
+    """The size of the largest packed inputs. Each row may have an entry, a clear and a new page."""
+    return layout.HEADER + limits.rows * (layout.ENTRY + 1 + 2) + limits.step_tokens + 2 * limits.admission_writes
+
+
+class Packer:
+    def __init__(self, limits: Limits, vocab: int) -> None:
+        self._row_width = layout.row_width(limits.context, vocab)
+        self._counts_column = layout.counts_column(limits.context)
+        decodes = [(0, layout.FROM_ROW, 1, entry, layout.SAMPLE, layout.NO_MASK) for entry in range(limits.rows)]
+        self._decodes = np.array(decodes, np.int32).ravel()
+
+    def pack(self, plan: Plan, out: NDArray[np.int32]) -> int:
+        """Returns how many words of `out` have to go up."""
+        decodes, entries = len(plan.decodes), plan.entries
+        at = layout.HEADER + decodes * layout.ENTRY
+        out[layout.HEADER : at] = self._decodes[: decodes * layout.ENTRY]
+        out[layout.HEADER + layout.ROW : at : layout.ENTRY] = [row.index for row in plan.decodes]
+
+        tokens_at, offset = layout.HEADER + entries * layout.ENTRY, decodes
+        for row, start, size, action in plan.chunks:
+            out[at : at + layout.ENTRY] = row.index, start, size, offset, action, layout.NO_MASK
+            out[tokens_at + offset : tokens_at + offset + size] = row.state.tokens[start : start + size]
+            at, offset = at + layout.ENTRY, offset + size
+        for offset, size, line in plan.features:
+            out[tokens_at + offset :][:size] = np.arange(line, line + size) + layout.FEATURE_IDS
+        for line, (entry, _) in enumerate(plan.masked):
+            out[layout.HEADER + entry * layout.ENTRY + layout.MASK] = line
+
+        at = clears_at = tokens_at + plan.tokens
+        for row in plan.admitted:
+            if is_penalised(row.state.request.params):
+                out[at] = row.index
+                at += 1
+
+        writes_at = at
+        for row in plan.grown:
+            out[at] = row.index * self._row_width + layout.PAGES + len(row.pages) - 1
+            out[at + 1] = row.pages[-1]
+            at += 2
+        for row in plan.admitted:
+            at = self._admit(row, out, at)
+        out[: layout.HEADER] = entries, plan.tokens, writes_at - clears_at, (at - writes_at) // 2
+        return at
+
+    def _admit(self, row: Row, out: NDArray[np.int32], at: int) -> int:
+        state = row.state
+        params, prompt_length = state.request.params, len(state.request.prompt)
+        cells = setting_cells(params, prompt_length, state.stop_tokens)
+        automaton = state_after(state.request.regions or "free", len(state.tokens) - prompt_length)
+        cells.append(run_of(layout.BIDIRECTIONAL, np.array([state.bidirectional, state.locates, automaton], np.int32)))
+        cells.append(run_of(layout.PAGES, np.array(row.pages, np.int32)))
+        if is_penalised(params):
+            cells.append(count_cells(state.tokens, prompt_length, self._counts_column))
+        for columns, values in cells:
+            end = at + 2 * len(columns)
+            out[at:end:2] = columns + row.index * self._row_width
+            out[at + 1 : end : 2] = values
+            at = end
+        return at

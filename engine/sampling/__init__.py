@@ -1,1 +1,0 @@
-"""From logits to a token: the settings of a row, and the reference for what they mean."""

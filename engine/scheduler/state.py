@@ -1,0 +1,107 @@
+"""A request's progress, the row that it runs in, and the group whose share that counts against."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from engine.constraints.interface import Constraint
+from engine.protocol.request import Request
+
+
+class RequestState:
+    """All that is committed about a request. It outlives a row, so preemption loses nothing."""
+
+    __slots__ = (
+        "arrived",
+        "bidirectional",
+        "constraint",
+        "group",
+        "id",
+        "keys",
+        "limit",
+        "locates",
+        "overtakers",
+        "reports_logprobs",
+        "request",
+        "row",
+        "scored",
+        "started",
+        "stop_tokens",
+        "tokens",
+        "uncached",
+    )
+
+    group: "Group"  # once it is queued
+
+    def __init__(self, request: Request, end_tokens: tuple[int, ...], arrived: float, bidirectional: int = 0) -> None:
+        params = request.params
+        assert params.max_tokens is not None, "the request has not been resolved"
+        prompt, resumed = compact(request.prompt), compact(request.resumed)
+        self.id, self.arrived = request.id, arrived
+        fields = vars(request).copy()  # `dataclasses.replace` is slower
+        fields.update(prompt=prompt, resumed=resumed)
+        self.request = Request(**fields)
+        self.tokens = prompt + resumed  # then each committed token
+        self.limit = len(request.prompt) + params.max_tokens
+        self.bidirectional = bidirectional  # leading positions that attend to each other, and so run in one step
+        self.locates = request.regions is not None
+        self.stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_tokens)
+        self.reports_logprobs = params.logprobs is not None
+        # The next prompt token to score. Those of a resumed request were reported before its first token.
+        self.scored = 1 if params.prompt_logprobs and not request.resumed else len(request.prompt)
+        self.constraint: Constraint | None = None
+        self.keys: list[bytes] = []  # of its full pages, as far as they have been needed
+        self.started = False
+        self.row: Row | None = None
+        self.uncached = 0  # tokens that it had to prefill when it was last looked at
+        self.overtakers: tuple[Row, ...] = ()  # admitted while it lacked pages
+
+    @property
+    def scoring(self) -> bool:
+        return self.scored < len(self.request.prompt)
+
+
+def compact(tokens: Sequence[int]) -> "array[int]":
+    """The garbage collector would walk a list token by token, and stall the loop for as long as the queue is."""
+    return tokens if isinstance(tokens, array) and tokens.typecode == "i" else array("i", tokens)
+
+
+class Group:
+    """The requests of one caller's request."""
+
+    __slots__ = ("modest_until", "rows", "waiting")
+
+    def __init__(self) -> None:
+        self.waiting: list[RequestState] = []
+        self.rows: list[Row] = []  # oldest first
+        self.modest_until = 0  # a step; having lost a row, it leaves some room free until then
+
+
+@dataclass(slots=True, eq=False)
+class Row:
+    """One stay of a request on the device: a row of the row table, its pages, and what is in flight."""
+
+    index: int
+    state: RequestState
+    pages: list[int]
+    launched: int  # positions whose KV is written, or will be by a step in flight
+    known: int  # tokens that the request had on admission; they are prefilled, and later ones decoded
+    published: int  # leading pages that the prefix cache has been offered
+    cached_tokens: int = field(init=False)
+    last_step: int = -1  # the latest step that refers to it
+    steady_until: int = 0  # below this position it decodes with no new page, mask or other care
+    zombie: bool = False
+    held: bool = False  # its mask is late: its step in flight samples nothing, and it is planned no further
+
+    def __post_init__(self) -> None:
+        self.cached_tokens = self.launched
+
+    def sit_out(self) -> None:
+        """Take back the position in flight, to be run again once the row is no longer held."""
+        self.launched -= 1
+        self.held, self.steady_until = True, 0
+
+    @property
+    def ending(self) -> bool:
+        """Its last token is in flight."""
+        return self.launched + 1 >= self.state.limit

@@ -1,1 +1,0 @@
-"""Images: decoding, crops, and their way to the engine."""

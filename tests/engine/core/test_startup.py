@@ -1,0 +1,93 @@
+import pytest
+import torch
+
+from engine.config import EngineConfig
+from engine.core.startup import start
+from engine.errors import DegasError
+from engine.layers.checkpoint import Checkpoint
+from engine.protocol.request import Request, SamplingParams
+from engine.runner.buckets import decode_buckets, mixed_buckets
+from engine.scheduler.scheduler import Limits
+from tests.engine.scenarios import ROOMY, SPEC, play_together, tiny_loop
+from tests.engine.strict import StrictDevice
+from tests.engine.vision_scenarios import MOONDREAM
+
+
+def as_a_gpu():
+    device = StrictDevice(0)
+    device.kind = "cuda"
+    return device
+
+
+def test_a_sound_device_passes_the_self_check_and_keeps_nothing_of_it():
+    loop = tiny_loop(as_a_gpu())
+    assert loop.stats().steps == 0 and loop.stats().kv_pages["cached"] == 0
+    assert len(play_together(loop, Request(0, [1], SamplingParams(max_tokens=3, ignore_eos=True)))[0].tokens) == 3
+
+
+def test_the_self_check_names_a_graph_that_differs_from_eager():
+    device = as_a_gpu()
+    capture = device.capture
+
+    def capture_without_the_last_layer(programs):
+        graphs = capture(programs)
+        for graph in graphs:
+            del graph._calls[11:20]
+        return graphs
+
+    device.capture = capture_without_the_last_layer
+    with pytest.raises(DegasError, match=r"(prefill|decode) graph.*--enforce-eager"):
+        tiny_loop(device)
+
+
+def test_the_self_check_names_an_encoder_graph_that_differs_from_eager():
+    device = as_a_gpu()
+    capture = device.capture
+
+    def capture_without_the_encoders_last_kernel(programs):
+        graphs = capture(programs)
+        for graph in graphs[: MOONDREAM.vision.most_crops - 1]:
+            graph._calls.pop()
+        return graphs
+
+    tiny_loop(as_a_gpu(), MOONDREAM)
+    device.capture = capture_without_the_encoders_last_kernel
+    with pytest.raises(DegasError, match="image encoder graph"):
+        tiny_loop(device, MOONDREAM)
+
+
+def test_the_self_check_fails_when_graphs_and_eager_agree_on_nan():
+    checkpoint = Checkpoint(SPEC, lambda name, shape: torch.full(shape, torch.nan))
+    with pytest.raises(DegasError, match="not finite"):
+        start(EngineConfig("nan", **ROOMY), checkpoint=checkpoint, device=as_a_gpu())
+
+
+def test_the_kv_cache_takes_the_memory_that_the_device_has_left():
+    device = StrictDevice(0)
+    token_bytes = SPEC.layers * 2 * SPEC.kv_heads * SPEC.head_dim * torch.float32.itemsize
+    assert tiny_loop(device, kv_cache_tokens=None).info.kv_cache_tokens == device.cache_bytes() // token_bytes
+
+
+def test_a_small_kv_cache_shortens_the_context_unless_one_was_asked_for():
+    assert tiny_loop(StrictDevice(0), kv_cache_tokens=30).info.max_model_len == 32
+    with pytest.raises(DegasError, match="KV cache holds 32 tokens"):
+        tiny_loop(StrictDevice(0), kv_cache_tokens=30, max_model_len=64)
+    with pytest.raises(DegasError, match="model's context, 96"):
+        tiny_loop(StrictDevice(0), max_model_len=97)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"device": "tpu"}, {"pipeline_depth": 3}, {"max_num_seqs": 0}, {"kv_cache_tokens": "many"}], ids=str
+)
+def test_a_wrong_setting_is_named(settings):
+    with pytest.raises(DegasError, match=next(iter(settings))):
+        EngineConfig("model", **settings)
+
+
+@pytest.mark.parametrize("rows", [1, 5, 64, 100, 256, 700])
+@pytest.mark.parametrize("step_tokens", [700, 2048])
+def test_a_steps_sampler_never_covers_more_entries_than_its_forward(rows, step_tokens):
+    limits = Limits(rows, step_tokens, context=4096)
+    sizes = [bucket.entries for bucket in decode_buckets(limits, pads=True)]
+    for bucket in mixed_buckets(limits, pads=True):
+        assert bucket.entries in sizes and bucket.entries == min(rows, bucket.tokens)

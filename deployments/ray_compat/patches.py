@@ -11,8 +11,7 @@ import ray
 from ray._private.authentication import http_token_authentication
 from ray.serve._private import client, haproxy, replica
 
-from deployments.cluster.local.environment import HOST_VARIABLE
-from deployments.variables import HAPROXY_MODULE
+from deployments.variables import HAPROXY_MODULE, HOST_VARIABLE
 
 
 def apply() -> None:

@@ -12,9 +12,7 @@ from pathlib import Path
 from deployments import notices
 from deployments.cluster.local.ports import free_ports
 from deployments.ray_compat import stub
-from deployments.variables import CLUSTER_VARIABLES
-
-HOST_VARIABLE = "DEGAS_PUBLIC_HOST"
+from deployments.variables import CLUSTER_VARIABLES, HOST_VARIABLE
 
 _FORKS = {
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",  # a forked agent is not the raylet's child

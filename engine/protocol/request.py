@@ -25,6 +25,7 @@ class Grammar:
 class SamplingParams:
     """How one reply is generated. What is left at None comes from the model's generation config, or is off."""
 
+    n: int = 1  # replies to each prompt; the front end makes a Request of each
     max_tokens: int | None = None  # None: until the context is full
     min_tokens: int = 0
     temperature: float | None = None
@@ -81,6 +82,7 @@ _OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0
 
 # name: (lowest, highest, whole numbers only)
 RANGES: dict[str, tuple[float, float, bool]] = {
+    "n": (1, 128, True),
     "max_tokens": (1, 2**31 - 1, True),
     "min_tokens": (0, 2**31 - 1, True),
     "temperature": (0, 100, False),

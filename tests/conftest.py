@@ -5,6 +5,8 @@ import os
 import pytest
 import torch
 
+from tests.counts import FULL_VARIABLE
+
 HAS_GPU = torch.cuda.device_count() > 0
 
 if not HAS_GPU:
@@ -13,6 +15,15 @@ if not HAS_GPU:
 
 
 torch.set_num_threads(1)  # its idle threads spin, on the core that the other worker needs
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="take every seed, prompt and card, not the usual few")
+
+
+def pytest_configure(config):
+    if config.getoption("full"):
+        os.environ[FULL_VARIABLE] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from engine.checkpoint.hub import locate
+from tests.counts import usually
 from tests.deployments import server as server_module
 from tests.deployments.server import FENCE, MODEL, Server
 
@@ -33,7 +34,7 @@ def git_url(folder):
     return f"git+{CHECKOUT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", usually([wheel], full=[wheel, git_url]))
 def test_an_installed_copy_serves_from_a_folder_with_the_users_own_engine_py(source, tmp_path, monkeypatch):
     site, work = tmp_path / "site", tmp_path / "work"
     pip("install", source(tmp_path), "--target", site)

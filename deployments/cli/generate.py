@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from deployments.cli.stopwatch import Stopwatch
+from deployments.cli.progress import TimedProgress
 from engine.config import EngineConfig
+from engine.config.flags import engine_flags
 from engine.errors import DegasError
-from engine.flags import engine_flags
 from engine.protocol.request import SamplingParams
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def generate(
         raise DegasError(f"the prompt is not {sys.stdin.encoding} text; convert it, with iconv for one") from None
     pictures = [_read(path) for path in images]
 
-    with _load(model, progress := Stopwatch(), options) as llm:
+    with _load(model, progress := TimedProgress(), options) as llm:
         progress.stop("ready")
         if llm.info.device == "simulated":
             progress("the device is simulated, so the text is random")
@@ -106,7 +106,7 @@ def generate(
             progress("the reply reached its token limit")
 
 
-def _load(model: str, progress: Stopwatch, settings: dict[str, Any]) -> "LLM":
+def _load(model: str, progress: TimedProgress, settings: dict[str, Any]) -> "LLM":
     """What can be refused without torch is refused before the seconds that its import takes."""
     from deployments.cluster.local.machine import count_gpus
     from deployments.cluster.placement import NO_GPU
@@ -159,7 +159,7 @@ def _read(path: Path) -> bytes:
     return data
 
 
-def _show(result: dict[str, Any], image: object, drawing: Path | None, progress: Stopwatch) -> None:
+def _show(result: dict[str, Any], image: object, drawing: Path | None, progress: TimedProgress) -> None:
     if "error" in result:
         raise DegasError(result["error"])
     text = result.get("caption", result.get("answer"))

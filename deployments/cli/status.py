@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from deployments.cli.top.client import Client
+from deployments.cli.admin_client import AdminClient
 from deployments.config.classes import KEY_VARIABLE
 
 _COLUMNS = (  # title, field, format
@@ -28,7 +28,7 @@ _COLUMNS = (  # title, field, format
 @click.option("--json", "as_json", is_flag=True, help="Print the server's answer as it is.")
 def status(url: str, api_key: str | None, as_json: bool) -> None:
     """Show each replica's state, load and bubble."""
-    client = Client(url, api_key)
+    client = AdminClient(url, api_key)
     answer = client.listing("/status", "models")
     try:
         tables = "\n\n".join(map(_table, answer["models"]))

@@ -12,8 +12,8 @@ from engine.bench.options import counts, file_option, number_option
 from engine.bench.shapes import SHAPES
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
+from engine.config.flags import engine_flags
 from engine.errors import DegasError
-from engine.flags import engine_flags
 
 
 @click.command(epilog=f"MODEL is a hub name, a folder, or random weights at the shapes of: {', '.join(SHAPES)}.")

@@ -8,10 +8,10 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming as ChatParams
 from openai.types.completion_create_params import CompletionCreateParamsStreaming as TextParams
 
-from deployments import cli
 from deployments.api.openai.chat import ChatBody
 from deployments.api.openai.completion import CompletionBody
-from deployments.cli.generate import generate as one_reply
+from deployments.cli.generate import generate
+from deployments.cli.serve import serve
 
 DOCS = Path(__file__).parents[2] / "docs"
 
@@ -40,12 +40,12 @@ def flag_table(options):
 
 
 def flag_tables():
-    serve, generate = ([each for each in c.params if isinstance(each, click.Option)] for c in (cli.serve, one_reply))
-    shared = {each.name for each in serve} & {each.name for each in generate}
+    of_serve, of_generate = ([each for each in c.params if isinstance(each, click.Option)] for c in (serve, generate))
+    shared = {each.name for each in of_serve} & {each.name for each in of_generate}
     return [
-        flag_table(each for each in serve if each.name not in shared),
-        flag_table(each for each in serve if each.name in shared),
-        flag_table(each for each in generate if each.name not in shared),
+        flag_table(each for each in of_serve if each.name not in shared),
+        flag_table(each for each in of_serve if each.name in shared),
+        flag_table(each for each in of_generate if each.name not in shared),
     ]
 
 

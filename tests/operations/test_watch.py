@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from rich.console import Console
 
-from deployments.cli.top.client import Client
+from deployments.cli.admin_client import AdminClient
 from deployments.cli.top.view import screen
 from deployments.cli.top.window import Window
 from engine.errors import DegasError
@@ -85,11 +85,11 @@ def test_another_kind_of_server_is_named_as_such_and_not_followed(status, compla
     with HTTPServer(("127.0.0.1", 0), Page) as server:
         threading.Thread(target=server.handle_request, daemon=True).start()
         with pytest.raises(DegasError, match=complaint):
-            Client(f"http://127.0.0.1:{server.server_port}/v1/", "key").listing("/status", "models")
+            AdminClient(f"http://127.0.0.1:{server.server_port}/v1/", "key").listing("/status", "models")
     assert asked == ["/status"]
 
 
 @pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://127.0.0.1:port", "http://[::1", "", "http://"])
 def test_a_bad_url_is_refused(url):
     with pytest.raises(DegasError, match="must be like http://HOST:PORT"):
-        Client(url, None).text("/status")
+        AdminClient(url, None).text("/status")

@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from deployments.cli.top.client import Client
+from deployments.cli.admin_client import AdminClient
 from deployments.cli.top.view import screen
 from deployments.cli.top.window import Window
 from deployments.config.classes import KEY_VARIABLE
@@ -32,7 +32,7 @@ def top(url: str, api_key: str | None) -> None:
 
     Ctrl-C ends it. Into a pipe or a file it prints one screen, measured over a second.
     """
-    client, window, console = Client(url, api_key), Window(), Console(highlight=False)
+    client, window, console = AdminClient(url, api_key), Window(), Console(highlight=False)
     first = _look(client, window)
     if not console.is_terminal or console.is_dumb_terminal:
         time.sleep(_REFRESH_SECONDS)
@@ -48,7 +48,7 @@ def top(url: str, api_key: str | None) -> None:
                 live.update(Text.assemble((str(error), "red"), "\nTrying again. Ctrl-C ends this."), refresh=True)
 
 
-def _look(client: Client, window: Window) -> RenderableType:
+def _look(client: AdminClient, window: Window) -> RenderableType:
     models = client.listing("/status", "models")["models"]
     try:
         window.add(client.text("/metrics"), time.monotonic())
@@ -72,7 +72,7 @@ def _look(client: Client, window: Window) -> RenderableType:
 )
 def trace(url: str, api_key: str | None, model: str | None, replica: str | None, seconds: float, output: Path) -> None:
     """Save the last seconds of running replicas as a Perfetto file."""
-    timeline = Client(url, api_key).listing("/trace", "traceEvents", model=model, replica=replica, seconds=seconds)
+    timeline = AdminClient(url, api_key).listing("/trace", "traceEvents", model=model, replica=replica, seconds=seconds)
     if not (summaries := _summaries(timeline["traceEvents"])):
         raise DegasError("no replica has run a step, so there is nothing to trace; send a request first")
     try:

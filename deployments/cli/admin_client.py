@@ -13,7 +13,7 @@ _TIMEOUT = 45  # above the gateway's own wait for a trace
 
 
 @dataclass(frozen=True)
-class Client:
+class AdminClient:
     """Every method raises DegasError."""
 
     url: str

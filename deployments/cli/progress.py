@@ -5,7 +5,7 @@ import time
 import click
 
 
-class Stopwatch:
+class TimedProgress:
     def __init__(self) -> None:
         self._began: float | None = time.monotonic()
 

@@ -1,0 +1,89 @@
+"""`degas serve`: from flags or a file to a config, and from that to a cluster of its own or a running one."""
+
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from deployments.cli.progress import TimedProgress
+from deployments.config import sites
+from deployments.config.classes import ModelConfig, ServerConfig
+from engine.config import EngineConfig
+from engine.config.flags import config_flags, engine_flags
+
+
+class _ServeCommand(click.Command):
+    """If MODEL comes first, a flag that may be repeated also takes several values in a row, as vLLM's do."""
+
+    def parse_args(self, context: click.Context, words: list[str]) -> list[str]:
+        if not words or words[0].startswith("-"):
+            return super().parse_args(context, words)
+        repeatable = {name for each in self.params if each.multiple for name in each.opts}
+        spelled, flag = list[str](), ""
+        for word in words:
+            if word.startswith("-"):
+                flag = word
+            elif flag in repeatable and spelled[-1] != flag:
+                spelled.append(flag)
+            spelled.append(word)
+        return super().parse_args(context, spelled)
+
+
+@click.command(cls=_ServeCommand)
+@click.argument("model", required=False)
+@click.option("--config", "file", type=click.Path(path_type=Path), help="A YAML file with the models and settings.")
+@click.option("--address", help="Deploy on this running Ray cluster (HOST:PORT or auto), and return once it serves.")
+@config_flags(ServerConfig)
+@config_flags(ModelConfig)
+@engine_flags
+def serve(file: Path | None, address: str | None, **options: Any) -> None:
+    """Serve MODEL, or the models of --config, with the OpenAI API.
+
+    MODEL is a name on the Hugging Face hub, or a folder.
+    """
+    progress = TimedProgress()
+    source = click.get_current_context().get_parameter_source
+    config = _config(file, {name: value for name, value in options.items() if source(name) != ParameterSource.DEFAULT})
+    if config.allowed_media_domains:
+        from deployments.gateway.media import Media
+
+        Media(config.allowed_media_domains)  # refuses a bad host now, rather than in a gateway
+    if not sites.is_address(config.host) and sites.host_of(config.host):  # it may turn out to mean loopback
+        config = replace(config, allowed_hosts=(*config.allowed_hosts, config.host))
+
+    def ready(url: str) -> None:
+        progress.stop("accepting requests")
+        click.echo(f"Serving {', '.join(name for model in config.models for name in model.names)} at {url}/v1")
+
+    if address is not None:
+        from deployments.cluster import joining
+
+        ready(joining.deploy(config, address, progress))
+    else:
+        from deployments.cluster.local import supervisor
+
+        supervisor.serve(config, progress, ready)
+
+
+def _config(file: Path | None, given: dict[str, Any]) -> ServerConfig:
+    server = _take(ServerConfig, given)
+    if file:
+        if given:
+            name = next(iter(given))
+            what = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
+            raise click.UsageError(f"{what} cannot go with --config; set {name} in an entry of the file's models")
+        from deployments.config import settings
+
+        return settings.read(file, **server)
+    if not given.get("model"):
+        raise click.UsageError("give a MODEL, or a file with --config")
+    if os.path.isdir(given["model"]):  # replicas have another working folder
+        given = {"served_model_name": given["model"]} | given | {"model": os.path.abspath(given["model"])}
+    return ServerConfig((ModelConfig(EngineConfig(**_take(EngineConfig, given)), **given),), **server)
+
+
+def _take(config: type, options: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: options.pop(each.name) for each in fields(config) if each.name in options}

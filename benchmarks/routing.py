@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 import click
 
-from deployments.cli.bench.client import Client, Usage
+from deployments.cli.bench.client import BenchClient, ReplyUsage
 from deployments.cli.bench.workloads import streamed_chat, words
 from deployments.cluster.local import environment, ports, session
 from deployments.config.classes import ModelConfig, ServerConfig
@@ -46,15 +46,15 @@ with patch("deployments.cluster.application.router_config", side_effect=routers)
 """
 
 
-class Ask(NamedTuple):
+class Turn(NamedTuple):
     at: float  # below 0 during the warm-up, which is not measured
     messages: list[dict[str, str]]
     max_tokens: int
 
 
-def chats(replicas: int, seconds: float, chance: random.Random) -> list[Ask]:
+def chats(replicas: int, seconds: float, chance: random.Random) -> list[Turn]:
     """Users in the middle of conversations. A message has 10 to 2,000 tokens, and a full conversation begins anew."""
-    asks = []
+    turns = []
     for _ in range(CHATS_PER_REPLICA * replicas):
         at, age, length = chance.uniform(-WARM_UP_SECONDS, -2), chance.uniform(0, LONGEST_CHAT), 0
         messages: list[dict[str, str]] = []
@@ -65,33 +65,33 @@ def chats(replicas: int, seconds: float, chance: random.Random) -> list[Ask]:
             messages = [*messages, _message("user", said, chance)]
             length += said + replied + 10  # and the template's
             if length >= age:
-                asks.append(Ask(at, messages, replied))
+                turns.append(Turn(at, messages, replied))
                 at += chance.uniform(2, 6)
             messages = [*messages, _message("assistant", replied, chance)]
-    return asks
+    return turns
 
 
-def short(replicas: int, seconds: float, chance: random.Random) -> list[Ask]:
+def short(replicas: int, seconds: float, chance: random.Random) -> list[Turn]:
     times = [chance.uniform(-1, seconds / 2) for _ in range(round(8 * replicas * (seconds / 2 + 1)))]
-    return [Ask(at, [_message("user", 32, chance)], 16) for at in times]
+    return [Turn(at, [_message("user", 32, chance)], 16) for at in times]
 
 
 def _message(role: str, tokens: int, chance: random.Random) -> dict[str, str]:
     return {"role": role, "content": words(tokens, chance)}
 
 
-async def play(client: Client, router: str, asks: list[Ask]) -> dict[str, float]:
-    zero = time.perf_counter() - min(ask.at for ask in asks)
+async def play(client: BenchClient, router: str, turns: list[Turn]) -> dict[str, float]:
+    zero = time.perf_counter() - min(turn.at for turn in turns)
 
-    async def send(ask: Ask) -> tuple[float, Usage]:
-        await asyncio.sleep(zero + ask.at - time.perf_counter())
-        exchange = await client.send(streamed_chat(ask.messages, ask.max_tokens, model=router, ignore_eos=True))
+    async def send(turn: Turn) -> tuple[float, ReplyUsage]:
+        await asyncio.sleep(zero + turn.at - time.perf_counter())
+        exchange = await client.send(streamed_chat(turn.messages, turn.max_tokens, model=router, ignore_eos=True))
         if exchange.fault:
             raise click.ClickException(f"a request failed: {exchange.fault.detail}")
         assert exchange.usage
         return exchange.chunks[0] - exchange.sent, exchange.usage
 
-    answers = [each for ask, each in zip(asks, await asyncio.gather(*map(send, asks)), strict=True) if ask.at >= 0]
+    answers = [each for turn, each in zip(turns, await asyncio.gather(*map(send, turns)), strict=True) if turn.at >= 0]
     seconds, usages = sorted(first for first, _ in answers), [usage for _, usage in answers]
     return {
         "requests": len(seconds),
@@ -104,16 +104,16 @@ async def play(client: Client, router: str, asks: list[Ask]) -> dict[str, float]
 
 
 async def measure(port: int, replicas: int, seconds: float, seed: int) -> dict[str, Any]:
-    async with Client(f"127.0.0.1:{port}") as client:
+    async with BenchClient(f"127.0.0.1:{port}") as client:
         await _until_up(client, len(ROUTERS) * replicas)
         results = {}
         for workload in (chats, short):
-            asks = workload(replicas, seconds, random.Random(seed))
-            results[workload.__name__] = {router: await play(client, router, asks) for router in ROUTERS}
+            turns = workload(replicas, seconds, random.Random(seed))
+            results[workload.__name__] = {router: await play(client, router, turns) for router in ROUTERS}
         return results
 
 
-async def _until_up(client: Client, engines: int) -> None:
+async def _until_up(client: BenchClient, engines: int) -> None:
     for _ in range(300):
         with contextlib.suppress(DegasError):
             if (await client.get("/metrics")).count(b"\ndegas_engine_info{") == engines:

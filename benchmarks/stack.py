@@ -23,11 +23,11 @@ from typing import Any
 import click
 
 from benchmarks.servers import Server, serving_degas
-from deployments.cli.bench.client import Client, Usage
-from deployments.cli.bench.figures import Figures, figures
-from deployments.cli.bench.load import Load, Run, complete, measure
+from deployments.cli.bench.client import BenchClient, ReplyUsage
+from deployments.cli.bench.figures import LoadFigures, figures
+from deployments.cli.bench.load import LoadRun, OfferedLoad, complete, measure
 from deployments.cli.bench.report import main_causes
-from deployments.cli.bench.workloads import Asks, Traffic
+from deployments.cli.bench.workloads import RequestSource, Traffic
 from engine.bench.options import file_option
 from engine.bench.run import frozen_heap
 from engine.checkpoint.hub import locate
@@ -65,10 +65,10 @@ def simulated_server(text: Path, with_all_models: bool) -> Iterator[Server]:
             yield server
 
 
-def through_http(server: Server, traffic: Traffic, streams: int, seconds: float) -> tuple[Figures, Run]:
-    async def load() -> Run:
-        async with Client(server.url) as client:
-            return await measure(client, traffic, Load(streams), WARM_UP_SECONDS, seconds, scrape=True)
+def through_http(server: Server, traffic: Traffic, streams: int, seconds: float) -> tuple[LoadFigures, LoadRun]:
+    async def load() -> LoadRun:
+        async with BenchClient(server.url) as client:
+            return await measure(client, traffic, OfferedLoad(streams), WARM_UP_SECONDS, seconds, scrape=True)
 
     found = figures(run := complete(load()), traffic.model)
     if found.errors:
@@ -108,7 +108,7 @@ class Pace:
     first_token_ms: float  # the median
 
 
-def bare(loop: Loop, usage: Usage, streams: int, seconds: float) -> Pace:
+def bare(loop: Loop, usage: ReplyUsage, streams: int, seconds: float) -> Pace:
     """The engine in this process, under the same load: requests that are as long and as much cached as `usage` says."""
     chance, vocab, sent = Random(0), range(loop.info.vocab), dict[int, float]()
     prefix, running = chance.choices(vocab, k=usage.cached_tokens), set()
@@ -176,9 +176,9 @@ def launch() -> dict[str, float]:
 
     async def first_tokens(server: Server) -> list[tuple[float, float]]:
         times = []
-        async with Client(server.url) as client:
+        async with BenchClient(server.url) as client:
             for number in range(1 + LATER_REQUESTS):
-                exchange = await client.send(Asks(Traffic("text", reply_tokens=4), str(number)).next())
+                exchange = await client.send(RequestSource(Traffic("text", reply_tokens=4), str(number)).next())
                 if exchange.fault:
                     raise DegasError(f"a request failed: {exchange.fault.detail}")
                 times.append((exchange.sent, exchange.chunks[0]))

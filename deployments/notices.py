@@ -26,11 +26,11 @@ def tell(kind: Kind, text: str = "") -> None:
     level = logging.WARNING if kind in ("warning", "down", "crash") else logging.INFO
     logging.getLogger("ray.serve").log(level, "%s: %s", kind, text)
     if path := os.environ.get(SOCKET_VARIABLE):
-        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
-            line.settimeout(0 if kind == "progress" else 1)  # the queue is short, and only progress may be lost
-            line.sendto(f"{kind} {text}".encode(errors="replace")[:MAX_BYTES], path)
+        with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as connection:
+            connection.settimeout(0 if kind == "progress" else 1)  # the queue is short, and only progress may be lost
+            connection.sendto(f"{kind} {text}".encode(errors="replace")[:MAX_BYTES], path)
 
 
-def receive(line: socket.socket) -> tuple[str, str]:
-    kind, _, text = line.recv(MAX_BYTES).decode(errors="replace").partition(" ")
+def receive(connection: socket.socket) -> tuple[str, str]:
+    kind, _, text = connection.recv(MAX_BYTES).decode(errors="replace").partition(" ")
     return kind, text

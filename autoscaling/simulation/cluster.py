@@ -12,7 +12,7 @@ from autoscaling.load import Load, report_seconds
 from autoscaling.policy import DECISION_SECONDS, Goals, Memory, Situation, decide
 from autoscaling.routing import Fleet
 from autoscaling.simulation.default import DefaultPolicy, Settings
-from autoscaling.simulation.replica import Replica
+from autoscaling.simulation.replica import SimulatedReplica
 from autoscaling.simulation.table import Arrival
 from engine.devices.profiles import Profile
 from engine.errors import DegasError
@@ -29,7 +29,7 @@ class Setup(NamedTuple):
 
 
 @dataclass
-class Run:
+class SimulatedRun:
     settings: Settings | None  # of Serve's default policy; None for Degas's
     first_token_seconds: list[float]  # for each request
     late: int = 0
@@ -48,24 +48,24 @@ def moondream_kv_tokens(profile: Profile) -> int:
     return int((0.9 * profile.memory_bytes - 4e9) / (24 * 2 * 2048 * 2))
 
 
-class Cluster:
+class SimulatedCluster:
     def __init__(self, arrivals: Sequence[Arrival], setup: Setup, settings: Settings | None = None) -> None:
         if (longest := max(each.prompt_tokens + each.output_tokens for each in arrivals)) > setup.kv_tokens:
             raise DegasError(
                 f"a request has {longest:,} tokens but a replica's KV cache holds {setup.kv_tokens:,}; "
                 "raise --kv-cache-tokens"
             )
-        self.run = Run(settings, [math.inf] * len(arrivals))
+        self.run = SimulatedRun(settings, [math.inf] * len(arrivals))
         self._arrivals, self._setup = arrivals, setup
         self._default = DefaultPolicy(settings) if settings else None
         self._memory: Memory | None = None
         period = report_seconds(setup.goals.max_replicas)
         self._fleet, self._report_ticks = Fleet(2 + 4 * period, setup.seed), round(period / _TICK_SECONDS)
-        self._serving: dict[str, Replica] = {}  # oldest first
+        self._serving: dict[str, SimulatedReplica] = {}  # oldest first
         self._starting = deque([0.0] * setup.goals.min_replicas)  # when each will be up
-        self._draining: list[Replica] = []
+        self._draining: list[SimulatedReplica] = []
         self._queued: list[int] = []  # in the gateway, while there is no replica
-        self._events: list[tuple[float, str, Replica]] = []
+        self._events: list[tuple[float, str, SimulatedReplica]] = []
         self._loads: dict[str, Load] = {}
         self._in_transit: list[tuple[str, Load]] = []
         self._arrived = self._finished = self._made = 0
@@ -124,7 +124,7 @@ class Cluster:
         while self._starting and self._starting[0] <= now:
             self._starting.popleft()
             self._made += 1
-            replica = Replica(str(self._made), self._setup.profile, self._setup.kv_tokens, now)
+            replica = SimulatedReplica(str(self._made), self._setup.profile, self._setup.kv_tokens, now)
             self._serving[replica.name] = replica
         self._fleet.set_replicas(self._serving)
         queued, self._queued = self._queued, []

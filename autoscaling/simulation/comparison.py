@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
-from autoscaling.simulation.cluster import Cluster, Run, Setup
+from autoscaling.simulation.cluster import Setup, SimulatedCluster, SimulatedRun
 from autoscaling.simulation.default import Settings
 from autoscaling.simulation.table import Arrival
 
@@ -27,9 +27,9 @@ _CHOICES: list[list[dict[str, Any]]] = [
 class Comparison(NamedTuple):
     arrivals: Sequence[Arrival]
     setup: Setup
-    degas: Run
-    shipped: Run | None = None
-    best: Run | None = None  # None also if no setting was as often on target
+    degas: SimulatedRun
+    shipped: SimulatedRun | None = None
+    best: SimulatedRun | None = None  # None also if no setting was as often on target
     tried: int = 0
 
 
@@ -44,8 +44,8 @@ def compare(arrivals: Sequence[Arrival], setup: Setup, baseline: bool, progress:
     return Comparison(arrivals, setup, degas, replay(arrivals, setup, Settings()), search.best, len(search.verdicts))
 
 
-def replay(arrivals: Sequence[Arrival], setup: Setup, settings: Settings | None = None) -> Run:
-    cluster = Cluster(arrivals, setup, settings)
+def replay(arrivals: Sequence[Arrival], setup: Setup, settings: Settings | None = None) -> SimulatedRun:
+    cluster = SimulatedCluster(arrivals, setup, settings)
     cluster.play()
     return cluster.run
 
@@ -56,7 +56,7 @@ class _Search:
     def __init__(self, arrivals: Sequence[Arrival], setup: Setup, late: int, progress: Callable[[str], None]) -> None:
         self._arrivals, self._setup, self._late, self._progress = arrivals, setup, late, progress
         self._began = monotonic()
-        self.best: Run | None = None
+        self.best: SimulatedRun | None = None
         self.verdicts: dict[Settings, bool] = {}
 
     def descend(self) -> None:
@@ -83,7 +83,7 @@ class _Search:
     def _too_late(self, settings: Settings, rung: int) -> bool:
         settings = settings._replace(target_ongoing_requests=_TARGETS[rung])
         if settings not in self.verdicts:
-            cluster = Cluster(self._arrivals, self._setup, settings)
+            cluster = SimulatedCluster(self._arrivals, self._setup, settings)
             cheapest = self.best.gpu_hours if self.best else math.inf
             if cluster.play(self._late, cheapest) and cluster.run.gpu_hours < cheapest:
                 self.best = cluster.run

@@ -22,14 +22,14 @@ ROWS, STEP_TOKENS = 256, 2048  # the engine's defaults on a GPU
 
 
 @dataclass(slots=True, eq=False)
-class _Job:
+class _Request:
     id: int
     tokens: int  # in the KV cache, when it was last admitted
     uncomputed: int
     to_make: int
     answered: bool = False
     first_step: int = 0
-    overtook: "_Job | None" = None  # which lacked pages
+    overtook: "_Request | None" = None  # which lacked pages
     preempted_at: int | None = None  # the replica's `_taken` then
 
     @property
@@ -43,7 +43,7 @@ def _step_seconds(profile: Profile) -> list[float]:
     return [profile.forward_seconds(rows, rows) + profile.sampling_seconds(rows) for rows in range(ROWS + 1)]
 
 
-class Replica:
+class SimulatedReplica:
     def __init__(self, name: str, profile: Profile, kv_tokens: int, now: float) -> None:
         self.name = name
         self.due = math.inf  # when the present stretch ends, and `advance` must be called
@@ -53,10 +53,10 @@ class Replica:
         self._kv_tokens, self._held = kv_tokens, 0
         self._pages = self._free = kv_tokens // PAGE_TOKENS
         self._taken = 0  # pages, ever
-        self._growing = [0] * PAGE_TOKENS  # decoding jobs, by their phase
-        self._waiting: deque[_Job] = deque()
-        self._prefilling: deque[_Job] = deque()
-        self._decoding: dict[int, _Job] = {}  # oldest first
+        self._growing = [0] * PAGE_TOKENS  # decoding requests, by their phase
+        self._waiting: deque[_Request] = deque()
+        self._prefilling: deque[_Request] = deque()
+        self._decoding: dict[int, _Request] = {}  # oldest first
         self._ends: list[tuple[int, int]] = []  # a heap of (last step, id)
         self._steps, self._busy = 0, 0.0
         self._room = self._chunks = 0  # of the step being planned
@@ -66,7 +66,7 @@ class Replica:
     def add(self, id: int, prompt_tokens: int, output_tokens: int, hint: Hint, now: float) -> None:
         # The tracker is not told the reply's length, which a server does not know.
         self._tracker.opened(id, prompt_tokens, self._kv_tokens, hint, now)
-        self._waiting.append(_Job(id, prompt_tokens, prompt_tokens, output_tokens))
+        self._waiting.append(_Request(id, prompt_tokens, prompt_tokens, output_tokens))
         self.requests += 1
         if self.due == math.inf:
             self._plan(now)
@@ -82,21 +82,21 @@ class Replica:
         self._steps += self._count
         self._busy += self._count * self._each
         self._held += self._count * len(decoding)
-        for job in [job for job in self._prefilling if not job.uncomputed]:
-            self._prefilling.remove(job)
-            decoding[job.id], job.first_step = job, self._steps
-            self._growing[job.phase] += 1
-            heapq.heappush(ends, (self._steps + job.to_make - 1, job.id))
-            if not job.answered:
-                job.answered = True
-                firsts.append(job.id)
-                self._tracker.first_token(job.id, now)
+        for request in [request for request in self._prefilling if not request.uncomputed]:
+            self._prefilling.remove(request)
+            decoding[request.id], request.first_step = request, self._steps
+            self._growing[request.phase] += 1
+            heapq.heappush(ends, (self._steps + request.to_make - 1, request.id))
+            if not request.answered:
+                request.answered = True
+                firsts.append(request.id)
+                self._tracker.first_token(request.id, now)
         while ends and ends[0][0] <= self._steps:
-            job = decoding.pop(heapq.heappop(ends)[1])
-            self._release(job)
+            request = decoding.pop(heapq.heappop(ends)[1])
+            self._release(request)
             self.requests -= 1
-            lasts.append(job.id)
-            self._tracker.closed(job.id, now)
+            lasts.append(request.id)
+            self._tracker.closed(request.id, now)
         self._plan(now)
         return firsts, lasts
 
@@ -115,15 +115,15 @@ class Replica:
         self._take(self._growing[phase])
         self._room = room = STEP_TOKENS - len(decoding)
         self._chunks, under_way = 0, list(prefilling)
-        passes = self._passed_at != self._steps - 1 and sum(job.uncomputed for job in under_way) >= room
+        passes = self._passed_at != self._steps - 1 and sum(request.uncomputed for request in under_way) >= room
         if passes:  # short prompts go before the oldest, in every other step
-            self._admit(max(STEP_TOKENS // SHORT, min(job.uncomputed for job in under_way) // 2))
-            for job in sorted(under_way[1:], key=lambda job: job.uncomputed):
-                self._prefill(job)
+            self._admit(max(STEP_TOKENS // SHORT, min(request.uncomputed for request in under_way) // 2))
+            for request in sorted(under_way[1:], key=lambda request: request.uncomputed):
+                self._prefill(request)
             if self._chunks:
                 self._passed_at = self._steps
-        for job in under_way[:1] if passes else under_way:
-            self._prefill(job)
+        for request in under_way[:1] if passes else under_way:
+            self._prefill(request)
         if waiting:
             self._admit(math.inf)
         rows, tokens = len(decoding) + self._chunks, room - self._room
@@ -145,56 +145,58 @@ class Replica:
     def _take(self, pages: int) -> None:
         self._free, self._taken = self._free - pages, self._taken + pages
 
-    def _length(self, job: _Job) -> int:
-        return job.tokens + self._steps - job.first_step
+    def _length(self, request: _Request) -> int:
+        return request.tokens + self._steps - request.first_step
 
-    def _release(self, job: _Job) -> None:
-        self._held -= self._length(job)
-        self._free += pages_for(self._length(job))
-        self._growing[job.phase] -= 1
+    def _release(self, request: _Request) -> None:
+        self._held -= self._length(request)
+        self._free += pages_for(self._length(request))
+        self._growing[request.phase] -= 1
 
-    def _prefill(self, job: _Job) -> None:
-        if size := min(self._room, job.uncomputed):
-            job.uncomputed -= size
+    def _prefill(self, request: _Request) -> None:
+        if size := min(self._room, request.uncomputed):
+            request.uncomputed -= size
             self._room, self._chunks = self._room - size, self._chunks + 1
 
     def _admit(self, longest: float) -> None:
         """In order, but a few short ones go past the first that lacks room."""
         refused, allowed, passed = None, math.inf, 0
         rows = len(self._decoding) + len(self._prefilling)
-        for job in list(islice(self._waiting, MOST_PASSED + ROWS - rows)):
+        for request in list(islice(self._waiting, MOST_PASSED + ROWS - rows)):
             if not self._room or rows == ROWS or passed == MOST_PASSED:
                 return
-            pages = pages_for(job.tokens)
-            if job.preempted_at is not None:
-                cached = max(0, pages - max(1, self._taken - job.preempted_at))
-                job.uncomputed = job.tokens - cached * PAGE_TOKENS
-            if job.uncomputed > longest or pages > allowed:
+            pages = pages_for(request.tokens)
+            if request.preempted_at is not None:
+                cached = max(0, pages - max(1, self._taken - request.preempted_at))
+                request.uncomputed = request.tokens - cached * PAGE_TOKENS
+            if request.uncomputed > longest or pages > allowed:
                 passed += 1
             elif pages + rows <= self._free or not rows:
                 del self._waiting[passed]
-                self._prefilling.append(job)
-                self._tracker.started(job.id, 0)
-                self._held, allowed, job.overtook = self._held + job.tokens, allowed - pages, refused
+                self._prefilling.append(request)
+                self._tracker.started(request.id, 0)
+                self._held, allowed, request.overtook = self._held + request.tokens, allowed - pages, refused
                 self._take(pages)
-                self._prefill(job)
+                self._prefill(request)
                 rows += 1
             else:
                 passed += 1
                 if not refused:
-                    refused, ahead = job, [each.tokens for each in self._prefilling if each.overtook is job]
-                    ahead += [self._length(each) + 1 for each in self._decoding.values() if each.overtook is job]
+                    refused, ahead = request, [each.tokens for each in self._prefilling if each.overtook is request]
+                    ahead += [self._length(each) + 1 for each in self._decoding.values() if each.overtook is request]
                     allowed = self._pages // OVERTAKING - sum(map(pages_for, ahead)) if len(ahead) < rows else 0
 
     def _preempt(self) -> None:
         """The youngest gives way. No other pages are to be had, so those that it leaves cached are taken next."""
-        _, job = self._decoding.popitem()
-        self._ends.remove((job.first_step + job.to_make - 1, job.id))
+        _, request = self._decoding.popitem()
+        self._ends.remove((request.first_step + request.to_make - 1, request.id))
         heapq.heapify(self._ends)
-        made = self._steps - job.first_step
-        self._release(job)
-        job.tokens, job.to_make, job.preempted_at = job.tokens + made + 1, job.to_make - made - 1, self._taken
+        made = self._steps - request.first_step
+        self._release(request)
+        request.tokens += made + 1
+        request.to_make -= made + 1
+        request.preempted_at = self._taken
         for other in self._decoding.values():
-            if other.overtook is job:
+            if other.overtook is request:
                 other.overtook = None
-        self._waiting.appendleft(job)
+        self._waiting.appendleft(request)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from autoscaling.simulation.cluster import Run
+from autoscaling.simulation.cluster import SimulatedRun
 from autoscaling.simulation.comparison import Comparison
 
 NAMES = {"degas": "Degas", "best": "Serve's default, tuned", "shipped": "Serve's default, as shipped"}
 
 
-def runs(comparison: Comparison) -> dict[str, Run]:
+def runs(comparison: Comparison) -> dict[str, SimulatedRun]:
     return {key: run for key in NAMES if (run := getattr(comparison, key))}
 
 
@@ -29,7 +29,7 @@ def figures(trace: str, comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _figures(run: Run) -> dict[str, Any]:
+def _figures(run: SimulatedRun) -> dict[str, Any]:
     seconds = sorted(run.first_token_seconds)
     return {
         "attainment": round(run.attainment, 5),

@@ -15,9 +15,9 @@ import click
 
 from benchmarks.peers.rounds import Contender, Score
 from benchmarks.servers import Server, serving, serving_degas
-from deployments.cli.bench.client import Client
+from deployments.cli.bench.client import BenchClient
 from deployments.cli.bench.figures import figures
-from deployments.cli.bench.load import Load, complete, measure
+from deployments.cli.bench.load import OfferedLoad, complete, measure
 from deployments.cli.bench.workloads import Traffic
 
 MODEL_NAME = "model"
@@ -94,9 +94,9 @@ def _turn(
 
 
 async def _score(server: Server, case: Case, seed: int) -> Score:
-    async with Client(server.url) as client:
+    async with BenchClient(server.url) as client:
         run = await measure(
-            client, replace(case.traffic, seed=seed), Load(case.streams), _WARM_UP_SECONDS, case.seconds
+            client, replace(case.traffic, seed=seed), OfferedLoad(case.streams), _WARM_UP_SECONDS, case.seconds
         )
     found = figures(run, MODEL_NAME)
     if found.errors:

@@ -30,10 +30,10 @@ def start_server(on_start: Callable[[], None]) -> None:
         on_start()
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the system reaps them
         try:
-            line = _next_fork(listener)
+            connection = _next_fork(listener)
         except BaseException:
             _end(failed=True)
-    _become(line)
+    _become(connection)
 
 
 def run(command: list[str]) -> None:
@@ -49,21 +49,21 @@ def run(command: list[str]) -> None:
 def _next_fork(listener: socket.socket) -> socket.socket:
     """Returns only in a fork, with the connection of the stub that asked for it."""
     while True:
-        line, _ = listener.accept()
+        connection, _ = listener.accept()
         if not os.fork():
-            return line
-        line.close()
+            return connection
+        connection.close()
 
 
-def _become(line: socket.socket) -> NoReturn:
-    """`line` stays open, and its end tells the stub that this process is gone."""
+def _become(connection: socket.socket) -> NoReturn:
+    """`connection` stays open, and its end tells the stub that this process is gone."""
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         os.setpgid(0, 0)  # the raylet kills a worker's whole group
-        for number, descriptor in enumerate(socket.recv_fds(line, 1, 3)[1]):
+        for number, descriptor in enumerate(socket.recv_fds(connection, 1, 3)[1]):
             os.dup2(descriptor, number)
             os.close(descriptor)
-        command, variables = marshal.loads(line.makefile("rb").read())
+        command, variables = marshal.loads(connection.makefile("rb").read())
         os.environ.clear()
         os.environ.update(variables)
         run(command)

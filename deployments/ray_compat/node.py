@@ -19,7 +19,7 @@ from deployments.ray_compat import forks, patches, stub
 
 _raylet: Any = importlib.import_module("ray._raylet")  # its stub lacks what is used here
 
-_WORKERS_NEED = ("ray.serve._private.controller", "ray.serve._private.proxy", "deployments.cluster.application")
+_WORKERS_NEED = ("ray.serve._private.controller", "ray.serve._private.proxy")
 _AGENT_PORTS = (
     _raylet.METRICS_AGENT_PORT_NAME,
     _raylet.METRICS_EXPORT_PORT_NAME,
@@ -27,12 +27,15 @@ _AGENT_PORTS = (
 )
 
 
-def prepare() -> None:
-    """Once, before the first node, and before this process has a thread."""
+def prepare(application: str) -> None:
+    """Once, before the first node, and before this process has a thread.
+
+    `application` names the module that holds the deployments, which workers then need not import.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # as `ray.init` does for a node of its own
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-    for module in _WORKERS_NEED:
+    for module in (*_WORKERS_NEED, application):
         importlib.import_module(module)
     patches.apply()
     services._build_python_executable_command_memory_profileable = _agent_command

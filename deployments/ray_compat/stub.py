@@ -12,12 +12,12 @@ SOCKET_VARIABLE = "DEGAS_FORKS"
 
 
 def main() -> None:
-    with socket.socket(socket.AF_UNIX) as line:
-        if line.connect_ex(os.environ[SOCKET_VARIABLE]) == 0:
-            socket.send_fds(line, [b"."], [0, 1, 2])
-            line.sendall(marshal.dumps((sys.argv[1:], dict(os.environ))))
-            line.shutdown(socket.SHUT_WR)
-            line.recv(1)
+    with socket.socket(socket.AF_UNIX) as connection:
+        if connection.connect_ex(os.environ[SOCKET_VARIABLE]) == 0:
+            socket.send_fds(connection, [b"."], [0, 1, 2])
+            connection.sendall(marshal.dumps((sys.argv[1:], dict(os.environ))))
+            connection.shutdown(socket.SHUT_WR)
+            connection.recv(1)
             return
     from deployments.ray_compat import forks, patches
 

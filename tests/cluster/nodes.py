@@ -18,7 +18,7 @@ GPUS = (3, 4)
 
 
 def main(port):
-    node.prepare()
+    node.prepare("deployments.cluster.application")
     session.end_with_input()
     head = node.start(0, 0)
     for gpus in GPUS:

@@ -17,10 +17,10 @@ from deployments.api.body import parse
 from deployments.api.moondream.bodies import DetectBody
 from deployments.api.openai.chat import ChatBody
 from deployments.cli import main
-from deployments.cli.bench.client import Exchange, Fault, Usage
+from deployments.cli.bench.client import Exchange, Fault, ReplyUsage
 from deployments.cli.bench.figures import Errors, figures
-from deployments.cli.bench.load import Load, Run
-from deployments.cli.bench.workloads import Asks, Traffic
+from deployments.cli.bench.load import LoadRun, OfferedLoad
+from deployments.cli.bench.workloads import RequestSource, Traffic
 
 KEY = "key-of-the-mock"
 KEYS = f"{KEY}\nanother"  # as a server's variable holds them
@@ -155,13 +155,13 @@ degas_bubble_seconds_total{{{own},cause="masks"}} {masks}
 
 def test_figures_count_only_what_fell_in_the_window_and_tokens_by_usage():
     exchanges = [
-        Exchange(1, 9, [2, 9], Usage(5, 1000)),
-        Exchange(8, 12, [9, 9.5, 11, 12], Usage(5, 40)),
-        Exchange(12, 16, [13, 16], Usage(5, 31)),
+        Exchange(1, 9, [2, 9], ReplyUsage(5, 1000)),
+        Exchange(8, 12, [9, 9.5, 11, 12], ReplyUsage(5, 40)),
+        Exchange(12, 16, [13, 16], ReplyUsage(5, 31)),
         Exchange(13, 14, [13.5], fault=Fault("connection", "reset")),
-        Exchange(19, 23, [22, 23], Usage(5, 11)),
+        Exchange(19, 23, [22, 23], ReplyUsage(5, 11)),
     ]
-    line = figures(Run(Load(2), 10, 20, exchanges, [scrape(50, 20, 7), scrape(57.6, 20.4, 9)]), "m")
+    line = figures(LoadRun(OfferedLoad(2), 10, 20, exchanges, [scrape(50, 20, 7), scrape(57.6, 20.4, 9)]), "m")
     assert (line.requests, line.tokens_per_second, line.requests_per_second) == (2, 5.1, 0.175)
     assert astuple(line.first_token_ms) == pytest.approx((2000, 2800, 2980))
     assert (line.per_token_ms.p50, line.request_ms.p99) == pytest.approx((100, 4000))
@@ -174,16 +174,16 @@ def test_figures_count_only_what_fell_in_the_window_and_tokens_by_usage():
 @pytest.mark.parametrize("workload", ["chat", "shared-prefix", "json", "image", "detect"])
 def test_workload_is_valid_and_follows_its_seed(workload):
     def bodies(seed):
-        asks = Asks(Traffic("m", workload, seed=seed, plain=True), "run")
-        return [json.dumps(asks.next().body) for _ in range(3)]
+        source = RequestSource(Traffic("m", workload, seed=seed, plain=True), "run")
+        return [json.dumps(source.next().body) for _ in range(3)]
 
     assert bodies(1) == bodies(1) and len({*bodies(1), *bodies(2)}) == 6
     assert parse(DetectBody if workload == "detect" else ChatBody, bodies(1)[0].encode()).to_call()
 
 
 def test_every_image_has_other_pixels():
-    asks = Asks(Traffic("m", "detect"), "run")
-    files = [base64.b64decode(asks.next().body["image_url"].partition(",")[2]) for _ in range(12)]
+    source = RequestSource(Traffic("m", "detect"), "run")
+    files = [base64.b64decode(source.next().body["image_url"].partition(",")[2]) for _ in range(12)]
     assert len({Image.open(io.BytesIO(file)).tobytes() for file in files}) == 12
 
 

@@ -8,7 +8,7 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from deployments.cli.bench.workloads import Ask
+from deployments.cli.bench.workloads import HttpRequest
 from deployments.config.classes import KEY_VARIABLE, first_key
 from engine.errors import DegasError
 
@@ -27,7 +27,7 @@ class Exchange:
     sent: float
     ended: float = 0.0
     chunks: list[float] = field(default_factory=list)  # when each piece of text came; a piece may be several tokens
-    usage: "Usage | None" = None  # only a stream has it
+    usage: "ReplyUsage | None" = None  # only a stream has it
     fault: Fault | None = None
 
 
@@ -35,7 +35,7 @@ class _Details(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class ReplyUsage(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
     prompt_tokens_details: _Details | None = None
@@ -58,24 +58,24 @@ class _Choice(msgspec.Struct):
 
 class _Event(msgspec.Struct):
     choices: list[_Choice] | None = None
-    usage: Usage | None = None
+    usage: ReplyUsage | None = None
     error: Any = None
 
 
-class Card(msgspec.Struct):
+class ModelCard(msgspec.Struct):
     id: str
     owned_by: str | None = None
     root: str | None = None  # the same for all the names of one model
 
 
-class _Cards(msgspec.Struct):
-    data: list[Card]
+class _ModelCards(msgspec.Struct):
+    data: list[ModelCard]
 
 
 _read_event = msgspec.json.Decoder(_Event).decode
 
 
-class Client:
+class BenchClient:
     """It follows no redirect and uses no proxy, so the key goes to `url` alone."""
 
     def __init__(self, url: str, api_key: str | None = None, timeout: float = 600) -> None:
@@ -107,10 +107,10 @@ class Client:
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def models(self) -> list[Card]:
+    async def models(self) -> list[ModelCard]:
         """Raises DegasError."""
         try:
-            return msgspec.json.decode(await self.get("/v1/models"), type=_Cards).data
+            return msgspec.json.decode(await self.get("/v1/models"), type=_ModelCards).data
         except msgspec.DecodeError:
             raise DegasError(f"{self.url} does not list its models as the OpenAI API does; check --url") from None
 
@@ -129,14 +129,14 @@ class Client:
             raise DegasError(f"{self.url}{route} answered {response.status}: {_message(body)}; check --url")
         return body
 
-    async def send(self, ask: Ask) -> Exchange:
-        body = msgspec.json.encode(ask.body)
+    async def send(self, request: HttpRequest) -> Exchange:
+        body = msgspec.json.encode(request.body)
         exchange = Exchange(perf_counter())
         try:
-            async with self._session.post(self.url + ask.route, data=body, allow_redirects=False) as response:
+            async with self._session.post(self.url + request.route, data=body, allow_redirects=False) as response:
                 if response.status != 200:
                     exchange.fault = Fault(f"HTTP {response.status}", _message(await response.read()))
-                elif ask.body.get("stream"):
+                elif request.body.get("stream"):
                     exchange.fault = await _follow(response, exchange)
                 else:
                     await response.read()

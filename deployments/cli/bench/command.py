@@ -72,12 +72,12 @@ def serve(
     if concurrency and rate:
         raise click.UsageError("give --concurrency or --rate, not both")
 
-    from deployments.cli.bench.client import Client
-    from deployments.cli.bench.load import Load, complete
+    from deployments.cli.bench.client import BenchClient
+    from deployments.cli.bench.load import OfferedLoad, complete
     from deployments.cli.bench.report import benchmark
 
-    loads = [Load(rate=each) for each in rate] or [Load(each) for each in concurrency or (1, 8, 32)]
-    report = complete(benchmark(Client(url, api_key, timeout), Traffic(**traffic), loads, warm_up, seconds))
+    loads = [OfferedLoad(rate=each) for each in rate] or [OfferedLoad(each) for each in concurrency or (1, 8, 32)]
+    report = complete(benchmark(BenchClient(url, api_key, timeout), Traffic(**traffic), loads, warm_up, seconds))
     report.print()
     for path, write in [(json_path, report.write_json), (picture, report.write_picture)]:
         if path:

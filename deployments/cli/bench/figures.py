@@ -8,7 +8,7 @@ from statistics import quantiles
 from prometheus_client.parser import text_string_to_metric_families
 
 from deployments.cli.bench.client import Exchange
-from deployments.cli.bench.load import Load, Run
+from deployments.cli.bench.load import LoadRun, OfferedLoad
 from deployments.cli.top.window import Window
 
 
@@ -38,10 +38,10 @@ class Errors:
 
 
 @dataclass(frozen=True)
-class Figures:
+class LoadFigures:
     """Latencies are of the requests sent in the window. Rates count the part of each request that fell in it."""
 
-    load: Load
+    load: OfferedLoad
     seconds: float
     requests: int  # sent in the window, and answered
     requests_per_second: float
@@ -54,7 +54,7 @@ class Figures:
     device: DeviceTime | None
 
 
-def figures(run: Run, model: str) -> Figures:
+def figures(run: LoadRun, model: str) -> LoadFigures:
     seconds = run.closed - run.opened
     answered = [each for each in run.exchanges if not each.fault]
     measured = [each for each in answered if each.sent >= run.opened]
@@ -68,7 +68,7 @@ def figures(run: Run, model: str) -> Figures:
     ]
     faults = [each.fault for each in run.exchanges if each.fault]
     first = {fault.kind: fault.detail for fault in reversed(faults)}
-    return Figures(
+    return LoadFigures(
         load=run.load,
         seconds=seconds,
         requests=len(measured),
@@ -83,12 +83,12 @@ def figures(run: Run, model: str) -> Figures:
     )
 
 
-def _time_within(exchange: Exchange, run: Run) -> float:
+def _time_within(exchange: Exchange, run: LoadRun) -> float:
     overlap = min(exchange.ended, run.closed) - max(exchange.sent, run.opened)
     return max(overlap, 0) / (exchange.ended - exchange.sent)
 
 
-def _text_within(exchange: Exchange, run: Run) -> float:
+def _text_within(exchange: Exchange, run: LoadRun) -> float:
     times = exchange.chunks or [exchange.ended]
     return sum(run.opened <= time < run.closed for time in times) / len(times)
 

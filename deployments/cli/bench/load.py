@@ -10,8 +10,8 @@ from random import Random
 from time import perf_counter
 from typing import Any, TypeVar
 
-from deployments.cli.bench.client import Client, Exchange
-from deployments.cli.bench.workloads import Ask, Asks, Traffic
+from deployments.cli.bench.client import BenchClient, Exchange
+from deployments.cli.bench.workloads import HttpRequest, RequestSource, Traffic
 from engine.errors import DegasError
 
 Result = TypeVar("Result")
@@ -20,7 +20,7 @@ _PAUSE_AFTER_FAULT = 0.1  # or a stream would spin against a server that refuses
 
 
 @dataclass(frozen=True)
-class Load:
+class OfferedLoad:
     """One of the two."""
 
     concurrency: int | None = None
@@ -31,8 +31,8 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Run:
-    load: Load
+class LoadRun:
+    load: OfferedLoad
     opened: float
     closed: float
     exchanges: list[Exchange]  # all that were sent before the window closed
@@ -40,13 +40,13 @@ class Run:
 
 
 class _Sender:
-    def __init__(self, client: Client, asks: Asks) -> None:
+    def __init__(self, client: BenchClient, source: RequestSource) -> None:
         self.exchanges: list[Exchange] = []
         self.pending: set[asyncio.Task[Exchange]] = set()
-        self._client, self._asks = client, asks
+        self._client, self._source = client, source
 
     def start(self, share: float = 1) -> asyncio.Task[Exchange]:
-        task = asyncio.create_task(self._send(self._asks.next(share)))
+        task = asyncio.create_task(self._send(self._source.next(share)))
         self.pending.add(task)
         task.add_done_callback(self.pending.discard)
         return task
@@ -64,22 +64,22 @@ class _Sender:
             await asyncio.sleep(due - perf_counter())
             self.start()
 
-    async def _send(self, ask: Ask) -> Exchange:
-        self.exchanges.append(exchange := await self._client.send(ask))
+    async def _send(self, request: HttpRequest) -> Exchange:
+        self.exchanges.append(exchange := await self._client.send(request))
         return exchange
 
 
 async def measure(
-    client: Client,
+    client: BenchClient,
     traffic: Traffic,
-    load: Load,
+    load: OfferedLoad,
     warm_up: float,
     seconds: float,
     *,
     scrape: bool = False,
     status: Callable[[str], None] = lambda text: None,
-) -> Run:
-    sender = _Sender(client, Asks(traffic, str(load)))
+) -> LoadRun:
+    sender = _Sender(client, RequestSource(traffic, str(load)))
     # First replies of every length, so that the streams are out of step from the start.
     streams = load.concurrency or 0
     first = [sender.start((stream + 1) / streams) for stream in range(streams)]
@@ -102,10 +102,10 @@ async def measure(
         for task in (tasks := [*sources, *sender.pending]):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-    return Run(load, opened, closed, [each for each in sender.exchanges if each.sent < closed], scrapes)
+    return LoadRun(load, opened, closed, [each for each in sender.exchanges if each.sent < closed], scrapes)
 
 
-async def _scrape(client: Client) -> list[bytes]:
+async def _scrape(client: BenchClient) -> list[bytes]:
     try:
         return [await client.get("/metrics")]
     except DegasError:  # a proxy may hide the route

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from deployments.cli.bench.figures import Figures, Percentiles
+from deployments.cli.bench.figures import LoadFigures, Percentiles
 
 _LATENCIES = {"first token, ms": "first_token_ms", "per token, ms": "per_token_ms", "request, ms": "request_ms"}
 _COLOURS = ("#3b6ea8", "#e9a13b", "#d7382e")
 
 
-def draw(table: Sequence[Figures], title: str, path: Path) -> None:
+def draw(table: Sequence[LoadFigures], title: str, path: Path) -> None:
     panels: dict[str, dict[str, list[float]]] = {}  # each one's curves, by their label
     if any(line.tokens_per_second for line in table):
         panels["tokens a second"] = {"": [line.tokens_per_second or 0 for line in table]}

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from rich.console import Console
 
-from deployments.cli.bench.client import Card, Client
-from deployments.cli.bench.figures import DeviceTime, Figures, Percentiles, figures
-from deployments.cli.bench.load import Load, measure
-from deployments.cli.bench.workloads import Asks, Traffic
+from deployments.cli.bench.client import BenchClient, ModelCard
+from deployments.cli.bench.figures import DeviceTime, LoadFigures, Percentiles, figures
+from deployments.cli.bench.load import OfferedLoad, measure
+from deployments.cli.bench.workloads import RequestSource, Traffic
 from engine.bench.columns import table_of_figures
 from engine.errors import DegasError
 
@@ -18,10 +18,10 @@ _SPREAD = "\np50 / p90 / p99"
 
 
 @dataclass(frozen=True)
-class Report:
+class LoadReport:
     url: str
     traffic: Traffic
-    table: list[Figures]
+    table: list[LoadFigures]
 
     @property
     def title(self) -> str:
@@ -64,7 +64,7 @@ def main_causes(device: DeviceTime) -> str:
     return ", ".join(f"{cause} {share:.2%}" for cause, share in causes[:3] if share >= 5e-5)
 
 
-def _cells(line: Figures) -> dict[str, str | None]:
+def _cells(line: LoadFigures) -> dict[str, str | None]:
     def spread(each: Percentiles | None, digits: int) -> str | None:
         return " / ".join(f"{ms:,.{digits}f}" for ms in astuple(each)) if each else None
 
@@ -83,7 +83,9 @@ def _cells(line: Figures) -> dict[str, str | None]:
     }
 
 
-async def benchmark(client: Client, traffic: Traffic, loads: Sequence[Load], warm_up: float, seconds: float) -> Report:
+async def benchmark(
+    client: BenchClient, traffic: Traffic, loads: Sequence[OfferedLoad], warm_up: float, seconds: float
+) -> LoadReport:
     """`traffic.model` may be empty, for the server's only one. Raises DegasError if nothing can be measured."""
     console, table = Console(stderr=True, highlight=False), []
     async with client:
@@ -91,19 +93,19 @@ async def benchmark(client: Client, traffic: Traffic, loads: Sequence[Load], war
         traffic, is_degas = replace(traffic, model=card.id), card.owned_by == "degas"
         if traffic.workload == "detect" and not is_degas:
             raise DegasError("the detect workload needs Degas's skill route; take the image workload")
-        if fault := (await client.send(Asks(traffic, "trial").next(0))).fault:
+        if fault := (await client.send(RequestSource(traffic, "trial").next(0))).fault:
             raise DegasError(f"a trial request failed ({fault.kind}): {fault.detail}")
         for load in loads:
             console.print(f"measuring {load}")
             with console.status("", refresh_per_second=2) as status:
                 run = await measure(client, traffic, load, warm_up, seconds, scrape=is_degas, status=status.update)
             table.append(figures(run, card.root or card.id))
-    return Report(client.url, traffic, table)
+    return LoadReport(client.url, traffic, table)
 
 
-def _choose(cards: list[Card], name: str) -> Card:
+def _choose(cards: list[ModelCard], name: str) -> ModelCard:
     if not name and len({card.root or card.id for card in cards}) != 1:
         names = ", ".join(card.id for card in cards[:10])
         raise DegasError(f"the server lists {len(cards):,} models ({names}); choose one with --model")
     # Some servers take names that they do not list. The trial request shows whether this one does.
-    return next((card for card in cards if name in ("", card.id)), Card(name))
+    return next((card for card in cards if name in ("", card.id)), ModelCard(name))

@@ -21,7 +21,7 @@ fact month book eye job word side kind head house friend father power hour game 
 body back face level door health art war history party result change morning reason girl moment air force""".split()  # noqa: SIM905
 
 
-class Ask(NamedTuple):
+class HttpRequest(NamedTuple):
     route: str
     body: Json
 
@@ -38,7 +38,7 @@ class Traffic:
     plain: bool = False  # only OpenAI's own fields
 
 
-class Asks:
+class RequestSource:
     """One run's requests. They are the same on every server, however many an earlier run has taken."""
 
     def __init__(self, traffic: Traffic, run: str) -> None:
@@ -47,53 +47,53 @@ class Asks:
         # Or a second run with the same seed would find all its prompts in the cache.
         self._salt = {} if traffic.plain else {"cache_salt": secrets.token_hex(8)}
 
-    def next(self, share: float = 1) -> Ask:
+    def next(self, share: float = 1) -> HttpRequest:
         """With a reply of at most that share of the usual length."""
         route, body = WORKLOADS[self.traffic.workload](self, max(1, round(share * self.traffic.reply_tokens)))
-        return Ask(route, {"model": self.traffic.model} | body | self._salt)
+        return HttpRequest(route, {"model": self.traffic.model} | body | self._salt)
 
     def prompt(self) -> str:
         return words(self.traffic.prompt_tokens, self.chance)
 
-    def chat(self, messages: list[Json], max_tokens: int, **fields: Any) -> Ask:
+    def chat(self, messages: list[Json], max_tokens: int, **fields: Any) -> HttpRequest:
         fields |= {"temperature": self.traffic.temperature, "seed": self.chance.getrandbits(31)}
         if not self.traffic.plain and "response_format" not in fields:
             fields["ignore_eos"] = True
         return streamed_chat(messages, max_tokens, **fields)
 
 
-def streamed_chat(messages: list[Json], max_tokens: int, **fields: Any) -> Ask:
+def streamed_chat(messages: list[Json], max_tokens: int, **fields: Any) -> HttpRequest:
     stream = {"stream": True, "stream_options": {"include_usage": True}}
-    return Ask(CHAT, {"messages": messages, "max_tokens": max_tokens} | stream | fields)
+    return HttpRequest(CHAT, {"messages": messages, "max_tokens": max_tokens} | stream | fields)
 
 
 def words(count: int, chance: Random) -> str:
     return " ".join(chance.choices(_WORDS, k=count))
 
 
-def _chat(asks: Asks, max_tokens: int) -> Ask:
-    return asks.chat([{"role": "user", "content": asks.prompt()}], max_tokens)
+def _chat(source: RequestSource, max_tokens: int) -> HttpRequest:
+    return source.chat([{"role": "user", "content": source.prompt()}], max_tokens)
 
 
-def _shared_prefix(asks: Asks, max_tokens: int) -> Ask:
-    messages = [{"role": "system", "content": asks.prefix}, {"role": "user", "content": asks.prompt()}]
-    return asks.chat(messages, max_tokens)
+def _shared_prefix(source: RequestSource, max_tokens: int) -> HttpRequest:
+    messages = [{"role": "system", "content": source.prefix}, {"role": "user", "content": source.prompt()}]
+    return source.chat(messages, max_tokens)
 
 
-def _json(asks: Asks, max_tokens: int) -> Ask:
-    format = {"type": "json_schema", "json_schema": {"name": "record", "schema": asks.chance.choice(SCHEMAS)}}
-    return asks.chat([{"role": "user", "content": asks.prompt()}], max_tokens, response_format=format)
+def _json(source: RequestSource, max_tokens: int) -> HttpRequest:
+    format = {"type": "json_schema", "json_schema": {"name": "record", "schema": source.chance.choice(SCHEMAS)}}
+    return source.chat([{"role": "user", "content": source.prompt()}], max_tokens, response_format=format)
 
 
-def _image(asks: Asks, max_tokens: int) -> Ask:
-    image = {"type": "image_url", "image_url": {"url": _new_image(asks.chance)}}
-    return asks.chat([{"role": "user", "content": [image, {"type": "text", "text": asks.prompt()}]}], max_tokens)
+def _image(source: RequestSource, max_tokens: int) -> HttpRequest:
+    image = {"type": "image_url", "image_url": {"url": _new_image(source.chance)}}
+    return source.chat([{"role": "user", "content": [image, {"type": "text", "text": source.prompt()}]}], max_tokens)
 
 
-def _detect(asks: Asks, max_tokens: int) -> Ask:
-    settings = {"max_tokens": max_tokens, "seed": asks.chance.getrandbits(31)}
-    body = {"image_url": _new_image(asks.chance), "object": words(1, asks.chance), "settings": settings}
-    return Ask("/v1/detect", body)
+def _detect(source: RequestSource, max_tokens: int) -> HttpRequest:
+    settings = {"max_tokens": max_tokens, "seed": source.chance.getrandbits(31)}
+    body = {"image_url": _new_image(source.chance), "object": words(1, source.chance), "settings": settings}
+    return HttpRequest("/v1/detect", body)
 
 
 def _new_image(chance: Random) -> str:
@@ -115,7 +115,7 @@ def _jpeg() -> bytes:
     return file.getvalue()
 
 
-WORKLOADS: dict[str, Callable[[Asks, int], Ask]] = {
+WORKLOADS: dict[str, Callable[[RequestSource, int], HttpRequest]] = {
     "chat": _chat,
     "shared-prefix": _shared_prefix,
     "json": _json,

@@ -35,7 +35,7 @@ def main() -> None:
         try:
             from deployments.ray_compat import node
 
-            node.prepare()
+            node.prepare("deployments.cluster.application")
         finally:  # no thread may be there at the fork
             session.end_with_input(stopping.set, lambda: shutil.rmtree(folder, ignore_errors=True))
         gateways = _deploy(config)

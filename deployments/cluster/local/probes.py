@@ -15,7 +15,7 @@ def healthy(url: str) -> bool:
 def warm_up(url: str, config: ServerConfig) -> None:
     """Take a chat to each model that is awake, so that no user's request is the first on that path.
 
-    It is only tokenized, which leaves no mark in the metrics or the prefix cache. Each engine has rehearsed by itself.
+    It is only tokenized, which leaves no mark in the metrics or the prefix cache. Each engine has its own warm-up.
     """
     headers = {"Authorization": f"Bearer {config.keys[0]}"} if config.keys else {}
     for model in config.models:

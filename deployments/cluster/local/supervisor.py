@@ -45,11 +45,11 @@ def serve(config: ServerConfig, progress: Say, ready: Say) -> None:
         host, port = claim.getsockname()[:2]
         config = preflight.settle(replace(config, host=host, port=port), progress)
         progress("starting Ray")
-        with _private_folder() as folder, _cluster(config, folder) as (head, line):
-            _attend(head, line, claim, config, progress, ready)
+        with _private_folder() as folder, _cluster(config, folder) as (head, inbox):
+            _supervise(head, inbox, claim, config, progress, ready)
             for number in heeded:
                 signal.signal(number, _interrupt)
-            _drain(head, line, config.shutdown_grace, progress)
+            _drain(head, inbox, config.shutdown_grace, progress)
     for number in _SIGNALS:  # the threads of a download may still hold up the exit
         signal.signal(number, signal.SIG_DFL)
 
@@ -89,8 +89,8 @@ def _cluster(config: ServerConfig, folder: Path) -> Iterator[tuple[subprocess.Po
     if on_cpu > 1 and not os.environ.get("DEGAS_CPU_THREADS"):
         variables["DEGAS_CPU_THREADS"] = str(max(1, thread_count() // on_cpu))
     session.adopt_orphans()
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line, open(folder / "head.log", "wb") as log:
-        line.bind(variables[notices.SOCKET_VARIABLE])
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as inbox, open(folder / "head.log", "wb") as log:
+        inbox.bind(variables[notices.SOCKET_VARIABLE])
         # Ray puts its driver's working folder first on every worker's path, where a user's engine.py would win.
         head = subprocess.Popen(
             [sys.executable, "-P", "-m", "deployments.cluster.local.head"],
@@ -105,15 +105,15 @@ def _cluster(config: ServerConfig, folder: Path) -> Iterator[tuple[subprocess.Po
             assert head.stdin
             pickle.dump(config, head.stdin)
             head.stdin.flush()
-            yield head, line
+            yield head, inbox
         finally:
             _ignore_signals()
             session.end(head.pid)
 
 
-def _attend(
+def _supervise(
     head: subprocess.Popen[bytes],
-    line: socket.socket,
+    inbox: socket.socket,
     claim: socket.socket,
     config: ServerConfig,
     progress: Say,
@@ -125,8 +125,8 @@ def _attend(
     failed_restarts = 0
     try:
         while True:
-            line.settimeout(0.05 if deployed and not serving else 1)
-            kind, text = _next_notice(line)
+            inbox.settimeout(0.05 if deployed and not serving else 1)
+            kind, text = _next_notice(inbox)
             if kind == "crash" or head.poll() is not None:
                 raise Crash(text if kind == "crash" else "Ray's first process ended")
             session.reap()
@@ -154,15 +154,15 @@ def _attend(
             raise
 
 
-def _drain(head: subprocess.Popen[bytes], line: socket.socket, grace: float, progress: Say) -> None:
+def _drain(head: subprocess.Popen[bytes], inbox: socket.socket, grace: float, progress: Say) -> None:
     """Wait for running requests, until the grace is over or another signal comes."""
     deadline = time.monotonic() + grace
     assert head.stdin
     with contextlib.suppress(OSError):  # the cluster, or after SIGHUP the terminal, may be gone
         os.write(head.stdin.fileno(), b".")
         while (left := deadline - time.monotonic()) > 0:
-            line.settimeout(min(left, 1))
-            kind, text = _next_notice(line)
+            inbox.settimeout(min(left, 1))
+            kind, text = _next_notice(inbox)
             if kind in ("drained", "crash") or head.poll() is not None:
                 return
             if text:
@@ -171,8 +171,8 @@ def _drain(head: subprocess.Popen[bytes], line: socket.socket, grace: float, pro
         progress(f"the grace of {grace:g} seconds is over")
 
 
-def _next_notice(line: socket.socket) -> tuple[str, str]:
+def _next_notice(inbox: socket.socket) -> tuple[str, str]:
     try:
-        return notices.receive(line)
+        return notices.receive(inbox)
     except TimeoutError:
         return "", ""

@@ -28,17 +28,22 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a fixture, or the one GPU, stay on one worker and in their order."""
+    """The two longest groups go first, one to each worker."""
     for item in items:
-        folder = item.path.parent.name
-        group = (
-            "gpu"
-            if item.get_closest_marker("gpu")
-            else folder
-            if folder == "deployments"
-            else f"{folder}-{item.path.stem}"
-        )
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    items.sort(key=lambda item: {"clusters": 0, "real": 1}.get(group_of(item), 2))
+
+
+def group_of(item):
+    """Tests that share a file, a server or the one GPU stay on one worker and in their order."""
+    folder = item.path.parent.name
+    if item.get_closest_marker("gpu"):
+        return "gpu"
+    if folder == "cluster" or item.get_closest_marker("operations"):
+        return "clusters"  # two cores carry only one of these at a time
+    if folder == "deployments" and "real" in item.fixturenames:
+        return "real"
+    return f"{folder}-{item.path.stem}"
 
 
 def pytest_runtest_setup(item):

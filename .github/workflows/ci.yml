@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -11,7 +14,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -21,6 +24,14 @@ jobs:
         with:
           path: ~/.cache/huggingface
           key: models-1
+      # Compiled kernels, mypy's cache, and which suites have passed on which inputs. A key is written only once.
+      - uses: actions/cache@v4
+        with:
+          path: |
+            ~/.cache/degas-ci
+            ~/.triton/cache
+          key: ci-${{ github.run_id }}
+          restore-keys: ci-
       - uses: mamba-org/setup-micromamba@v2
         with:
           micromamba-binary-path: ${{ runner.temp }}/bin/micromamba
@@ -35,4 +46,4 @@ jobs:
             curl --fail --silent --show-error --retry 3 --create-dirs --output-dir "$RUNNER_TEMP/crds" \
               --remote-name "https://raw.githubusercontent.com/$crd.yaml"
           done
-      - run: .ci/run
+      - run: .ci/run ${{ (github.event_name == 'schedule' || github.event_name == 'workflow_dispatch') && '--full' || '' }}

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.cluster.cluster import PATIENCE, until
+from tests.counts import usually
 from tests.deployments.server import DEGAS
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
@@ -80,7 +81,7 @@ def test_two_gateways_give_each_series_once(cluster):
         until(scrape)
 
 
-@pytest.mark.parametrize(("model", "tokens"), [("steady", 300), ("real", 16)])
+@pytest.mark.parametrize(("model", "tokens"), [*usually([], full=[("steady", 300)]), ("real", 16)])
 def test_streams_outlive_a_killed_replica_and_a_killed_engine_unchanged(cluster, model, tokens):
     bodies = mixed_requests(model, tokens)
     before = cluster.settled(model, 2)

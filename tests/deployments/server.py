@@ -22,11 +22,15 @@ LEFT_OUT = re.compile(r"RAY_.*|.*_proxy|DEGAS_CPU_THREADS|DEGAS_API_KEY", re.IGN
 
 
 def eventually(look, seconds=60):
-    """The first true value of `look()`. The limit only turns a hang into a failure."""
-    deadline = time.monotonic() + seconds
+    """The first true value of `look()`. The limit only turns a hang into a failure.
+
+    It looks less often as the wait goes on, since each look takes CPU from the server.
+    """
+    deadline, pause = time.monotonic() + seconds, 0.05
     while not (value := look()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(pause)
+        pause = min(1.2 * pause, 0.25)
     return value
 
 

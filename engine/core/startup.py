@@ -23,7 +23,8 @@ from engine.layers.weights import no_weights
 from engine.protocol.layout import PAGE_TOKENS, pages_for
 from engine.protocol.results import EngineInfo
 from engine.protocol.spec import ModelSpec
-from engine.runner.graphs import GraphSet, Launches
+from engine.runner.drafter import Drafter
+from engine.runner.runner import Runner
 from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.scheduler import Limits, Scheduler
 
@@ -41,6 +42,7 @@ def start(
     *,
     checkpoint: Checkpoint | None = None,
     device: Device | None = None,
+    drafter: Drafter | None = None,
 ) -> Loop:
     """`checkpoint` and `device` stand in for the ones that the config names. The loop owns the device."""
     device, grammars = device or open_device(config), None
@@ -49,7 +51,7 @@ def start(
             config.model, weights=device.kind != "simulated", revision=config.revision, progress=progress
         )
         grammars = _grammar_compiler(checkpoint)  # first, so that its process is ready before any request
-        return _start(config, checkpoint, device, grammars, progress)
+        return _start(config, checkpoint, device, grammars, drafter, progress)
     except BaseException as error:
         device.close()
         if grammars:
@@ -61,10 +63,15 @@ def start(
 
 
 def _start(
-    config: EngineConfig, checkpoint: Checkpoint, device: Device, grammars: GrammarCompiler | None, progress: Progress
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    device: Device,
+    grammars: GrammarCompiler | None,
+    drafter: Drafter | None,
+    progress: Progress,
 ) -> Loop:
     spec = checkpoint.spec
-    limits = limits_for(config, spec, on_cpu=device.kind == "cpu")
+    limits = replace(limits_for(config, spec, on_cpu=device.kind == "cpu"), drafts=drafter.drafts if drafter else 0)
     if device.kind == "cuda" and not config.max_num_batched_tokens and device.cache_bytes() >= _LARGE_CARD_BYTES:
         limits = replace(limits, step_tokens=max(limits.step_tokens, _LARGE_CARD_TOKENS))
     dtype = config.dtype if config.dtype != "auto" else "float16" if spec.dtype == "float16" else "bfloat16"
@@ -83,21 +90,21 @@ def _start(
     weights = no_weights if device.kind == "simulated" else checkpoint.weights
     sizes = _sizes(config, spec, limits, device)
     model = FORWARDS[spec.forward](spec, Loader(weights, device, getattr(torch, dtype)), sizes)
-    programs = GraphSet(device, model, limits)
+    runner = Runner(device, model, limits, drafter)
 
     progress("warming up")
-    programs.warm_up()
-    scratch = SCRATCH_PER_LOGIT * limits.rows * spec.vocab if device.kind == "cuda" else 0
+    runner.warm_up()
+    scratch = SCRATCH_PER_LOGIT * limits.logits * spec.vocab if device.kind == "cuda" else 0
     pages = _cache_pages(config, device, model.page_bytes, scratch)
     context = min(limits.context, pages * PAGE_TOKENS)
     if context < spec.context and not config.max_model_len:
         progress(f"the context is cut from {spec.context:,} to {context:,} tokens, which is all the KV cache holds")
-    programs.cache = model.new_cache(pages)
+    runner.allocate_cache(pages)
 
     graphs = device.can_capture and not config.enforce_eager
     if graphs:
         progress("capturing graphs")
-    launches = programs.launches(graphs)
+    runner.build_graphs(capture=graphs)
     info = EngineInfo(
         device=device.kind,
         device_name=device.name,
@@ -113,22 +120,22 @@ def _start(
         regions=spec.regions,
     )
 
-    def new_loop(launches: Launches, compiler: GrammarCompiler | None = None) -> Loop:
+    def new_loop(compiler: GrammarCompiler | None = None) -> Loop:
         caching = config.enable_prefix_caching
         features = EncoderCache(spec.vision, sizes.feature_slots, sizes.crops, caching) if spec.vision else None
         scheduler = Scheduler(limits, pages, caching, features)
-        return Loop(info, programs, launches, scheduler, GrammarQueue(info, compiler), config.pipeline_depth)
+        return Loop(info, runner, scheduler, GrammarQueue(info, compiler), config.pipeline_depth)
 
     if device.kind == "cuda" and graphs:
         progress("checking the graphs against eager")
-        check_graphs(new_loop(launches), new_loop(programs.launches(graphs=False, warm=False)))
+        check_graphs(new_loop(), new_loop())
     elif device.kind in ("cuda", "cpu"):
-        warm_up(new_loop(launches))
-    return new_loop(launches, grammars)
+        warm_up(new_loop())
+    return new_loop(grammars)
 
 
 def _sizes(config: EngineConfig, spec: ModelSpec, limits: Limits, device: Device) -> Sizes:
-    sizes = Sizes(limits.context, limits.step_tokens, limits.rows)
+    sizes = Sizes(limits.context, limits.step_tokens, limits.logits)
     if not (vision := spec.vision):
         return sizes
     crops = _STEP_CROPS if vision.shuffle and device.kind != "cpu" else vision.most_crops

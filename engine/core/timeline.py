@@ -1,42 +1,25 @@
 """Sorts each second of the device into busy, bubble and idle, from the device's own events."""
 
 from collections import deque
-from itertools import cycle, takewhile
+from itertools import takewhile
 from time import perf_counter
 
 from engine.core.phases import WORK, Phases
-from engine.devices.interface import Device
 from engine.protocol.results import History, StepTimes
+from engine.runner.step import StepEvents
 
 CAUSES = (*WORK, "wait", "upload")
-_RING = 4  # a gap spans two steps, and is read while a third is in flight
-
-
-class Marks:
-    """The events around one step, and when the host recorded the two that can follow a gap."""
-
-    def __init__(self, device: Device) -> None:
-        self.queued, self.began, self.forwarded = (device.event(timed=True) for _ in range(3))
-        self.resumed, self.sampled = (device.event(timed=True) for _ in range(2))
-        self.queued_at = 0.0
-        self.resumed_at: float | None = None  # only if the sampler was held back
 
 
 class Timeline:
-    def __init__(self, device: Device, phases: Phases) -> None:
+    def __init__(self, phases: Phases) -> None:
         self.bubbles = dict.fromkeys(CAUSES, 0.0)
         self.recent: deque[StepTimes] = deque(maxlen=2**12)
         self._busy = self._idle = 0.0
         self._phases = phases
-        self._ring = cycle([Marks(device) for _ in range(_RING)])
-        self._previous: Marks | None = None  # None after a rest: events measure short intervals only
+        self._previous: StepEvents | None = None  # None after a rest: events measure short intervals only
         self._counted_until = perf_counter()
         self._resting = True
-
-    def next_marks(self) -> Marks:
-        marks = next(self._ring)
-        marks.resumed_at = None
-        return marks
 
     def rest(self) -> None:
         """No request is ready and no step in flight. The device is idle from its last step's end."""
@@ -47,26 +30,26 @@ class Timeline:
         self._count_rest()
         self._resting = False
 
-    def record(self, marks: Marks, entries: int, tokens: int) -> None:
+    def record(self, events: StepEvents, entries: int, tokens: int) -> None:
         """Count a step that is being committed. Its events are complete, so nothing here waits."""
         if self._previous:
-            gap = marks.queued.seconds_since(self._previous.sampled)
+            gap = events.queued.seconds_since(self._previous.sampled)
         else:
-            gap = marks.queued_at - self._counted_until
-        self._blame(gap, marks.queued_at)
-        upload = marks.began.seconds_since(marks.queued)
+            gap = events.queued_at - self._counted_until
+        self._blame(gap, events.queued_at)
+        upload = events.began.seconds_since(events.queued)
         self.bubbles["upload"] += upload
         gap += upload
-        forward = marks.forwarded.seconds_since(marks.began)
-        if marks.resumed_at is None:
-            held, sample = 0.0, marks.sampled.seconds_since(marks.forwarded)
+        forward = events.forwarded.seconds_since(events.began)
+        if events.resumed_at is None:
+            held, sample = 0.0, events.sampled.seconds_since(events.forwarded)
         else:
-            held, sample = marks.resumed.seconds_since(marks.forwarded), marks.sampled.seconds_since(marks.resumed)
-            self._blame(held, marks.resumed_at)
+            held, sample = events.resumed.seconds_since(events.forwarded), events.sampled.seconds_since(events.resumed)
+            self._blame(held, events.resumed_at)
         self.recent.append(StepTimes(self._counted_until, gap, forward, held, sample, entries, tokens))
         self._busy += forward + sample
         self._counted_until += gap + forward + held + sample
-        self._previous = marks
+        self._previous = events
 
     def totals(self) -> dict[str, float]:
         self._count_rest()

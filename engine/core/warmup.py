@@ -7,8 +7,7 @@ import numpy as np
 from engine.core.loop import Loop
 from engine.errors import DegasError
 from engine.protocol.request import ImageInput, Request, SamplingParams
-from engine.protocol.results import EngineInfo, Results
-from engine.runner.slot import LOWEST_LOGPROB
+from engine.protocol.results import LOWEST_LOGPROB, EngineInfo, Results
 
 _TOLERANCE = 0.25  # in logprob; the batches are identical, so only a library's choice of algorithm can differ
 _PROMPT, _REPLY = 20, 3  # a mixed step, then a decode step in each slot
@@ -19,15 +18,18 @@ def warm_up(loop: Loop) -> None:
 
 
 def check_graphs(replayed: Loop, eager: Loop) -> None:
-    info = replayed.info
+    """Two loops over one runner, which has captured its graphs."""
+    info, runner = replayed.info, replayed.runner
+    captured, uncaptured = runner.graphs, runner.build_graphs(capture=False, warm=False)
     requests = {"prefill": _text(info)}
     if info.vision and info.max_model_len > 1 + info.vision.tokens + _PROMPT + _REPLY:
         requests["image encoder"] = _with_image(requests["prefill"], info)
     for first_graph, request in requests.items():
         # Graphs go first, so that a replay which writes nothing cannot pass on what eager left in the buffers.
-        for index, (got, expected) in enumerate(
-            zip(_logprobs(replayed, request), _logprobs(eager, request), strict=True)
-        ):
+        runner.graphs = captured
+        found = _logprobs(replayed, request)
+        runner.graphs = uncaptured
+        for index, (got, expected) in enumerate(zip(found, _logprobs(eager, request), strict=True)):
             if expected == LOWEST_LOGPROB:
                 raise DegasError(
                     f"self-check failed: the model's logits are not finite in {info.dtype}; "
@@ -39,6 +41,7 @@ def check_graphs(replayed: Loop, eager: Loop) -> None:
                     f"{got:.3f} where the same kernels, launched one by one, gave {expected:.3f}; "
                     "--enforce-eager goes on without graphs"
                 )
+    runner.graphs = captured
 
 
 def _text(info: EngineInfo) -> Request:

@@ -28,23 +28,29 @@ class RowTable:
 class Batch:
     """A step's inputs as `prepare` unpacks them, cut to a bucket's sizes. All are int32.
 
-    A pad entry has ROW, START and COUNT 0, OFFSET at the end of the live tokens, ACTION NOTHING and NO_MASK.
+    A pad entry is all 0. Pad draws are left as they were.
     """
 
     live_entries: Tensor  # [1]
     live_tokens: Tensor  # [1]
+    live_logits: Tensor  # [1]
     entries: Tensor  # [entries, ENTRY]; START is a position, never FROM_ROW
-    last: Tensor  # [entries] each entry's last token among the step's; 0 for padding
+    logits_indices: Tensor  # [logits] which of the step's tokens get logits; 0 for padding
+    draws: Tensor  # [logits, DRAW]
     ids: Tensor  # [tokens] 0 for padding
-    positions: Tensor  # [tokens] 0 for padding
+    rope_positions: Tensor  # [tokens] for the rotation alone: attention goes by the entries; 0 for padding
     places: Tensor  # [tokens] page * PAGE_TOKENS + offset, where the token's KV goes; -1 for padding
     decode_only: bool  # no entry of any step in this bucket has more than one token
 
 
 @dataclass(frozen=True)
 class Samples:
-    tokens: Tensor  # [entries] int32
-    logprobs: Tensor  # [entries, 1 + MAX_LOGPROBS, 2] int32 (token, float bits): the chosen, then the top
+    """All are int32."""
+
+    tokens: Tensor  # [logits]
+    logprobs: Tensor  # [logits, 1 + MAX_LOGPROBS, 2] (token, float bits): the chosen, then the top
+    states: Tensor  # [logits] the automaton's state after the token, for rows that locate
+    counts: Tensor  # [entries] how many of its tokens the row has kept
 
 
 @dataclass(frozen=True)
@@ -58,9 +64,9 @@ class HeadNorms:
 
 @dataclass(frozen=True)
 class RegionScores:
-    logits: Tensor  # [entries, vocab]
-    coordinates: Tensor  # [entries, BINS]
-    sizes: Tensor  # [entries, 2 * BINS]: the width's bins, then the height's
+    logits: Tensor  # [logits, vocab]
+    coordinates: Tensor  # [logits, BINS]
+    sizes: Tensor  # [logits, 2 * BINS]: the width's bins, then the height's
     coordinate_token: int
     size_token: int
 
@@ -103,12 +109,17 @@ class Kernels(Protocol):
         """Causal attention of each entry's queries over its row's pages. out is [tokens, heads * head_dim].
 
         Unwritten parts of a page may hold NaN, and a page table holds anything past the entry's last page.
-        Several entries may name one row. A query below its row's BIDIRECTIONAL sees every position below that; its
-        entry then reaches at least that far.
+        Several entries may name one row. An entry reaches at least as far as its VISIBLE_UNTIL.
         """
 
     def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
-        """Carry out each entry's ACTION. logits is [entries, vocab], masks int32 [lines, mask_words]."""
+        """Carry out each draw, and change no row. logits is [logits, vocab], masks int32 [lines, mask_words]."""
+
+    def advance(self, out: Samples, rows: RowTable, batch: Batch) -> None:
+        """Move each row that sampled on: past every draft that equals its sample, and one token more.
+
+        An entry that samples nothing gets a count of 0.
+        """
 
     # Only vision models use the rest.
 
@@ -143,8 +154,8 @@ class Kernels(Protocol):
         and a 1 if it is a size. All else is 0.
         """
 
-    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
-        """After `sample`, for rows that locate: an automaton overrules the token, and the heads give it its value.
+    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
+        """Before `advance`, for rows that locate: an automaton overrules the token, and the heads give it its value.
 
         automata is int32 [states, 4]: two tokens, each with its next state. Of equal scores the lowest id wins.
         """

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from engine.kernels import reference_vision
 from engine.kernels.interface import Batch, HeadNorms, RowTable, Samples
-from engine.kernels.ops.sampler import sample
+from engine.kernels.ops.sampler import advance, sample
 from engine.protocol import layout
 from engine.protocol.layout import PAGE_TOKENS
 
@@ -32,7 +32,7 @@ class ReferenceKernels:
         return weight
 
     def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
-        num_entries, num_tokens, num_clears, num_writes = inputs[: layout.HEADER].tolist()
+        num_entries, num_tokens, num_logits, num_clears, num_writes = inputs[: layout.HEADER].tolist()
         sizes = [layout.HEADER, num_entries * layout.ENTRY, num_tokens, num_clears, num_writes * 2]
         _, entries, tokens, clears, writes = inputs[: sum(sizes)].split(sizes)
         rows.cells[clears.long(), rows.counts_column :] = 0
@@ -40,23 +40,28 @@ class ReferenceKernels:
 
         batch.live_entries.fill_(num_entries)
         batch.live_tokens.fill_(num_tokens)
-        batch.entries[:] = inputs.new_tensor([0, 0, 0, num_tokens, layout.NOTHING, layout.NO_MASK])
-        batch.entries[:num_entries] = entries.view(-1, layout.ENTRY)
-        batch.last.zero_()
-        batch.ids.zero_()
-        batch.positions.zero_()
+        batch.live_logits.fill_(num_logits)
+        for zeroed in (batch.entries, batch.logits_indices, batch.ids, batch.rope_positions):
+            zeroed.zero_()
         batch.places.fill_(-1)
+        batch.entries[:num_entries] = entries.view(-1, layout.ENTRY)
         batch.ids[:num_tokens] = tokens
-        for index, (row, start, count, offset, _, _) in enumerate(batch.entries[:num_entries].tolist()):
-            cells = rows.cells[row]
+        for index, entry in enumerate(batch.entries[:num_entries].tolist()):
+            row, start, count, offset, logits_count, logits_offset, action, mask, _ = entry
+            cells, own = rows.cells[row], slice(offset, offset + count)
             if start == layout.FROM_ROW:
                 batch.entries[index, layout.START] = start = int(cells[layout.LENGTH])
-                batch.ids[offset] = cells[layout.LAST_TOKEN]
+                batch.ids[own] = cells[layout.LAST_TOKEN :][:count]
             positions = torch.arange(start, start + count, device=inputs.device)
             pages = cells[layout.PAGES + positions // PAGE_TOKENS]
-            batch.positions[offset : offset + count] = positions
-            batch.places[offset : offset + count] = pages * PAGE_TOKENS + positions % PAGE_TOKENS
-            batch.last[index] = offset + count - 1
+            batch.rope_positions[own] = positions
+            batch.places[own] = pages * PAGE_TOKENS + positions % PAGE_TOKENS
+            following = [*batch.ids[own][1:].tolist(), layout.NO_DRAFT]
+            for line, token in enumerate(range(count - logits_count, count)):
+                own_mask = mask if mask == layout.NO_MASK else mask + line
+                draw = [row, start + token + 1, action, own_mask, following[token]]
+                batch.draws[logits_offset + line] = inputs.new_tensor(draw)
+                batch.logits_indices[logits_offset + line] = offset + token
 
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor, first: int = 0) -> None:
         n = int(live)
@@ -91,7 +96,7 @@ class ReferenceKernels:
         if norms:
             queries = _normalised(queries, norms.query, norms.eps)
             keys = _normalised(keys, norms.key, norms.eps)
-        cos, sin = rope[batch.positions[:n].long(), None].chunk(2, dim=-1)
+        cos, sin = rope[batch.rope_positions[:n].long(), None].chunk(2, dim=-1)
         places = batch.places[:n].long()
         pages, offsets = places // PAGE_TOKENS, places % PAGE_TOKENS
         cache[0][pages, :, offsets] = _rotated(keys, cos, sin).to(cache.dtype)
@@ -100,7 +105,7 @@ class ReferenceKernels:
 
     def attend(self, qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> None:
         head_dim = cache.shape[-1]
-        for row, start, count, offset, _, _ in batch.entries[: int(batch.live_entries)].tolist():
+        for row, start, count, offset, *_, visible_until in batch.entries[: int(batch.live_entries)].tolist():
             length = start + count
             pages = rows.cells[row, layout.PAGES : layout.PAGES + layout.pages_for(length)].long()
             keys, values = cache[:, pages].transpose(1, 2).flatten(2, 3)[:, :, :length].float()
@@ -110,13 +115,16 @@ class ReferenceKernels:
                 queries.transpose(0, 1)[None],
                 keys[None],
                 values[None],
-                attn_mask=(positions <= positions[start:, None]) | (positions < rows.cells[row, layout.BIDIRECTIONAL]),
+                attn_mask=(positions <= positions[start:, None]) | (positions < visible_until),
                 enable_gqa=True,
             )
             out[offset : offset + count] = attended[0].transpose(0, 1).flatten(1)
 
     def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         sample(logits, masks, rows, batch, out)
+
+    def advance(self, out: Samples, rows: RowTable, batch: Batch) -> None:
+        advance(out, rows, batch)
 
 
 def _normalised(x: Tensor, weight: Tensor, eps: float) -> Tensor:

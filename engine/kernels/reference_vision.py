@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.interface import Batch, RegionScores, RowTable
+from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
 from engine.protocol import layout
 from engine.protocol.layout import BINS, COORDINATE_IDS, SIZE_IDS
 
@@ -58,21 +58,20 @@ def fourier(ids: Tensor, coordinate_speeds: Tensor, size_speeds: Tensor, out: Te
     out[:n] = functional.pad(waves, (0, out.shape[1] - waves.shape[1]))
 
 
-def locate(scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
-    for index, (row, _, _, _, action, _) in enumerate(batch.entries[: int(batch.live_entries)].tolist()):
+def locate(scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
+    for index, (row, _, action, _, _) in enumerate(batch.draws[: int(batch.live_logits)].tolist()):
         cells = rows.cells[row]
         if action != layout.SAMPLE or not cells[layout.LOCATES]:
             continue
-        token = int(tokens[index])
+        token = int(out.tokens[index])
         if state := int(cells[layout.STATE]):
-            token, following, other, other_following = automata[state].tolist()
+            token, state, other, other_state = automata[state].tolist()
             score, other_score = scores.logits[index, token], scores.logits[index, other]
             if other_score > score or (other_score == score and other < token):
-                token, following = other, other_following
-            cells[layout.STATE] = following
+                token, state = other, other_state
         if token == scores.coordinate_token:
             token = COORDINATE_IDS + int(scores.coordinates[index].argmax())
         elif token == scores.size_token:
             across, down = scores.sizes[index].view(2, BINS).argmax(1).tolist()
             token = SIZE_IDS + across * BINS + down
-        tokens[index] = cells[layout.LAST_TOKEN] = token
+        out.tokens[index], out.states[index] = token, state

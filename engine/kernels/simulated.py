@@ -25,8 +25,9 @@ class SimulatedKernels:
     def __init__(self, profile: Profile) -> None:
         self.effects: list[Effect] = []
         self._profile = profile
-        self._live = 0
-        self._entries: list[list[int]] = []
+        self._lines = 0  # of logits, in the step that was prepared last
+        self._first_lines: list[int] = []  # of its entries
+        self._draws: list[list[int]] = []  # as its sampler found them
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights
@@ -47,74 +48,95 @@ class SimulatedKernels:
             self.effects.append(lambda: int(lines[0]) / patches * self._profile.crop_ms / 1000)
 
     def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
-        words, cells = inputs.numpy(), rows.cells.numpy().reshape(-1)
-        unpacked = batch.entries.numpy().reshape(-1)
+        """Of the batch, only the draws are filled."""
+        words, table, draws = inputs.numpy(), rows.cells.numpy().reshape(-1), batch.draws.numpy().reshape(-1)
+        cells, width = table.data, rows.cells.shape[1]
 
         def effect() -> float:
-            entries, tokens, clears, writes = words[: layout.HEADER].tolist()
+            entries, tokens, self._lines, clears, writes = words[: layout.HEADER].tolist()
             end = layout.HEADER + entries * layout.ENTRY
-            unpacked[: end - layout.HEADER], self._live = words[layout.HEADER : end], entries
             if writes:
                 pairs = words[end + tokens + clears :][: 2 * writes]
-                cells[pairs[0::2]] = pairs[1::2]
+                table[pairs[0::2]] = pairs[1::2]
+            packed, found = words[layout.HEADER : end].reshape(-1, layout.ENTRY), list[int]()
+            for row, start, count, _, lines, _, action, mask, _ in packed.tolist():
+                after = (cells[row * width + layout.LENGTH] if start == layout.FROM_ROW else start) + count
+                for line in range(lines - 1):
+                    found += row, after - lines + 1 + line, action, mask, cells[row * width + layout.DRAFTS + line]
+                    mask += mask != layout.NO_MASK
+                found += row, after, action, mask, layout.NO_DRAFT
+            draws[: len(found)], self._first_lines = found, packed[:, layout.LOGITS_OFFSET].tolist()
             return self._profile.forward_seconds(entries, tokens) if entries else 0
 
         self.effects.append(effect)
 
     def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         vocab, width = logits.shape[1], rows.cells.shape[1]
-        cells, mask_lines = rows.cells.numpy().reshape(-1).data, masks.numpy()
+        cells, mask_lines, draws = rows.cells.numpy().reshape(-1).data, masks.numpy(), batch.draws.numpy()
         tokens, logprobs = out.tokens.numpy().data, out.logprobs.numpy()
         uniform = np.float32(-np.log(vocab)).view(np.int32)
         # Tokenizers keep their special tokens and bare bytes at the two ends of the vocabulary.
         lowest, span = vocab // 64, vocab // 2
-        unpacked = batch.entries.numpy()
 
         def effect() -> float:
-            self._entries = unpacked[: self._live].tolist()
-            for entry, (row, start, count, _, token, mask) in enumerate(self._entries):
-                at = row * width
+            self._draws = draws[: self._lines].tolist()
+            for line, (row, position, token, mask, _) in enumerate(self._draws):
                 if token == layout.NOTHING:
                     continue
                 if token == layout.SAMPLE:
-                    position = (cells[at + layout.LENGTH] if start == layout.FROM_ROW else start) + count
-                    cells[at + layout.LENGTH] = position
-                    draw = hash((cells[at + layout.SEED_LOW], position)) >> 8
-                    token = lowest + draw % span if mask == layout.NO_MASK else _allowed(mask_lines[mask], draw, vocab)
-                tokens[entry] = token
-                if cells[at + layout.LOGPROBS] >= 0:
-                    logprobs[entry, :, 0] = (token + np.arange(-1, layout.MAX_LOGPROBS).clip(0)) % vocab
-                    logprobs[entry, :, 1] = uniform
-            return self._profile.sampling_seconds(len(self._entries)) if self._entries else 0
+                    bits = hash((cells[row * width + layout.SEED_LOW], position)) >> 8
+                    token = lowest + bits % span if mask == layout.NO_MASK else _allowed(mask_lines[mask], bits, vocab)
+                tokens[line] = token
+                if cells[row * width + layout.LOGPROBS] >= 0:
+                    logprobs[line, :, 0] = (token + np.arange(-1, layout.MAX_LOGPROBS).clip(0)) % vocab
+                    logprobs[line, :, 1] = uniform
+            return self._profile.sampling_seconds(self._lines) if self._lines else 0
 
         self.effects.append(effect)
 
-    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
+    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         width, cells = rows.cells.shape[1], rows.cells.numpy().reshape(-1).data
-        states, sampled = automata.tolist(), tokens.numpy().data
+        edges, tokens, states = automata.tolist(), out.tokens.numpy().data, out.states.numpy().data
 
         def effect() -> float:
-            for entry, (row, _, _, _, action, _) in enumerate(self._entries):
-                at = row * width
-                if action != layout.SAMPLE or not cells[at + layout.LOCATES]:
+            for line, (row, position, action, _, _) in enumerate(self._draws):
+                if action != layout.SAMPLE or not cells[row * width + layout.LOCATES]:
                     continue
-                token, draw = sampled[entry], hash((cells[at + layout.LENGTH], sampled[entry])) >> 8
-                if state := cells[at + layout.STATE]:
-                    token, cells[at + layout.STATE] = states[state][:2] if draw % _OBJECTS else states[state][2:]
+                token, bits = tokens[line], hash((position, tokens[line])) >> 8
+                if state := cells[row * width + layout.STATE]:
+                    token, state = edges[state][:2] if bits % _OBJECTS else edges[state][2:]
                 if token == scores.coordinate_token:
-                    token = layout.COORDINATE_IDS + (draw >> 8) % layout.BINS
+                    token = layout.COORDINATE_IDS + (bits >> 8) % layout.BINS
                 elif token == scores.size_token:
-                    token = layout.SIZE_IDS + (draw >> 8) % layout.BINS**2
-                sampled[entry] = token
-            return _HEADS_SHARE * self._profile.forward_seconds(1, 1) if self._entries else 0
+                    token = layout.SIZE_IDS + (bits >> 8) % layout.BINS**2
+                tokens[line], states[line] = token, state
+            return _HEADS_SHARE * self._profile.forward_seconds(1, 1) if self._draws else 0
+
+        self.effects.append(effect)
+
+    def advance(self, out: Samples, rows: RowTable, batch: Batch) -> None:
+        width, cells = rows.cells.shape[1], rows.cells.numpy().reshape(-1).data
+        tokens, states, counts = (each.numpy().data for each in (out.tokens, out.states, out.counts))
+
+        def effect() -> float:
+            draws = self._draws
+            for entry, first in enumerate(self._first_lines):
+                if draws[line := first][layout.DRAW_ACTION] != layout.SAMPLE:
+                    counts[entry] = 0
+                    continue
+                while tokens[line] == draws[line][layout.DRAW_DRAFT]:
+                    line += 1
+                at, counts[entry] = draws[line][layout.DRAW_ROW] * width, line + 1 - first
+                cells[at + layout.LENGTH], cells[at + layout.STATE] = draws[line][layout.DRAW_POSITION], states[line]
+            return 0
 
         self.effects.append(effect)
 
 
-def _allowed(mask: np.ndarray, draw: int, vocab: int) -> int:
+def _allowed(mask: np.ndarray, chance: int, vocab: int) -> int:
     (words,) = mask.astype(bool).nonzero()
-    word = int(words[draw % len(words)])
+    word = int(words[chance % len(words)])
     bits = int(mask[word]) & 0xFFFFFFFF
-    first = (draw >> 24) % 32
+    first = (chance >> 24) % 32
     later = bits >> first << first or bits
     return min(word * 32 + (later & -later).bit_length() - 1, vocab - 1)

@@ -53,14 +53,19 @@ class Trials:
         rows = self._rows(2 + max((row for row, _, _ in runs), default=0), 64 + max(map(sum, runs), default=0))
         rows.cells.random_(0, 60, generator=self._generator)
         width, clears = rows.cells.shape[1], [row for row, _, _ in runs[:1]]
-        columns = [layout.LAST_TOKEN, layout.LENGTH, *range(layout.PAGES, min(rows.counts_column + 600, width))]
+        columns = [
+            layout.LAST_TOKEN,
+            layout.DRAFTS,
+            layout.LENGTH,
+            *range(layout.PAGES, min(rows.counts_column + 600, width)),
+        ]
         writes = [(row * width + column, 1 + column % 59) for row in {run[0] for run in runs} for column in columns]
-        inputs = packed(runs, clears, writes)
+        inputs = packed(runs, clears, writes, most_logits=4)
 
         def call(kernels: Kernels, *arguments: Any) -> None:
             kernels.prepare(*arguments)
 
-        got, wanted = run_both(self._device, call, inputs, rows, blank_batch(entries, tokens))
+        got, wanted = run_both(self._device, call, inputs, rows, blank_batch(entries, tokens, min(4 * entries, tokens)))
         expect("the row table", got[1].cells, wanted[1].cells)
         for name in (each.name for each in fields(Batch) if each.type is Tensor):
             expect(f"the batch's {name}", getattr(got[2], name), getattr(wanted[2], name))
@@ -109,21 +114,21 @@ class Trials:
         self._expect_live("the product", got[1], wanted[1], self._lines)
 
     def attention(
-        self, runs: Sequence[tuple[int, int, int]], entries: int, tokens: int, bidirectional: int = 0
+        self, runs: Sequence[tuple[int, int, int]], entries: int, tokens: int, visible_until: int = 0
     ) -> None:
         """`rotate_and_store`, then `attend`. Runs are (row, start, count); those of one row follow each other.
 
-        `bidirectional` is the BIDIRECTIONAL of the even rows; the others have none.
+        `visible_until` is that of the entries of even rows; the others have none.
         Only the kernels know a page's order, so they store the earlier tokens too. To keep that short, a long
         context is a few shared pages, repeated at random.
         """
         spec, live = self._spec, sum(count for _, _, count in runs)
         rows, earlier, pages = self._paged(runs)
-        rows.cells[0::2, layout.BIDIRECTIONAL], rows.cells[1::2, layout.BIDIRECTIONAL] = bidirectional, 0
         batch = replace(blank_batch(entries, tokens), decode_only=live == len(runs) and entries == tokens)
         ReferenceKernels().prepare(packed(runs), rows, batch)
+        batch.entries[: len(runs), layout.VISIBLE_UNTIL] = ints([0 if row % 2 else visible_until for row, _, _ in runs])
         history = replace(
-            batch, live_tokens=ints([len(earlier)]), positions=ints(earlier) % PAGE_TOKENS, places=ints(earlier)
+            batch, live_tokens=ints([len(earlier)]), rope_positions=ints(earlier) % PAGE_TOKENS, places=ints(earlier)
         )
         width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
         cache = torch.full((2, pages, spec.kv_heads, PAGE_TOKENS, spec.head_dim), torch.nan, dtype=self._dtype)
@@ -154,6 +159,30 @@ class Trials:
         got_values, wanted_values = (each[4].logprobs.view(torch.float32)[..., 1] for each in (got, wanted))
         expect("the logprobs", got_values, wanted_values, 1e-3)
 
+    def advance(self) -> None:
+        """Every count of equal drafts, a later one equal by chance, and entries that must leave their rows alone."""
+        most = layout.MAX_DRAFTS
+        # (drafts, how many equal their samples, action, PENALISED, LOCATES)
+        cases = [(most, equal, layout.SAMPLE, equal % 2, 0) for equal in range(most + 1)]
+        cases += [(0, 0, action, 1, 0) for action in (layout.SAMPLE, layout.NOTHING, 1)]
+        cases += [(0, 0, layout.SAMPLE, 0, 1), (2, 2, layout.SAMPLE, 0, 0), (0, 0, layout.SAMPLE, 0, 0)]
+        runs = [(len(cases) - 1 - index, 5 + index, 1 + case[0]) for index, case in enumerate(cases)]
+        lines = sum(count for _, _, count in runs)
+        rows, batch = self._rows(len(cases), 4 * PAGE_TOKENS), blank_batch(len(cases), lines, lines)
+        ReferenceKernels().prepare(packed(runs, most_logits=1 + most), rows, batch)
+        batch.live_entries.sub_(1)
+        out = blank_samples(len(cases), lines)
+        out.tokens.random_(min(self._spec.vocab, 5), generator=self._generator)
+        out.states.random_(5, generator=self._generator)
+        for (drafts, equal, action, *settings), (row, *_), entry in zip(cases, runs, batch.entries, strict=True):
+            rows.cells[row, [layout.PENALISED, layout.LOCATES]] = ints(settings)
+            draws, sampled = (each[entry[layout.LOGITS_OFFSET] :] for each in (batch.draws, out.tokens))
+            draws[: 1 + drafts, layout.DRAW_ACTION] = action
+            draws[:drafts, layout.DRAW_DRAFT] = sampled[:drafts] + (torch.arange(drafts) == equal)
+        got, wanted = run_both(self._device, lambda kernels, *rest: kernels.advance(*rest), out, rows, batch)
+        expect("the counts", got[0].counts, wanted[0].counts)
+        expect("the row table", got[1].cells, wanted[1].cells)
+
     def draws(self, logits: Tensor, draws: Sequence[Draw]) -> tuple[Tensor, Tensor, RowTable, Batch, Samples]:
         """The arguments of `sample`. Lines of logits beyond the draws are padding."""
         entries, vocab = logits.shape
@@ -163,13 +192,13 @@ class Trials:
         ReferenceKernels().prepare(packed(runs), rows, batch)
         for index, draw in enumerate(draws):
             self._fill_row(rows.cells[index], rows.counts_column, draw)
-            batch.entries[index, layout.ACTION] = draw.action
+            batch.draws[index, layout.DRAW_ACTION] = draw.action
+            batch.draws[index, layout.DRAW_MASK] = layout.NO_MASK
             if draw.allowed is not None:
-                batch.entries[index, layout.MASK] = line = entries - 1 - index
+                batch.draws[index, layout.DRAW_MASK] = line = entries - 1 - index
                 allowed[line, list(draw.allowed)] = 1
         masks = (allowed.view(entries, -1, 32) << torch.arange(32)).sum(2).int()
-        out = Samples(_junk(entries), _junk(entries, 1 + layout.MAX_LOGPROBS, 2))
-        return logits.to(self._dtype), masks, rows, batch, out
+        return logits.to(self._dtype), masks, rows, batch, blank_samples(entries, entries)
 
     def _fill_row(self, cells: Tensor, counts_column: int, draw: Draw) -> None:
         cells[: layout.SETTINGS] = cells[counts_column:] = 0
@@ -212,9 +241,14 @@ def ints(values: Sequence[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32)
 
 
-def blank_batch(entries: int, tokens: int) -> Batch:
-    by_entry = (_junk(entries, layout.ENTRY), _junk(entries))
-    return Batch(_junk(1), _junk(1), *by_entry, _junk(tokens), _junk(tokens), _junk(tokens), decode_only=False)
+def blank_batch(entries: int, tokens: int, logits: int = 0) -> Batch:
+    live, by_token = (_junk(1), _junk(1), _junk(1)), (_junk(tokens), _junk(tokens), _junk(tokens))
+    by_logit = _junk(logits or entries), _junk(logits or entries, layout.DRAW)
+    return Batch(*live, _junk(entries, layout.ENTRY), *by_logit, *by_token, decode_only=False)
+
+
+def blank_samples(entries: int, logits: int) -> Samples:
+    return Samples(_junk(logits), _junk(logits, 1 + layout.MAX_LOGPROBS, 2), _junk(logits), _junk(entries))
 
 
 def _junk(*shape: int) -> Tensor:
@@ -222,11 +256,23 @@ def _junk(*shape: int) -> Tensor:
 
 
 def packed(
-    runs: Sequence[tuple[int, int, int]], clears: Sequence[int] = (), writes: Sequence[tuple[int, int]] = ()
+    runs: Sequence[tuple[int, int, int]],
+    clears: Sequence[int] = (),
+    writes: Sequence[tuple[int, int]] = (),
+    most_logits: int = 1,
 ) -> Tensor:
     """A step's inputs. Runs are (row, start, count)."""
     offsets = [0, *accumulate(count for _, _, count in runs)]
-    words = [len(runs), offsets[-1], len(clears), len(writes)]
+    lines = [0, *accumulate(min(count, most_logits) for _, _, count in runs)]
+    words = [len(runs), offsets[-1], lines[-1], len(clears), len(writes)]
     for index, run in enumerate(runs):
-        words += [*run, offsets[index], index % 3 + layout.NOTHING, layout.NO_MASK]
+        logits = lines[index + 1] - lines[index], lines[index]
+        words += [
+            *run,
+            offsets[index],
+            *logits,
+            index % 3 + layout.NOTHING,
+            7 * index if index % 2 else layout.NO_MASK,
+            0,
+        ]
     return ints([*words, *range(100, 100 + offsets[-1]), *clears, *(word for pair in writes for word in pair), JUNK])

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.comparison import expect, rounding, run_both
-from engine.kernels.interface import Batch, RegionScores, RowTable
-from engine.kernels.trials import JUNK, Trials, blank_batch, ints
+from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
+from engine.kernels.trials import JUNK, Trials, blank_batch, blank_samples, ints
 from engine.layers.loader import aligned
 from engine.layers.pooling import most_sources
 from engine.protocol import layout
@@ -108,10 +108,11 @@ class VisionTrials(Trials):
 
     def locate(self) -> None:
         got, wanted = self._both("locate", *self.locations())
-        expect("the tokens", got[4], wanted[4])
+        expect("the tokens", got[4].tokens, wanted[4].tokens)
+        expect("the states", got[4].states, wanted[4].states)
         expect("the row table", got[2].cells, wanted[2].cells)
 
-    def locations(self) -> tuple[RegionScores, Tensor, RowTable, Batch, Tensor]:
+    def locations(self) -> tuple[RegionScores, Tensor, RowTable, Batch, Samples]:
         """The arguments of `locate`. Scores are whole numbers, so the best is often tied."""
         spec, sample = self._regions, layout.SAMPLE
         coordinate, size, end = spec.coordinate_token, spec.size_token, spec.end_token
@@ -123,16 +124,16 @@ class VisionTrials(Trials):
         cases += [(1, 4, sample, 9, 0)]  # past the live entries, left by an earlier step
         entries = len(cases)
         rows, batch = self._rows(entries, PAGE_TOKENS), blank_batch(entries, entries)
-        logits, tokens = self.normal(entries, self._spec.vocab), ints([case[3] for case in cases])
-        batch.live_entries.fill_(entries - 1 if self._lines else 0)
+        logits, out = self.normal(entries, self._spec.vocab), blank_samples(entries, entries)
+        batch.live_logits.fill_(entries - 1 if self._lines else 0)
         for index, (locates, state, action, token, lead) in enumerate(cases):
             row = entries - 1 - index
-            batch.entries[index] = ints([row, 5, 1, index, action, layout.NO_MASK])
-            rows.cells[row, [layout.LOCATES, layout.STATE, layout.LAST_TOKEN]] = ints([locates, state, token])
+            batch.draws[index], out.tokens[index] = ints([row, 6, action, layout.NO_MASK, layout.NO_DRAFT]), token
+            rows.cells[row, [layout.LOCATES, layout.STATE]] = ints([locates, state])
             logits[index, coordinate], logits[index, end] = -2, -2 + lead
         coordinates, sizes = (self.normal(entries, bins).round() - 5 for bins in (BINS, 2 * BINS))
         scores = RegionScores(logits, coordinates, sizes, coordinate, size)
-        return scores, torch.tensor(automata_table(spec), dtype=torch.int32), rows, batch, tokens
+        return scores, torch.tensor(automata_table(spec), dtype=torch.int32), rows, batch, out
 
     def _both(self, operation: str, *arguments: Any) -> tuple[Any, Any]:
         return run_both(self._device, lambda kernels, *rest: getattr(kernels, operation)(*rest), *arguments)

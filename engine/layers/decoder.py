@@ -53,10 +53,11 @@ class Decoder(Model):
             spec.intermediate_size,
         ]
         self._activations = [loader.buffer(sizes.tokens, width) for width in widths]
-        self._last = loader.buffer(sizes.entries, spec.width), loader.buffer(sizes.entries, attention)
+        self.hidden = self._activations[1]
+        self._last = loader.buffer(sizes.logits, spec.width), loader.buffer(sizes.logits, attention)
 
-    def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
-        tokens, entries, live, eps = len(batch.ids), len(batch.last), batch.live_tokens, self.spec.norm_eps
+    def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> Tensor:
+        tokens, entries, live, eps = len(batch.ids), len(batch.logits_indices), batch.live_tokens, self.spec.norm_eps
         hidden, normed, update, qkv, attended, gate_up, gated = (each[:tokens] for each in self._activations)
 
         self._embed(kernels, self._embedding, batch, hidden)
@@ -67,9 +68,9 @@ class Decoder(Model):
             kernels.attend(qkv, pages, rows, batch, attended)
             if layer is self._layers[-1] and not batch.decode_only:
                 # The KV is stored, and only each entry's last position goes on to the head.
-                live, last = batch.live_entries, [each[:entries] for each in self._last]
-                kernels.gather(hidden, batch.last, last[0], live)
-                kernels.gather(attended, batch.last, last[1], live)
+                live, last = batch.live_logits, [each[:entries] for each in self._last]
+                kernels.gather(hidden, batch.logits_indices, last[0], live)
+                kernels.gather(attended, batch.logits_indices, last[1], live)
                 hidden, attended = last
                 normed, update, gate_up, gated = (each[:entries] for each in (normed, update, gate_up, gated))
             layer.output(kernels, attended, update, live)
@@ -78,7 +79,7 @@ class Decoder(Model):
             kernels.silu_mul(gate_up, gated, live)
             layer.down(kernels, gated, update, live)
         kernels.rms_norm(hidden, update, self._norm, eps, normed, live)
-        self._head(kernels, normed, self.logits[:entries], live)
+        return normed
 
     def _layer(self, name: str) -> Layer:
         spec, loader, attention, mlp = self.spec, self._loader, f"{name}.self_attn", f"{name}.mlp"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.kernels.interface import Batch, Kernels, RowTable
 from engine.layers.encoder import Encoder
-from engine.layers.loader import Loader
+from engine.layers.loader import Linear, Loader
 from engine.layers.regions import RegionHeads
 from engine.protocol.layout import FEATURE_IDS, PAGE_TOKENS
 from engine.protocol.spec import ModelSpec
@@ -20,21 +20,27 @@ class Sizes:
 
     context: int
     tokens: int  # in a step
-    entries: int
+    logits: int
     crops: int = 0
     feature_slots: int = 0  # encoded visuals that are kept
 
 
 class Model(ABC):
+    hidden: Tensor
+    _head: Linear
+
     def __init__(self, spec: ModelSpec, loader: Loader, sizes: Sizes) -> None:
         self.spec, self._loader = spec, loader
-        self.logits = loader.buffer(sizes.entries, spec.vocab)
+        self.logits = loader.buffer(sizes.logits, spec.vocab)
         self.encoder: Encoder | None = None
         self.regions: RegionHeads | None = None
 
     @abstractmethod
-    def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
-        """Store the step's KV, and leave the logits after each entry's last token in `self.logits`."""
+    def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> Tensor:
+        """Store the step's KV, and return the lines of `self.hidden` for the tokens that get logits."""
+
+    def lm_head(self, kernels: Kernels, hidden: Tensor, live: Tensor) -> None:
+        self._head(kernels, hidden, self.logits[: len(hidden)], live)
 
     @property
     def page_bytes(self) -> int:

@@ -43,14 +43,14 @@ class Phi(Model):
         ]
         tower = ViT(vision, MOONDREAM_NAMES, loader, sizes.crops)
         self.encoder = Encoder(tower, projector, loader, sizes.feature_slots)
-        self.regions = RegionHeads(spec.regions, width, loader, sizes.tokens, sizes.entries)
+        self.regions = RegionHeads(spec.regions, width, loader, sizes.tokens, sizes.logits)
 
         widths = [width, width, width, width, 3 * width, width, spec.intermediate_size]
         self._activations = [loader.buffer(sizes.tokens, each) for each in widths]
-        self._last = loader.buffer(sizes.entries, width)
+        self.hidden = loader.buffer(sizes.logits, width)
 
-    def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
-        tokens, entries, live = len(batch.ids), len(batch.last), batch.live_tokens
+    def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> Tensor:
+        tokens, entries, live = len(batch.ids), len(batch.logits_indices), batch.live_tokens
         hidden, normed, from_attention, from_mlp, qkv, attended, wide = (each[:tokens] for each in self._activations)
 
         self._embed(kernels, self._embedding, batch, hidden)
@@ -66,9 +66,9 @@ class Phi(Model):
             updates = from_attention, from_mlp
         self._norm(kernels, hidden, updates, normed, live)
         assert self.regions
-        kernels.gather(hidden, batch.last, self.regions.hidden[:entries], batch.live_entries)
-        kernels.gather(normed, batch.last, self._last[:entries], batch.live_entries)
-        self._head(kernels, self._last[:entries], self.logits[:entries], batch.live_entries)
+        kernels.gather(hidden, batch.logits_indices, self.regions.hidden[:entries], batch.live_logits)
+        kernels.gather(normed, batch.logits_indices, self.hidden[:entries], batch.live_logits)
+        return self.hidden[:entries]
 
     def _layer(self, name: str) -> Layer:
         spec, loader, width = self.spec, self._loader, self.spec.width

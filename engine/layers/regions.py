@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable
+from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable, Samples
 from engine.layers.loader import Loader, aligned
 from engine.protocol.automata import automata_table
 from engine.protocol.layout import BINS
@@ -46,12 +46,12 @@ class RegionHeads:
         kernels.fourier(batch.ids, *self._speeds, waves, batch.live_tokens)
         self._encoder(kernels, waves, out, batch.live_tokens)
 
-    def locate(self, kernels: Kernels, logits: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
-        entries, live = len(tokens), batch.live_entries
+    def locate(self, kernels: Kernels, logits: Tensor, rows: RowTable, batch: Batch, samples: Samples) -> None:
+        entries, live = len(logits), batch.live_logits
         wide = self._wide[:entries]
         for up, down, out in self._heads:
             up(kernels, self.hidden[:entries], wide, live, gelu=True)
             down(kernels, wide, out[:entries], live)
         coordinates, sizes = (out[:entries] for _, _, out in self._heads)
         scores = RegionScores(logits, coordinates, sizes, self.spec.coordinate_token, self.spec.size_token)
-        kernels.locate(scores, self._automata, rows, batch, tokens)
+        kernels.locate(scores, self._automata, rows, batch, samples)

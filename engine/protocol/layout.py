@@ -2,32 +2,40 @@
 
 The packed inputs of a step, with nothing between the parts:
 
-    header   [HEADER]                 the four counts below
+    header   [HEADER]                 the five counts below
     entries  [entries, ENTRY]         one for each decode row or prompt chunk
-    tokens   [tokens]                 token ids in the entries' order; a decode entry's is not read
+    tokens   [tokens]                 token ids in the entries' order; a decode entry's are not read
     clears   [clears]                 rows whose penalty counts go back to zero, before the writes
     writes   [writes, 2]              (index into the flat row table, value); no index twice
 
-A row of the row table: the settings, then biases and bans, its page table, and one count for each token.
+A row of the row table: the settings, the next tokens, biases and bans, its page table, and one count for each token.
 """
 
 PAGE_TOKENS = 16
 
 # The header.
-NUM_ENTRIES, NUM_TOKENS, NUM_CLEARS, NUM_WRITES = range(4)
-HEADER = 4
+NUM_ENTRIES, NUM_TOKENS, NUM_LOGITS, NUM_CLEARS, NUM_WRITES = range(5)
+HEADER = 5
 
 # An entry runs COUNT tokens of ROW from position START. They lie at OFFSET among the step's tokens.
-# MASK is its line in the slot's masks. ACTION is SAMPLE, NOTHING, or a token id whose logprob is wanted.
-ROW, START, COUNT, OFFSET, ACTION, MASK = range(6)
-ENTRY = 6
-FROM_ROW = -1  # as START: a decode entry, whose position and token are the row's LENGTH and LAST_TOKEN
+# Its last LOGITS_COUNT tokens get logits, which lie at LOGITS_OFFSET among the step's.
+# ACTION is SAMPLE, NOTHING, or a token id whose logprob is wanted. Its masks begin at line MASK of the slot's.
+# Its tokens see every position below VISIBLE_UNTIL, beside those up to their own.
+ROW, START, COUNT, OFFSET, LOGITS_COUNT, LOGITS_OFFSET, ACTION, MASK, VISIBLE_UNTIL = range(9)
+ENTRY = 9
+FROM_ROW = -1  # as START: a decode entry, which runs the row's LAST_TOKEN and DRAFTS from the row's LENGTH
 SAMPLE, NOTHING = -1, -2
 NO_MASK = -1
 
-# A row's settings.
-LAST_TOKEN = 0  # written by the sampler
-LENGTH = 1  # written by the sampler: the position of LAST_TOKEN
+# A draw is what the sampler is to do with one line of logits: find the token for a row's POSITION.
+# DRAFT is the token that the step has already run there. An entry's last draw has none.
+DRAW_ROW, DRAW_POSITION, DRAW_ACTION, DRAW_MASK, DRAW_DRAFT = range(5)
+DRAW = 5
+NO_DRAFT = -1
+
+# A row's settings. Once it is admitted, only `advance` writes LENGTH, STATE, LAST_TOKEN and the counts.
+LENGTH = 0  # the position of LAST_TOKEN
+STATE = 1  # of its automaton; 0 is none
 TEMPERATURE = 2  # float; 0 is greedy
 TOP_K = 3  # 0 is off
 TOP_P = 4  # float; 1 is off
@@ -39,10 +47,11 @@ LOGPROBS = 12  # how many top logprobs to report beside the chosen token's; -1 r
 NUM_BIASES = 13
 NUM_BANS = 14
 BANNED_UNTIL = 15  # the bans hold for tokens at positions below this
-BIDIRECTIONAL = 16  # positions below this all attend to each other
-LOCATES = 17  # 1 if the region heads give values to the row's coordinate and size tokens
-STATE = 18  # of its automaton, written by `locate`; 0 is none
-SETTINGS = 32
+LOCATES = 16  # 1 if the region heads give values to the row's coordinate and size tokens
+LAST_TOKEN = 32
+DRAFTS = LAST_TOKEN + 1  # a drafter's guesses at the tokens that follow; any ids of the vocabulary
+MAX_DRAFTS = PAGE_TOKENS - 1  # so a decode entry needs one new page at most
+SETTINGS = DRAFTS + MAX_DRAFTS
 
 MAX_BIASES = 1024
 MAX_BANS = 128

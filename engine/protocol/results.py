@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from engine.protocol.spec import RegionSpec, VisionSpec
 
 Reason = Literal["stop", "length", "error"]
+LOWEST_LOGPROB = -9999.0  # stands for minus infinity and NaN, which JSON cannot carry
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from engine.scheduler.scheduler import Limits
+from engine.scheduler.limits import Limits
 
 
 class Bucket(NamedTuple):
     entries: int
     tokens: int
+    logits: int
     decode_only: bool
 
 
@@ -21,13 +22,20 @@ _LARGE_SIZES = (
 
 
 def decode_buckets(limits: Limits, pads: bool) -> list[Bucket]:
-    """Rising. Their sizes are the sampler's too."""
-    return [Bucket(size, size, True) for size in _sizes(_DECODE_SIZES, limits.rows, pads)]
+    """For steps of one token an entry. Like the others, they rise."""
+    return [Bucket(size, size, size, True) for size in _sizes(_DECODE_SIZES, limits.rows, pads)]
 
 
 def mixed_buckets(limits: Limits, pads: bool) -> list[Bucket]:
-    """Rising. Each size is also a decode size or above them all, so a step's sampler never outgrows its forward."""
-    return [Bucket(min(size, limits.rows), size, False) for size in _sizes(_MIXED_SIZES, limits.step_tokens, pads)]
+    """For steps with prompt chunks or drafts."""
+    sizes = _sizes(_MIXED_SIZES, limits.step_tokens, pads)
+    return [Bucket(min(size, limits.rows), size, min(size, limits.logits), False) for size in sizes]
+
+
+def sampler_buckets(limits: Limits, pads: bool) -> list[Bucket]:
+    """One for the logits of every other bucket, so a step's sampler never outgrows its forward."""
+    sizes = sorted({limits.rows, *_sizes(_DECODE_SIZES, limits.logits, pads)})
+    return [Bucket(min(size, limits.rows), size, size, not limits.drafts) for size in sizes]
 
 
 def _sizes(small: tuple[int, ...], most: int, pads: bool) -> list[int]:

@@ -4,11 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.protocol import layout
-from engine.protocol.automata import state_after
 from engine.protocol.request import is_penalised
 from engine.runner.row_cells import count_cells, run_of, setting_cells
+from engine.scheduler.limits import Limits
 from engine.scheduler.plan import Plan
-from engine.scheduler.scheduler import Limits
 from engine.scheduler.state import Row
 
 
@@ -21,7 +20,8 @@ class Packer:
     def __init__(self, limits: Limits, vocab: int) -> None:
         self._row_width = layout.row_width(limits.context, vocab)
         self._counts_column = layout.counts_column(limits.context)
-        decodes = [(0, layout.FROM_ROW, 1, entry, layout.SAMPLE, layout.NO_MASK) for entry in range(limits.rows)]
+        self._drafts = [run_of(layout.DRAFTS, np.zeros(limits.drafts, np.int32))] if limits.drafts else []
+        decodes = [(0, layout.FROM_ROW, 1, at, 1, at, layout.SAMPLE, layout.NO_MASK, 0) for at in range(limits.rows)]
         self._decodes = np.array(decodes, np.int32).ravel()
 
     def pack(self, plan: Plan, out: NDArray[np.int32]) -> int:
@@ -30,14 +30,29 @@ class Packer:
         at = layout.HEADER + decodes * layout.ENTRY
         out[layout.HEADER : at] = self._decodes[: decodes * layout.ENTRY]
         out[layout.HEADER + layout.ROW : at : layout.ENTRY] = [row.index for row in plan.decodes]
+        if plan.drafts:
+            packed, counts = out[layout.HEADER : at].reshape(-1, layout.ENTRY), 1 + np.array(plan.drafts)
+            packed[:, layout.COUNT] = packed[:, layout.LOGITS_COUNT] = counts
+            packed[:, layout.OFFSET] = packed[:, layout.LOGITS_OFFSET] = counts.cumsum() - counts
 
-        tokens_at, offset = layout.HEADER + entries * layout.ENTRY, decodes
-        for row, start, size, action in plan.chunks:
-            out[at : at + layout.ENTRY] = row.index, start, size, offset, action, layout.NO_MASK
+        tokens_at = layout.HEADER + entries * layout.ENTRY
+        offset = lines = decodes + plan.drafted
+        for row, start, size, action, visible_until in plan.chunks:
+            out[at : at + layout.ENTRY] = (
+                row.index,
+                start,
+                size,
+                offset,
+                1,
+                lines,
+                action,
+                layout.NO_MASK,
+                visible_until,
+            )
             out[tokens_at + offset : tokens_at + offset + size] = row.state.tokens[start : start + size]
-            at, offset = at + layout.ENTRY, offset + size
+            at, offset, lines = at + layout.ENTRY, offset + size, lines + 1
         for offset, size, line in plan.features:
-            out[tokens_at + offset :][:size] = np.arange(line, line + size) + layout.FEATURE_IDS
+            out[tokens_at + plan.drafted + offset :][:size] = np.arange(line, line + size) + layout.FEATURE_IDS
         for line, (entry, _) in enumerate(plan.masked):
             out[layout.HEADER + entry * layout.ENTRY + layout.MASK] = line
 
@@ -54,18 +69,14 @@ class Packer:
             at += 2
         for row in plan.admitted:
             at = self._admit(row, out, at)
-        out[: layout.HEADER] = entries, plan.tokens, writes_at - clears_at, (at - writes_at) // 2
+        out[: layout.HEADER] = entries, plan.tokens, lines, writes_at - clears_at, (at - writes_at) // 2
         return at
 
     def _admit(self, row: Row, out: NDArray[np.int32], at: int) -> int:
         state = row.state
-        params, prompt_length = state.request.params, len(state.request.prompt)
-        cells = setting_cells(params, prompt_length, state.stop_tokens)
-        automaton = state_after(state.request.regions or "free", len(state.tokens) - prompt_length)
-        cells.append(run_of(layout.BIDIRECTIONAL, np.array([state.bidirectional, state.locates, automaton], np.int32)))
-        cells.append(run_of(layout.PAGES, np.array(row.pages, np.int32)))
-        if is_penalised(params):
-            cells.append(count_cells(state.tokens, prompt_length, self._counts_column))
+        cells = [*setting_cells(state), *self._drafts, run_of(layout.PAGES, np.array(row.pages, np.int32))]
+        if is_penalised(state.request.params):
+            cells.append(count_cells(state.tokens, len(state.request.prompt), self._counts_column))
         for columns, values in cells:
             end = at + 2 * len(columns)
             out[at:end:2] = columns + row.index * self._row_width

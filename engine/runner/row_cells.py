@@ -1,17 +1,19 @@
 """A request's sampling settings as cells of its row."""
 
 import struct
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.protocol import layout
-from engine.protocol.request import SamplingParams, is_penalised
+from engine.protocol.automata import state_after
+from engine.protocol.request import is_penalised
+from engine.scheduler.state import RequestState
 
 _GREEDY_BELOW = 1e-5  # a lower temperature could overflow the scores, and would change nothing
-_SETTINGS = struct.Struct("<iififfQifffiiii")  # in the order of the layout's columns
-_SETTING_COLUMNS = np.arange(layout.BANNED_UNTIL + 1, dtype=np.int32)
+_SETTINGS = struct.Struct("<iififfQifffiiiii")  # in the order of the layout's columns
+_SETTING_COLUMNS = np.arange(layout.LOCATES + 1, dtype=np.int32)
 
 Cells = tuple[NDArray[np.int32], NDArray[np.int32]]  # columns, values
 
@@ -20,13 +22,14 @@ def run_of(column: int, values: NDArray[np.int32]) -> Cells:
     return np.arange(column, column + len(values), dtype=np.int32), values
 
 
-def setting_cells(params: SamplingParams, prompt_length: int, stop_tokens: Collection[int]) -> list[Cells]:
-    """`params` has been resolved, so none of its sampling settings is None."""
+def setting_cells(state: RequestState) -> list[Cells]:
+    """The request has been resolved, so none of its sampling settings is None."""
+    params, prompt_length = state.request.params, len(state.request.prompt)
     greedy = (params.temperature or 0) < _GREEDY_BELOW or params.top_k == 1
-    bans = sorted(stop_tokens)[: layout.MAX_BANS] if params.min_tokens else []
+    bans = sorted(state.stop_tokens)[: layout.MAX_BANS] if params.min_tokens else []
     packed = _SETTINGS.pack(
         0,
-        0,
+        state_after(state.request.regions or "free", len(state.tokens) - prompt_length),
         0 if greedy else params.temperature,
         max(params.top_k or 0, 0),
         params.top_p,
@@ -40,6 +43,7 @@ def setting_cells(params: SamplingParams, prompt_length: int, stop_tokens: Colle
         len(params.logit_bias),
         len(bans),
         prompt_length + params.min_tokens,
+        state.locates,
     )
     cells = [(_SETTING_COLUMNS, np.frombuffer(packed, np.int32))]
     if params.logit_bias:

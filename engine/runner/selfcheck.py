@@ -19,7 +19,9 @@ def check_kernels(device: Device, spec: ModelSpec, dtype: torch.dtype) -> None:
     """Raises a DegasError that names the first operation to differ or fail. What it compiles, serving uses."""
     trials = VisionTrials(device, spec, dtype)
     checks: dict[str, Callable[[], None]] = {
-        "prepare": lambda: trials.prepare([(2, layout.FROM_ROW, 1), (0, 13, 21)], entries=4, tokens=32),
+        "prepare": lambda: trials.prepare(
+            [(2, layout.FROM_ROW, 1), (0, 13, 21), (1, layout.FROM_ROW, 5)], entries=4, tokens=32
+        ),
         "gather": trials.gather,
         "rms_norm": trials.rms_norm,
         "linear": trials.linear,
@@ -27,6 +29,7 @@ def check_kernels(device: Device, spec: ModelSpec, dtype: torch.dtype) -> None:
         # A context long enough to be split, one too short for that, and a chunk whose prefix is split.
         "rotate_and_store or attend": lambda: trials.attention([(1, 290, 1), (0, 270, 37), (2, 3, 1)], 4, 48),
         "sample": lambda: _check_sampler(trials, spec.vocab),
+        "advance": trials.advance,
     }
     if spec.forward == "phi":
         del checks["rms_norm"], checks["silu_mul"]
@@ -35,7 +38,7 @@ def check_kernels(device: Device, spec: ModelSpec, dtype: torch.dtype) -> None:
         checks |= {name: getattr(trials, name) for name in names} | {"gather from a range": trials.gather_range}
     if spec.vision and spec.vision.bidirectional:
         # A chunk that begins within the prefix and runs past it, beside a row that has no such prefix.
-        checks["attend both ways"] = lambda: trials.attention([(0, 16, 150), (1, 0, 9)], 4, 160, bidirectional=154)
+        checks["attend both ways"] = lambda: trials.attention([(0, 16, 150), (1, 0, 9)], 4, 160, visible_until=154)
     if spec.regions:
         checks |= {"fourier": trials.fourier, "locate": trials.locate}
     where = f"on {device.name} in {str(dtype).removeprefix('torch.')}"

@@ -1,6 +1,5 @@
 """The buffers that belong to one step from its launch to its commit."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -8,10 +7,8 @@ from engine.devices.interface import Device, Stream
 from engine.kernels.interface import Samples
 from engine.layers.encoder import Encoder
 from engine.protocol import layout
-from engine.protocol.results import Logprobs
-from engine.scheduler.state import RequestState
+from engine.scheduler.limits import Limits
 
-LOWEST_LOGPROB = -9999.0  # stands for minus infinity and NaN, which JSON cannot carry
 _INPUT_GRAIN = 256  # words
 
 
@@ -31,7 +28,15 @@ class Upload:
         stream.copy(*self._views[lines])
 
 
-class ImageBuffers:
+class Download:
+    """A buffer on the device, and the pinned twin to which it comes down."""
+
+    def __init__(self, device: Device, source: Tensor) -> None:
+        self.source, self.pinned = source, device.pinned(source.shape, source.dtype)
+        self.host = self.pinned.numpy()
+
+
+class ImageUploads:
     """A step's crops, and the inputs that tell the encoder what to make of them."""
 
     def __init__(self, device: Device, encoder: Encoder) -> None:
@@ -45,21 +50,14 @@ class ImageBuffers:
 class Slot:
     """The slots share `inputs` and the logits on the device, since one compute stream orders their use."""
 
-    def __init__(self, device: Device, inputs: Tensor, rows: int, vocab: int, encoder: Encoder | None) -> None:
-        logprobs = (rows, 1 + layout.MAX_LOGPROBS, 2)
+    def __init__(self, device: Device, inputs: Tensor, limits: Limits, vocab: int, encoder: Encoder | None) -> None:
+        lines = limits.logits
+        shapes = (lines,), (lines, 1 + layout.MAX_LOGPROBS, 2), (lines,), (limits.rows,)
         self.inputs = Upload(device, inputs, _INPUT_GRAIN)
-        self.masks = Upload(device, device.buffer((rows, layout.mask_words(vocab)), torch.int32))
-        self.samples = Samples(device.buffer((rows,), torch.int32), device.buffer(logprobs, torch.int32))
-        self.pinned_samples = Samples(device.pinned((rows,), torch.int32), device.pinned(logprobs, torch.int32))
-        self.host_tokens = self.pinned_samples.tokens.numpy()
-        self._host_logprobs = self.pinned_samples.logprobs.numpy()
-        self.images = ImageBuffers(device, encoder) if encoder else None
-        self._vocab = vocab
+        self.masks = Upload(device, device.buffer((limits.rows, layout.mask_words(vocab)), torch.int32))
+        self.samples = samples = Samples(*(device.buffer(shape, torch.int32) for shape in shapes))
+        self.tokens, self.logprobs = Download(device, samples.tokens), Download(device, samples.logprobs)
+        self.counts = Download(device, samples.counts)
+        self.images = ImageUploads(device, encoder) if encoder else None
         self.masks_landed = device.event(timed=False)
         self.results_landed = device.event(timed=False)
-
-    def logprobs(self, entry: int, state: RequestState) -> Logprobs:
-        pairs = self._host_logprobs[entry, : 1 + min(state.request.params.logprobs or 0, self._vocab)]
-        values = np.fmax(pairs[:, 1].view(np.float32), LOWEST_LOGPROB).clip(max=0)
-        (token, logprob), *top = zip(pairs[:, 0].tolist(), values.tolist(), strict=True)
-        return Logprobs(token, logprob, top)

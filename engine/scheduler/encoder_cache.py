@@ -16,13 +16,12 @@ class EncoderCache:
 
     def __init__(self, spec: VisionSpec, slots: int, step_crops: int, shared: bool) -> None:
         self._spec, self._size, self._step_crops, self._shared = spec, slots, step_crops, shared
+        self.encoded_crops = 0
         self._slots: OrderedDict[Hashable, int] = OrderedDict()  # least recently used first
 
     def fit(self, state: RequestState, start: int, size: int, plan: Plan) -> int:
         """How much of a chunk can run in this step. Adds the encoder's work for that much to the plan."""
         spec, end = self._spec, start + size
-        if start < state.bidirectional > end:
-            return 0
         for visual in state.request.visuals:
             first, last = max(visual.position, start), min(visual.position + spec.tokens, end)
             if first >= last:
@@ -31,10 +30,11 @@ class EncoderCache:
             if key in self._slots:
                 self._slots.move_to_end(key)
             elif plan.encoded and (not spec.shuffle or len(plan.encoded) == self._step_crops):
-                return 0 if start < state.bidirectional else first - start
+                return first - start
             else:
                 full = len(self._slots) == self._size
                 self._slots[key] = self._slots.popitem(last=False)[1] if full else len(self._slots)
+                self.encoded_crops += len(visual.crops)
                 plan.encoded.append((visual, self._slots[key]))
             line = self._slots[key] * spec.tokens + first - visual.position
             plan.features.append((plan.tokens + first - start, last - first, line))

@@ -12,6 +12,12 @@ class Limits:
     rows: int  # also the most entries in a step
     step_tokens: int
     context: int
+    drafts: int = 0  # for one row in one step
+
+    @cached_property
+    def logits(self) -> int:
+        """The most lines of them in a step."""
+        return max(self.rows, min(self.rows * (1 + self.drafts), self.step_tokens))
 
     @cached_property
     def admission_writes(self) -> int:

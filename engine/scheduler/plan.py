@@ -1,9 +1,13 @@
-"""One step, as plain data."""
+"""One step as plain data: what it is to run, and what came of it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from engine.protocol.request import ImageInput
+from engine.protocol.results import LOWEST_LOGPROB, Logprobs
 from engine.scheduler.state import Row
 
 
@@ -12,6 +16,7 @@ class Chunk(NamedTuple):
     start: int
     size: int
     action: int  # layout.SAMPLE, layout.NOTHING, or the next prompt token, to be scored
+    visible_until: int
 
 
 @dataclass(slots=True)
@@ -21,8 +26,10 @@ class Plan:
     step: int
     at: float  # when it was made
     decodes: list[Row] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)  # how many each of `decodes` runs; empty if none runs any
     chunks: list[Chunk] = field(default_factory=list)
     tokens: int = 0
+    drafted: int = 0  # the sum of `drafts`
     writes: int = 0  # at most, for the rows that it admits
     admitted: list[Row] = field(default_factory=list)  # their settings and page tables go up with this step
     grown: list[Row] = field(default_factory=list)  # their last page is new
@@ -30,8 +37,26 @@ class Plan:
     reports_logprobs: bool = False
     locates: bool = False  # a row can use the region heads
     encoded: list[tuple[ImageInput, int]] = field(default_factory=list)  # before the forward, each into a slot
-    features: list[tuple[int, int, int]] = field(default_factory=list)  # (offset, tokens, first line of features)
+    features: list[tuple[int, int, int]] = field(default_factory=list)  # (offset without drafts, tokens, first line)
 
     @property
     def entries(self) -> int:
         return len(self.decodes) + len(self.chunks)
+
+    def line_of(self, entry: int) -> int:
+        """An entry's first line of logits. Each entry has one, and one more for each draft."""
+        return entry + sum(self.drafts[:entry])
+
+
+@dataclass(slots=True)
+class StepOutput:
+    tokens: list[int]  # by line of logits
+    counts: list[int] | None = None  # if the plan has drafts: how many of its tokens each entry has kept
+    pairs: NDArray[np.int32] | None = None  # if it reports logprobs: [lines, 1 + top, 2], as `Samples.logprobs`
+
+    def logprobs(self, line: int, top: int | None) -> Logprobs:
+        assert self.pairs is not None
+        pairs = self.pairs[line, : 1 + (top or 0)]
+        values = np.fmax(pairs[:, 1].view(np.float32), LOWEST_LOGPROB).clip(max=0)
+        (token, logprob), *likeliest = zip(pairs[:, 0].tolist(), values.tolist(), strict=True)
+        return Logprobs(token, logprob, likeliest)

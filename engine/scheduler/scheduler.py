@@ -1,39 +1,40 @@
 """Plans each step ahead of the one in flight, and applies its tokens when they arrive."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain
 
 from engine.protocol import layout
 from engine.protocol.layout import PAGE_TOKENS, pages_for
-from engine.protocol.results import Finish, Logprobs, Reason, Results, Start
+from engine.protocol.results import Finish, Reason, Results, Start
 from engine.scheduler.admission import MODEST_STEPS, Admission
+from engine.scheduler.drafts import add_drafts, kept_lines
 from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.limits import Limits
 from engine.scheduler.pages import PagePool, extend_keys
-from engine.scheduler.plan import Chunk, Plan
+from engine.scheduler.plan import Chunk, Plan, StepOutput
 from engine.scheduler.shares import SHORT, Shares
 from engine.scheduler.state import RequestState, Row
 
-ReadLogprobs = Callable[[int, RequestState], Logprobs]  # of one of the step's entries
-
 
 class Scheduler:
-    def __init__(self, limits: Limits, pages: int, prefix_caching: bool, features: EncoderCache | None = None) -> None:
+    def __init__(
+        self, limits: Limits, pages: int, prefix_caching: bool, encoder_cache: EncoderCache | None = None
+    ) -> None:
         self.pages = PagePool(pages)
         self.waiting = Shares()
         self.running: dict[Row, None] = {}  # oldest first
         self.zombies: list[Row] = []
         self.free_rows = list(reversed(range(limits.rows)))
         self.zombie_rows = self.preemptions = self.displacements = 0
-        self._limits, self._prefix_caching, self._features = limits, prefix_caching, features
+        self._limits, self._prefix_caching, self.encoder_cache = limits, prefix_caching, encoder_cache
         self._states: dict[int, RequestState] = {}
-        self._planned = self._committed = 0  # numbers of steps
+        self._planned = self.committed = 0  # numbers of steps
         self._admission = Admission(self, limits)
         self._passed_at = -2  # the last step in which the oldest prompt under way did not go first
 
     @property
     def has_work(self) -> bool:
-        return bool(self._states) or self._planned > self._committed
+        return bool(self._states) or self._planned > self.committed
 
     def add(self, state: RequestState) -> None:
         self._states[state.id] = state
@@ -49,27 +50,27 @@ class Scheduler:
         self._drop(state)
 
     def plan(self, now: float) -> Plan | None:
-        """Decodes first, then prompts under way, then new requests, within one budget of tokens."""
+        """Decodes first, then prompts under way, then new requests, then drafts, within one budget of tokens."""
         plan = Plan(self._planned, now)
         step, decodes, prefilling, short = plan.step, plan.decodes, [], 0
         for row in list(self.running):
-            if (launched := row.launched) >= row.steady_until:
+            if (reserved := row.reserved) >= row.steady_until:
                 state = row.state
                 if row.zombie or row.held:
                     continue
-                if launched < row.known:
+                if reserved < row.known:
                     prefilling.append(row)
                     continue
-                if launched + 1 >= state.limit:
+                if reserved + 1 >= state.limit:
                     continue
-                if launched == len(row.pages) * PAGE_TOKENS and not self._grow(row, plan, short):
+                if reserved == len(row.pages) * PAGE_TOKENS and not self._grow(row, plan, short):
                     short += 1
                     continue
                 if state.constraint or state.reports_logprobs or state.locates:
                     _note_sampling(plan, row, len(decodes))
                 else:
                     row.steady_until = min(len(row.pages) * PAGE_TOKENS, state.limit - 1)
-            row.launched, row.last_step = launched + 1, step
+            row.reserved, row.last_step = reserved + 1, step
             decodes.append(row)
         plan.tokens = len(decodes)
         if prefilling and (prefilling := [row for row in prefilling if not row.zombie]):
@@ -82,21 +83,25 @@ class Scheduler:
             self._admission.admit(plan)
         if not plan.tokens:
             return None
+        if self._limits.drafts and not short:
+            add_drafts(plan, self._limits, self.pages)
         self._planned += 1
         return plan
 
-    def commit(self, plan: Plan, tokens: Sequence[int], logprobs: ReadLogprobs, results: Results) -> None:
-        """Apply a step's `tokens`, one for each entry. Steps are committed in the order of their plans."""
-        self._committed += 1
-        sampled: Iterable[tuple[int, Row]] = enumerate(plan.decodes)
+    def commit(self, plan: Plan, output: StepOutput, results: Results) -> None:
+        """Steps are committed in the order of their plans."""
+        self.committed += 1
+        sampled: Iterable[tuple[int, Row]] = (
+            kept_lines(plan, output.counts) if output.counts else enumerate(plan.decodes)
+        )
         if plan.chunks:
-            sampled = chain(sampled, self._commit_chunks(plan, logprobs, results))
-        ids, reported = results.requests, results.tokens
-        for entry, row in sampled:
+            sampled = chain(sampled, self._commit_chunks(plan, output, results))
+        ids, reported, tokens = results.requests, results.tokens, output.tokens
+        for line, row in sampled:
             if row.zombie or row.held:
                 self.zombie_rows += row.zombie
                 continue
-            state, token = row.state, tokens[entry]
+            state, token = row.state, tokens[line]
             written = len(state.tokens)
             if not written % PAGE_TOKENS:
                 self._publish(row, written)
@@ -104,7 +109,7 @@ class Scheduler:
             ids.append(state.id)
             reported.append(token)
             if state.reports_logprobs:
-                results.logprobs[len(reported) - 1] = logprobs(entry, state)
+                results.logprobs[len(reported) - 1] = output.logprobs(line, state.request.params.logprobs)
             if token in state.stop_tokens:
                 self.finish(state, "stop", results)
             elif written + 1 == state.limit:
@@ -116,12 +121,12 @@ class Scheduler:
             for row in zombies:
                 self._release_when_unused(row)
 
-    def _commit_chunks(self, plan: Plan, logprobs: ReadLogprobs, results: Results) -> list[tuple[int, Row]]:
-        """Returns the entries that sampled a token, each with its row."""
+    def _commit_chunks(self, plan: Plan, output: StepOutput, results: Results) -> list[tuple[int, Row]]:
+        """Returns the lines of logits that sampled a token, each with its row."""
         sampled = []
-        for entry, (row, start, size, action) in enumerate(plan.chunks, len(plan.decodes)):
+        for line, (row, start, size, action, _) in enumerate(plan.chunks, len(plan.decodes) + plan.drafted):
             if action == layout.SAMPLE:
-                sampled.append((entry, row))
+                sampled.append((line, row))
             if row.zombie:
                 continue
             state = row.state
@@ -130,7 +135,7 @@ class Scheduler:
                 results.starts.append(Start(state.id, plan.at - state.arrived, row.cached_tokens))
             if action >= 0 and start + 1 == state.scored:
                 state.scored += 1
-                results.prompt_logprobs.append((state.id, logprobs(entry, state)))
+                results.prompt_logprobs.append((state.id, output.logprobs(line, state.request.params.logprobs)))
             self._publish(row, start + size)
         return sampled
 
@@ -162,24 +167,27 @@ class Scheduler:
             state.scored < prompt and len(self._states) > 1
         ):  # scoring would take every entry, so it leaves half to others
             most_entries = (plan.entries + most_entries + 1) // 2
-        while row.launched < row.known and self.has_room(plan):
-            start = row.launched
+        while row.reserved < row.known and self.has_room(plan):
+            start = row.reserved
             if state.scored < prompt and start + 1 < prompt:
                 if plan.entries == most_entries:
                     return
                 # Only an entry's last position has logits, so each scored position is an entry.
-                size, action = 1, state.tokens[start + 1]
+                size, action, visible_until = 1, state.tokens[start + 1], 0
             else:
                 size = min(row.known - start, self._limits.step_tokens - plan.tokens)
-                if self._features and not (size := self._features.fit(state, start, size, plan)):
+                size, visible_until = state.next_chunk(start, size) if state.spans else (size, 0)
+                if self.encoder_cache:
+                    size = self.encoder_cache.fit(state, start, size, plan)
+                if not size or start + size < visible_until:
                     return
                 action = layout.SAMPLE if start + size == row.known else layout.NOTHING
             if action == layout.SAMPLE:
                 _note_sampling(plan, row, plan.entries)
             plan.reports_logprobs |= action >= 0
-            plan.chunks.append(Chunk(row, start, size, action))
+            plan.chunks.append(Chunk(row, start, size, action, visible_until))
             plan.tokens += size
-            row.launched, row.last_step = start + size, plan.step
+            row.reserved, row.last_step = start + size, plan.step
 
     def _let_short_ones_pass(self, prefilling: list[Row], plan: Plan) -> None:
         """Where prompts under way would fill the step, other groups go before the oldest, in every other step."""
@@ -187,7 +195,7 @@ class Scheduler:
         scored_token = limits.step_tokens // (limits.rows - plan.entries)  # it takes an entry
 
         def left(row: Row) -> int:
-            return (row.known - row.launched) * (scored_token if row.state.scoring else 1)
+            return (row.known - row.reserved) * (scored_token if row.state.scoring else 1)
 
         if self._passed_at == plan.step - 1 or sum(map(left, prefilling)) < limits.step_tokens - plan.tokens:
             return
@@ -264,7 +272,7 @@ class Scheduler:
         self._release_when_unused(row)
 
     def _release_when_unused(self, row: Row) -> None:
-        if row.last_step < self._committed:
+        if row.last_step < self.committed:
             self._release(row)
         else:
             self.zombies.append(row)

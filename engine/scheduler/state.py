@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from engine.constraints.interface import Constraint
-from engine.protocol.request import Request
+from engine.protocol.request import Request, is_penalised
 
 
 class RequestState:
@@ -13,7 +13,6 @@ class RequestState:
 
     __slots__ = (
         "arrived",
-        "bidirectional",
         "constraint",
         "group",
         "id",
@@ -25,6 +24,7 @@ class RequestState:
         "request",
         "row",
         "scored",
+        "spans",
         "started",
         "stop_tokens",
         "tokens",
@@ -33,7 +33,9 @@ class RequestState:
 
     group: "Group"  # once it is queued
 
-    def __init__(self, request: Request, end_tokens: tuple[int, ...], arrived: float, bidirectional: int = 0) -> None:
+    def __init__(
+        self, request: Request, end_tokens: tuple[int, ...], arrived: float, spans: Sequence[tuple[int, int]] = ()
+    ) -> None:
         params = request.params
         assert params.max_tokens is not None, "the request has not been resolved"
         prompt, resumed = compact(request.prompt), compact(request.resumed)
@@ -43,7 +45,7 @@ class RequestState:
         self.request = Request(**fields)
         self.tokens = prompt + resumed  # then each committed token
         self.limit = len(request.prompt) + params.max_tokens
-        self.bidirectional = bidirectional  # leading positions that attend to each other, and so run in one step
+        self.spans = spans  # (first, end) of positions that attend to each other, and so run in one entry
         self.locates = request.regions is not None
         self.stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_tokens)
         self.reports_logprobs = params.logprobs is not None
@@ -59,6 +61,22 @@ class RequestState:
     @property
     def scoring(self) -> bool:
         return self.scored < len(self.request.prompt)
+
+    @property
+    def takes_drafts(self) -> bool:
+        """A mask, a penalty or an automaton at a draft's position would depend on the drafts before it."""
+        return not (self.constraint or self.locates or is_penalised(self.request.params))
+
+    def next_chunk(self, start: int, room: int) -> tuple[int, int]:
+        """The size of an entry from `start`, and its VISIBLE_UNTIL. It ends no span early, and begins no other."""
+        visible_until = 0
+        for first, end in self.spans:
+            if first > start:
+                room = min(room, first - start)
+                break
+            if end > start:
+                visible_until = end
+        return room if start + room >= visible_until else 0, visible_until
 
 
 def compact(tokens: Sequence[int]) -> "array[int]":
@@ -84,7 +102,7 @@ class Row:
     index: int
     state: RequestState
     pages: list[int]
-    launched: int  # positions whose KV is written, or will be by a step in flight
+    reserved: int  # positions whose KV is written, or may be by a step in flight; its pages cover them
     known: int  # tokens that the request had on admission; they are prefilled, and later ones decoded
     published: int  # leading pages that the prefix cache has been offered
     cached_tokens: int = field(init=False)
@@ -94,14 +112,14 @@ class Row:
     held: bool = False  # its mask is late: its step in flight samples nothing, and it is planned no further
 
     def __post_init__(self) -> None:
-        self.cached_tokens = self.launched
+        self.cached_tokens = self.reserved
 
     def sit_out(self) -> None:
         """Take back the position in flight, to be run again once the row is no longer held."""
-        self.launched -= 1
+        self.reserved -= 1
         self.held, self.steady_until = True, 0
 
     @property
     def ending(self) -> bool:
-        """Its last token is in flight."""
-        return self.launched + 1 >= self.state.limit
+        """Its last token is in flight, unless a draft is rejected."""
+        return self.reserved + 1 >= self.state.limit

@@ -61,13 +61,13 @@ def _vision_weights(name, shape):
     return random_weights(name, shape) * scale
 
 
-def tiny_loop(device=None, spec=SPEC, **settings):
+def tiny_loop(device=None, spec=SPEC, drafter=None, **settings):
     """A loop of the tiny model in float32, on `device` or on the best one present."""
     checkpoint = Checkpoint(
         spec, _vision_weights if spec.vision else random_weights, end_tokens=(END,), folder=Path(_folder().name)
     )
     config = EngineConfig("tiny", **{"dtype": "float32"} | ROOMY | settings)
-    return start(config, checkpoint=checkpoint, device=device)
+    return start(config, checkpoint=checkpoint, device=device, drafter=drafter)
 
 
 @dataclass(frozen=True)
@@ -212,4 +212,4 @@ def assert_nothing_held(loop):
     stats = loop.stats()
     assert (stats.running, stats.waiting, stats.kv_pages["held"], loop.scheduler.zombies) == (0, 0, 0, [])
     assert sorted(loop.scheduler.free_rows) == list(range(loop.info.max_num_seqs))
-    assert set(loop.free_slots) == set(loop.programs.slots) and len(loop.free_slots) == 2
+    assert set(loop.runner.free_slots) == set(loop.runner.slots) and len(loop.runner.free_slots) == 2

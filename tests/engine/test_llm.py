@@ -130,7 +130,7 @@ def test_ctrl_c_inside_a_tick_aborts_the_batch_and_leaves_the_engine_sound(llm, 
         llm.generate("the fox", LONG)
     signal.signal(signal.SIGINT, previous)
     assert llm.generate("the dog", GREEDY) == expected
-    assert (stats(llm).running, len(loop.free_slots)) == (0, 2)
+    assert (stats(llm).running, len(loop.runner.free_slots)) == (0, 2)
 
 
 @needs_grammars

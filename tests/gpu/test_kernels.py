@@ -47,9 +47,9 @@ class TestOnTheCard(KernelCases, VisionCases):
         runs = [(0, 8000, 32), (1, 3000, 1), (2, 5001, 45), (3, 100, 2)]
         Trials(device, SHAPES[shape], dtype).attention(runs, 128, 128)
 
-    def test_image_prefixes_attend_bidirectional_beside_decode_rows(self, device, dtype):
+    def test_image_prefixes_attend_bidirectionally_beside_decode_rows(self, device, dtype):
         runs = [(0, 0, 740), (2, 400, 335), (4, 720, 10), (1, 0, 800)] + [(row, 730 + row, 1) for row in range(5, 60)]
-        Trials(device, SHAPES["moondream2"], dtype).attention(runs, 256, 2048, bidirectional=730)
+        Trials(device, SHAPES["moondream2"], dtype).attention(runs, 256, 2048, visible_until=730)
 
     @pytest.mark.parametrize("shape", ["moondream2", "smolvlm-256m"])
     def test_attention_within_crops_equals_the_reference_in_a_step_that_fills_the_card(self, device, dtype, shape):

@@ -66,12 +66,12 @@ def tokens(size, seed):
 
 
 def test_every_decode_bucket_equals_transformers(loop, oracle):
-    for rows, _, _ in decode_buckets(loop.programs.limits, pads=True):
+    for rows, *_ in decode_buckets(loop.runner.limits, pads=True):
         assert rows in check(loop, oracle, [tokens(20, 1000 * rows + row) for row in range(rows)])
 
 
 def test_every_mixed_bucket_equals_transformers(loop, oracle):
-    for _, size, _ in mixed_buckets(loop.programs.limits, pads=True):
+    for _, size, *_ in mixed_buckets(loop.runner.limits, pads=True):
         assert size - 3 in check(loop, oracle, [tokens(size - 3, size)])
 
 

@@ -15,7 +15,7 @@ from engine.bench.workloads import GRID
 from engine.devices.interface import Device
 from engine.kernels.interface import Batch, RowTable
 from engine.kernels.reference import ReferenceKernels
-from engine.kernels.trials import Draw, Trials, blank_batch, ints, packed
+from engine.kernels.trials import Draw, Trials, blank_batch, blank_samples, ints, packed
 from engine.kernels.trials_vision import VisionTrials
 from engine.layers.loader import aligned
 from engine.layers.pooling import sources
@@ -88,7 +88,7 @@ class Cases:
         noise, dim, tokens = self._noise, spec.head_dim, rows * count
         bidirectional = count > 1 and bool(spec.vision)
         table, batch, cache = self._step(spec, rows, context, count)
-        table.cells[:, layout.BIDIRECTIONAL] = count * bidirectional
+        batch.entries[:rows, layout.VISIBLE_UNTIL] = count * bidirectional
         qkv, out = noise(tokens, (spec.heads + 2 * spec.kv_heads) * dim), noise(tokens, spec.heads * dim)
         keys, causal = noise(rows, spec.kv_heads, context, dim), count > 1 and not bidirectional
         # After a prefix SDPA would put its mask in the wrong corner, so it gets none there, and a little more work.
@@ -196,6 +196,10 @@ class Cases:
         table, batch, _ = self._step(spec, rows, PAGE_TOKENS, 1)
         inputs = packed([(row, layout.FROM_ROW, 1) for row in range(rows)])
         yield _case("prepare", f"{rows} rows", (inputs, table, batch), 2 * inputs.nbytes, {})
+        samples = blank_samples(rows, rows)
+        samples.tokens.zero_()
+        batch.draws[:, layout.DRAW_ACTION] = layout.SAMPLE
+        yield _case("advance", f"{rows} rows", (samples, table, batch), batch.draws.nbytes, {})
 
         assert spec.regions
         coordinates, sizes = spec.regions.coordinate_features, spec.regions.size_features

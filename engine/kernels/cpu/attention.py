@@ -99,7 +99,7 @@ def attend(
         return
     count, position = min(most_tokens, entry[layout.COUNT] - before), entry[layout.START] + before
     row = cells + entry[layout.ROW] * row_width
-    lines, length, page_size = count * group, max(position + count, row[layout.BIDIRECTIONAL]), PAGE_TOKENS * head_dim
+    lines, length, page_size = count * group, max(position + count, entry[layout.VISIBLE_UNTIL]), PAGE_TOKENS * head_dim
     pages, last_page = row + layout.PAGES, (length - 1) // PAGE_TOKENS
     keys, values, page_stride = keys + kv_head * page_size, values + kv_head * page_size, kv_heads * page_size
     page_bytes, reach = page_size * item_bytes(keys), PAGE_TOKENS * LANES * item_bytes(keys)
@@ -126,7 +126,7 @@ def attend(
         ahead = _span(values, pages, start // PAGE_TOKENS, last_page, page_stride)
         multiply(lines, queries, (padded, 1), panels, PAGE_TOKENS, head_dim, scores, SPAN, True, ahead, page_bytes)
         for later_by in range(count):
-            visible = max(position + later_by + 1, row[layout.BIDIRECTIONAL]) - start
+            visible = max(position + later_by + 1, entry[layout.VISIBLE_UNTIL]) - start
             for line in range(later_by * group, (later_by + 1) * group):
                 _weigh(scores + line * SPAN, visible, scale, tallies + 2 * LANES * line, sums + line * padded, padded)
         for at in range(0, size, PAGE_TOKENS):

@@ -15,14 +15,17 @@ def prepare(
     row_width: int,
     counts_column: int,
     live_entries: Pointer,
-    live_tokens: Pointer,
     entries: Pointer,
-    last_tokens: Pointer,
+    most_entries: int,
+    live_tokens: Pointer,
     ids: Pointer,
     positions: Pointer,
     places: Pointer,
-    most_entries: int,
     most_tokens: int,
+    live_logits: Pointer,
+    logits_indices: Pointer,
+    draws: Pointer,
+    most_logits: int,
 ) -> None:
     num_entries, num_tokens = inputs[layout.NUM_ENTRIES], inputs[layout.NUM_TOKENS]
     tokens = inputs + (layout.HEADER + num_entries * ENTRY)
@@ -35,25 +38,28 @@ def prepare(
     for index in range(inputs[layout.NUM_WRITES]):
         cells[writes[2 * index]] = writes[2 * index + 1]
 
-    live_entries[0], live_tokens[0] = num_entries, num_tokens
+    live_entries[0], live_tokens[0], live_logits[0] = num_entries, num_tokens, inputs[layout.NUM_LOGITS]
+    for word in range(most_entries * ENTRY):
+        entries[word] = inputs[layout.HEADER + word] if word < num_entries * ENTRY else 0
     for index in range(num_entries):
         entry = entries + index * ENTRY
-        for column in range(ENTRY):
-            entry[column] = inputs[layout.HEADER + index * ENTRY + column]
-        row, offset = cells + entry[layout.ROW] * row_width, entry[layout.OFFSET]
-        decodes = entry[layout.START] == layout.FROM_ROW
-        if decodes:
-            entry[layout.START] = row[layout.LENGTH]
-        for token in range(offset, offset + entry[layout.COUNT]):
-            position = entry[layout.START] + token - offset
-            positions[token] = position
-            ids[token] = row[layout.LAST_TOKEN] if decodes else tokens[token]
-            places[token] = row[layout.PAGES + position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
-        last_tokens[index] = offset + entry[layout.COUNT] - 1
+        row, offset, count = cells + entry[layout.ROW] * row_width, entry[layout.OFFSET], entry[layout.COUNT]
+        own = tokens + offset
+        if entry[layout.START] == layout.FROM_ROW:
+            entry[layout.START], own = row[layout.LENGTH], row + layout.LAST_TOKEN
+        for token in range(count):
+            position = entry[layout.START] + token
+            ids[offset + token], positions[offset + token] = own[token], position
+            places[offset + token] = row[layout.PAGES + position // PAGE_TOKENS] * PAGE_TOKENS + position % PAGE_TOKENS
+        for line in range(entry[layout.LOGITS_COUNT]):
+            token, at = count - entry[layout.LOGITS_COUNT] + line, entry[layout.LOGITS_OFFSET] + line
+            logits_indices[at], draw, mask = offset + token, draws + at * layout.DRAW, entry[layout.MASK]
+            draw[layout.DRAW_ROW], draw[layout.DRAW_ACTION] = entry[layout.ROW], entry[layout.ACTION]
+            draw[layout.DRAW_POSITION] = entry[layout.START] + token + 1
+            draw[layout.DRAW_MASK] = mask if mask == layout.NO_MASK else mask + line
+            draw[layout.DRAW_DRAFT] = own[token + 1] if token + 1 < count else layout.NO_DRAFT
 
-    for index in range(num_entries, most_entries):
-        entry = entries + index * ENTRY
-        entry[layout.ROW] = entry[layout.START] = entry[layout.COUNT] = last_tokens[index] = 0
-        entry[layout.OFFSET], entry[layout.ACTION], entry[layout.MASK] = num_tokens, layout.NOTHING, layout.NO_MASK
     for token in range(num_tokens, most_tokens):
         ids[token], positions[token], places[token] = 0, 0, -1
+    for line in range(live_logits[0], most_logits):
+        logits_indices[line] = 0

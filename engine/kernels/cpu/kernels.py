@@ -38,9 +38,10 @@ class CpuKernels:
 
     def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
         table = rows.cells, rows.cells.shape[1], rows.counts_column
-        entries = batch.live_entries, batch.live_tokens, batch.entries, batch.last
-        tokens = batch.ids, batch.positions, batch.places
-        self._emit(Call(prepare, (inputs, *table, *entries, *tokens, len(batch.last), len(batch.ids))))
+        entries = batch.live_entries, batch.entries, len(batch.entries)
+        tokens = batch.live_tokens, batch.ids, batch.rope_positions, batch.places, len(batch.ids)
+        logits = batch.live_logits, batch.logits_indices, batch.draws, len(batch.draws)
+        self._emit(Call(prepare, (inputs, *table, *entries, *tokens, *logits)))
 
     def gather(self, source: Tensor, indices: Tensor, out: Tensor, live: Tensor, first: int = 0) -> None:
         self._by_line(elementwise.gather, (source, indices, first, len(source), out), out, live)
@@ -66,7 +67,7 @@ class CpuKernels:
     def rotate_and_store(self, qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> None:
         kv_heads, _, head_dim = heads = _heads(qkv, cache)
         norm: Arguments = (norms.query, norms.key, float(norms.eps)) if norms else (*[_optional(None, cache)] * 2, 0.0)
-        arguments = qkv, *norm, rope, batch.positions, batch.places, cache[0], cache[1], *heads
+        arguments = qkv, *norm, rope, batch.rope_positions, batch.places, cache[0], cache[1], *heads
         live, scratch = batch.live_tokens, 3 * head_dim
         self._emit(Call(attention.rotate_and_store, arguments, live, len(qkv), PAGE_TOKENS, kv_heads, scratch))
 
@@ -80,8 +81,13 @@ class CpuKernels:
     def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         lines, vocab = logits.shape
         table = rows.cells, rows.cells.shape[1], rows.counts_column
-        arguments = logits, vocab, masks, masks.shape[1], *table, batch.entries, out.tokens, out.logprobs
-        self._emit(Call(sampler.sample, arguments, batch.live_entries, lines, scratch=sampler.sample_scratch(vocab)))
+        arguments = logits, vocab, masks, masks.shape[1], *table, batch.draws, out.tokens, out.logprobs
+        self._emit(Call(sampler.sample, arguments, batch.live_logits, lines, scratch=sampler.sample_scratch(vocab)))
+
+    def advance(self, out: Samples, rows: RowTable, batch: Batch) -> None:
+        table, entries = (rows.cells, rows.cells.shape[1], rows.counts_column), len(batch.entries)
+        arguments = *table, batch.entries, batch.draws, out.tokens, out.states, out.counts
+        self._emit(Call(sampler.advance, arguments, batch.live_entries, entries, grain=entries))
 
     def normalise(self, pixels: Tensor, out: Tensor, live: Tensor) -> None:
         self._by_line(vision.normalise, (pixels, pixels.shape[1], out), out, live)
@@ -114,11 +120,11 @@ class CpuKernels:
         speeds = coordinate_speeds, coordinate_speeds.shape[1], size_speeds, size_speeds.shape[1]
         self._by_line(regions.fourier, (ids, *speeds, out), out, live)
 
-    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
+    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         heads = scores.coordinates, scores.sizes, scores.coordinate_token, scores.size_token
         table = rows.cells, rows.cells.shape[1]
-        arguments = scores.logits, scores.logits.shape[1], *heads, automata, *table, batch.entries, tokens
-        self._emit(Call(regions.locate, arguments, batch.live_entries, len(tokens), grain=len(tokens)))
+        arguments = scores.logits, scores.logits.shape[1], *heads, automata, *table, batch.draws, out.tokens, out.states
+        self._emit(Call(regions.locate, arguments, batch.live_logits, len(batch.draws), grain=len(batch.draws)))
 
     def _by_line(self, kernel: Callable[..., None], arguments: Arguments, like: Tensor, live: Tensor) -> None:
         lines, width = like.shape

@@ -56,23 +56,25 @@ def locate(
     automata: Pointer,
     table: Pointer,
     row_width: int,
-    entries: Pointer,
+    draws: Pointer,
     tokens: Pointer,
+    states: Pointer,
 ) -> None:
     for index in range(first, last):
-        entry = entries + index * layout.ENTRY
-        cells, token = table + entry[layout.ROW] * row_width, tokens[index]
-        if entry[layout.ACTION] != layout.SAMPLE or not cells[layout.LOCATES]:
+        draw = draws + index * layout.DRAW
+        cells, token = table + draw[layout.DRAW_ROW] * row_width, tokens[index]
+        if draw[layout.DRAW_ACTION] != layout.SAMPLE or not cells[layout.LOCATES]:
             continue
+        states[index] = 0
         if cells[layout.STATE]:
             edge = automata + 4 * cells[layout.STATE]
             score, other_score = logits[index * vocab + edge[0]], logits[index * vocab + edge[2]]
             if other_score > score or (other_score == score and edge[2] < edge[0]):
                 edge += 2
-            token, cells[layout.STATE] = edge[0], edge[1]
+            token, states[index] = edge[0], edge[1]
         if token == coordinate_token:
             token = COORDINATE_IDS + best(coordinates + index * BINS, BINS)
         elif token == size_token:
             across = sizes + index * 2 * BINS
             token = SIZE_IDS + best(across, BINS) * BINS + best(across + BINS, BINS)
-        tokens[index] = cells[layout.LAST_TOKEN] = token
+        tokens[index] = token

@@ -1,4 +1,4 @@
-"""The sampler that `engine.kernels.ops.sampler` defines, one task for each entry."""
+"""The sampler that `engine.kernels.ops.sampler` defines, one task for each draw."""
 
 import math
 
@@ -31,29 +31,26 @@ def sample(
     table: Pointer,
     row_width: int,
     counts_column: int,
-    entries: Pointer,
+    draws: Pointer,
     tokens: Pointer,
     logprobs: Pointer,
 ) -> None:
-    entry = entries + index * layout.ENTRY
-    token, position = entry[layout.ACTION], entry[layout.START] + entry[layout.COUNT]
+    draw = draws + index * layout.DRAW
+    token, position = draw[layout.DRAW_ACTION], draw[layout.DRAW_POSITION]
     if token == layout.NOTHING:
         return
-    raw, cells = logits + index * vocab, table + entry[layout.ROW] * row_width
+    raw, cells = logits + index * vocab, table + draw[layout.DRAW_ROW] * row_width
     if token == layout.SAMPLE:
         counts, size = cells + counts_column, _padded(raw, vocab, scores)
         _adjust(scores, vocab, cells, counts, position)
-        if entry[layout.MASK] != layout.NO_MASK:
-            mask = masks + entry[layout.MASK] * mask_words
+        if draw[layout.DRAW_MASK] != layout.NO_MASK:
+            mask = masks + draw[layout.DRAW_MASK] * mask_words
             for at in range(0, size, LANES):
                 allowed = (mask[at // 32] >> at % 32 >> lanes()) & 1 == 1
                 store(scores + at, LANES, where(allowed, load(scores + at, LANES), -math.inf))
         token = best(scores, size)
         if reinterpret(cells[layout.TEMPERATURE]) != 0:
             token = _draw(scores, size, scores[token], cells, position)
-        cells[layout.LAST_TOKEN], cells[layout.LENGTH] = token, position
-        if cells[layout.PENALISED]:
-            counts[token] += 1
     tokens[index] = token
     if cells[layout.LOGPROBS] >= 0:
         top, report = min(cells[layout.LOGPROBS], vocab), logprobs + index * (1 + layout.MAX_LOGPROBS) * 2
@@ -65,6 +62,37 @@ def sample(
             rank(scores, vocab, top, report + 2, 2)
         for at in range(0, 2 * (1 + top), 2):
             report[at + 1] = reinterpret(scores[report[at]] - peak - log_mass)
+
+
+def advance(
+    first: int,
+    last: int,
+    part: int,
+    scratch: Pointer,
+    table: Pointer,
+    row_width: int,
+    counts_column: int,
+    entries: Pointer,
+    draws: Pointer,
+    tokens: Pointer,
+    states: Pointer,
+    counts: Pointer,
+) -> None:
+    for index in range(first, last):
+        entry, counts[index] = entries + index * layout.ENTRY, 0
+        cells = table + entry[layout.ROW] * row_width
+        for line in range(entry[layout.LOGITS_OFFSET], entry[layout.LOGITS_OFFSET] + entry[layout.LOGITS_COUNT]):
+            draw, token = draws + line * layout.DRAW, tokens[line]
+            if draw[layout.DRAW_ACTION] != layout.SAMPLE:
+                break
+            cells[layout.LAST_TOKEN], cells[layout.LENGTH] = token, draw[layout.DRAW_POSITION]
+            if cells[layout.LOCATES]:
+                cells[layout.STATE] = states[line]
+            elif cells[layout.PENALISED]:
+                cells[counts_column + token] += 1
+            counts[index] += 1
+            if token != draw[layout.DRAW_DRAFT]:
+                break
 
 
 @routine

@@ -1,4 +1,4 @@
-"""The reference sampler, one entry at a time. It fixes the order of the features and the rule for ties."""
+"""The reference sampler, one draw at a time. It fixes the order of the features and the rule for ties."""
 
 import torch
 from torch import Tensor
@@ -9,10 +9,10 @@ from engine.protocol import layout
 
 
 def sample(logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
-    for index, (row, start, count, _, action, mask) in enumerate(batch.entries[: int(batch.live_entries)].tolist()):
+    for index, (row, position, action, mask, _) in enumerate(batch.draws[: int(batch.live_logits)].tolist()):
         if action == layout.NOTHING:
             continue
-        cells, position, token = rows.cells[row], start + count, action
+        cells, token = rows.cells[row], action
         raw = logits[index].float()
         if action == layout.SAMPLE:
             counts = cells[rows.counts_column :][: len(raw)]
@@ -20,12 +20,27 @@ def sample(logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Sam
             if mask != layout.NO_MASK:
                 scores = scores.where(_allowed(masks[mask], len(raw)), -torch.inf)
             token = _choose(scores, cells, position)
-            cells[layout.LAST_TOKEN], cells[layout.LENGTH] = token, position
-            if cells[layout.PENALISED]:
-                counts[token] += 1
         out.tokens[index] = token
         if (top := int(cells[layout.LOGPROBS])) >= 0:
             _report(raw, token, top, out.logprobs[index])
+
+
+def advance(out: Samples, rows: RowTable, batch: Batch) -> None:
+    draws = batch.draws[: int(batch.live_logits)].tolist()
+    for entry, first in enumerate(batch.entries[: int(batch.live_entries), layout.LOGITS_OFFSET].tolist()):
+        out.counts[entry] = 0
+        for line, (row, position, action, _, draft) in enumerate(draws[first:], first):
+            if action != layout.SAMPLE:
+                break
+            cells, token = rows.cells[row], int(out.tokens[line])
+            cells[layout.LAST_TOKEN], cells[layout.LENGTH] = token, position
+            if cells[layout.LOCATES]:
+                cells[layout.STATE] = out.states[line]
+            elif cells[layout.PENALISED]:  # a coordinate has no count
+                cells[rows.counts_column + token] += 1
+            out.counts[entry] += 1
+            if token != draft:
+                break
 
 
 def _adjusted(raw: Tensor, cells: Tensor, counts: Tensor, position: int) -> Tensor:

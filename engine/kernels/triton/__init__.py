@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Batch, RowTable
-from engine.kernels.triton import attention, crops, elementwise, inputs, norms, regions, rotary, sampler
+from engine.kernels.triton import advance, attention, crops, elementwise, inputs, norms, regions, rotary, sampler
 from engine.kernels.triton.card import Card
 
 # Triton 3.10 stops fusing multiplies with adds unless it is asked to, and 3.9 warns of that.
@@ -26,6 +26,7 @@ class TritonKernels:
     silu_mul = staticmethod(elementwise.silu_mul)
     rotate_and_store = staticmethod(rotary.rotate_and_store)
     sample = staticmethod(sampler.sample)
+    advance = staticmethod(advance.advance)
 
     normalise = staticmethod(elementwise.normalise)
     layer_norm = staticmethod(norms.layer_norm)

@@ -7,7 +7,7 @@ prefix is split as well, and a second kernel merges the splits. A piece is one s
 import triton
 import triton.language as tl
 
-from engine.kernels.triton.columns import BIDIRECTIONAL, COUNT, ENTRY, OFFSET, PAGE_TOKENS, PAGES, ROW, START
+from engine.kernels.triton.columns import COUNT, ENTRY, OFFSET, PAGE_TOKENS, PAGES, ROW, START, VISIBLE_UNTIL
 from engine.kernels.triton.overlap import early, follow
 from engine.kernels.triton.softmax import absorb, locate, merged, nothing_absorbed
 
@@ -61,7 +61,7 @@ def attend_chunks(
         entry = entries + index * ENTRY
         start, count = tl.load(entry + START), tl.load(entry + COUNT)
         row = cells + tl.load(entry + ROW).to(tl.int64) * width
-        table, bidirectional = row + PAGES, tl.minimum(tl.load(row + BIDIRECTIONAL), start + count)
+        table, visible = row + PAGES, tl.minimum(tl.load(entry + VISIBLE_UNTIL), start + count)
         first_token, split, splits = _tile(entry, piece - first_piece, longest, TOKENS)
         end_token = tl.minimum(first_token + TOKENS, count)
 
@@ -74,9 +74,9 @@ def attend_chunks(
         # Every split begins within the prefix, and the last takes the chunk's own keys too.
         stride = tl.cdiv(start, splits * KEYS) * KEYS
         begin, is_final = split * stride, split == splits - 1
-        last_seen = tl.maximum(start + token, bidirectional - 1)
-        seen_by_all = tl.where(is_final, tl.maximum(start + first_token, bidirectional) // KEYS * KEYS, begin + stride)
-        seen_by_any = tl.where(is_final, tl.maximum(start + end_token, bidirectional), seen_by_all)
+        last_seen = tl.maximum(start + token, visible - 1)
+        seen_by_all = tl.where(is_final, tl.maximum(start + first_token, visible) // KEYS * KEYS, begin + stride)
+        seen_by_any = tl.where(is_final, tl.maximum(start + end_token, visible), seen_by_all)
         total, peak, mass = nothing_absorbed(LINES, PADDED_DIM)
         total, peak, mass = absorb(
             total, peak, mass, queries, last_seen, keys, values, table, begin, seen_by_all,

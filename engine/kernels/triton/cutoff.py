@@ -1,4 +1,4 @@
-"""min_p, top_k and top_p as one number for each entry: the lowest scaled score that may be drawn.
+"""min_p, top_k and top_p as one number for each draw: the lowest scaled score that may be drawn.
 
 Nothing is sorted. `bound` finds a floor that the cut-off cannot be under, `shortlist` collects the scores above
 it, usually a few hundred, and `search` bisects those. The shortlist's order varies from run to run, so
@@ -11,7 +11,7 @@ import triton.language as tl
 from engine.kernels.triton.columns import MIN_P, SAMPLE, TEMPERATURE, TOP_K, TOP_P
 from engine.kernels.triton.overlap import early, follow
 from engine.kernels.triton.ranks import UNRANKED, score_of
-from engine.kernels.triton.scores import GROUPS, TILE, load_float, open_entry
+from engine.kernels.triton.scores import GROUPS, TILE, load_float, open_draw
 
 # A line of `limits`, and one of `tallies`.
 PEAK, FLOOR, CUTOFF, LIMITS = map(tl.constexpr, range(4))
@@ -28,7 +28,7 @@ def scaled(scores: tl.tensor, peak: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def draws(action: tl.tensor, row: tl.tensor) -> tl.tensor:
+def is_random(action: tl.tensor, row: tl.tensor) -> tl.tensor:
     return (action == SAMPLE) & (load_float(row + TEMPERATURE) != 0)
 
 
@@ -48,13 +48,13 @@ def _mass(values: tl.tensor) -> tl.tensor:
 @early
 @triton.jit
 def bound(
-    entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
+    draws: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     bests: tl.tensor, group_bests: tl.tensor, limits: tl.tensor, tallies: tl.tensor,
     VOCAB: tl.constexpr, TILES: tl.constexpr, PADDED_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     follow()
-    index, action, row, _ = open_entry(entries, live, cells, width)
-    if not draws(action, row):
+    index, action, row, _ = open_draw(draws, live, cells, width)
+    if not is_random(action, row):
         return
     tiles = tl.arange(0, PADDED_TILES)
     peak = score_of(tl.max(tl.load(bests + index * TILES + tiles, tiles < TILES, UNRANKED)))
@@ -80,13 +80,13 @@ def bound(
 @early
 @triton.jit
 def shortlist(
-    entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
+    draws: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     scores: tl.tensor, limits: tl.tensor, tallies: tl.tensor, shortlists: tl.tensor, VOCAB: tl.constexpr,
 ) -> None:  # fmt: skip
     follow()
-    index, action, row, _ = open_entry(entries, live, cells, width)
+    index, action, row, _ = open_draw(draws, live, cells, width)
     min_p_floor, top_k, top_p = _filters(row, VOCAB)
-    if not (draws(action, row) & ((top_k > 0) | (top_p < 1))):
+    if not (is_random(action, row) & ((top_k > 0) | (top_p < 1))):
         return
     tokens = tl.program_id(0) * TILE + tl.arange(0, TILE)
     real = tokens < VOCAB
@@ -137,12 +137,12 @@ def _bisect(values: tl.tensor, count: tl.tensor, low: tl.tensor, wanted: tl.tens
 @early
 @triton.jit
 def search(
-    entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
+    draws: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     limits: tl.tensor, tallies: tl.tensor, shortlists: tl.tensor, VOCAB: tl.constexpr,
 ) -> None:  # fmt: skip
     follow()
-    index, action, row, _ = open_entry(entries, live, cells, width)
-    if not draws(action, row):
+    index, action, row, _ = open_draw(draws, live, cells, width)
+    if not is_random(action, row):
         return
     _floor, top_k, top_p = _filters(row, VOCAB)
     values, cutoff = shortlists + index * VOCAB, tl.load(limits + index * LIMITS + FLOOR)

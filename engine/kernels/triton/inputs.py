@@ -8,16 +8,25 @@ from engine.kernels.interface import Batch, RowTable
 from engine.kernels.triton.columns import (
     ACTION,
     COUNT,
+    DRAW,
+    DRAW_ACTION,
+    DRAW_DRAFT,
+    DRAW_MASK,
+    DRAW_POSITION,
+    DRAW_ROW,
     ENTRY,
     FROM_ROW,
     HEADER,
     LAST_TOKEN,
     LENGTH,
+    LOGITS_COUNT,
+    LOGITS_OFFSET,
     MASK,
+    NO_DRAFT,
     NO_MASK,
-    NOTHING,
     NUM_CLEARS,
     NUM_ENTRIES,
+    NUM_LOGITS,
     NUM_TOKENS,
     NUM_WRITES,
     OFFSET,
@@ -29,6 +38,7 @@ from engine.kernels.triton.columns import (
 from engine.kernels.triton.overlap import early, follow, let_next_start
 
 BLOCK = tl.constexpr(512)
+PADDED_ENTRY = tl.constexpr(triton.next_power_of_2(ENTRY.value))
 PROGRAMS = 64  # for clears and writes, whose numbers only the device knows
 
 
@@ -37,8 +47,9 @@ def prepare(inputs: Tensor, rows: RowTable, batch: Batch) -> None:
     _clear[(PROGRAMS,)](inputs, rows.cells, width, rows.counts_column)
     _write[(PROGRAMS,)](inputs, rows.cells)
     _unpack[(max(entries, triton.cdiv(tokens, BLOCK.value)),)](
-        inputs, rows.cells, width, batch.live_entries, batch.live_tokens, batch.entries, batch.last,
-        batch.ids, batch.positions, batch.places, entries, tokens,
+        inputs, rows.cells, width, batch.live_entries, batch.live_tokens, batch.live_logits, batch.entries,
+        batch.logits_indices, batch.draws, batch.ids, batch.rope_positions, batch.places,
+        entries, tokens, len(batch.draws),
     )  # fmt: skip
 
 
@@ -71,54 +82,61 @@ def _write(inputs: tl.tensor, cells: tl.tensor) -> None:
 
 
 @early
-@triton.jit(do_not_specialize=["bucket_entries", "bucket_tokens"])
+@triton.jit(do_not_specialize=["bucket_entries", "bucket_tokens", "bucket_logits"])
 def _unpack(
-    inputs: tl.tensor, cells: tl.tensor, width: tl.tensor, live_entries: tl.tensor, live_tokens: tl.tensor,
-    entries: tl.tensor, last: tl.tensor, ids: tl.tensor, positions: tl.tensor, places: tl.tensor,
-    bucket_entries: tl.tensor, bucket_tokens: tl.tensor,
+    inputs: tl.tensor, cells: tl.tensor, width: tl.tensor,
+    live_entries: tl.tensor, live_tokens: tl.tensor, live_logits: tl.tensor, entries: tl.tensor,
+    logits_indices: tl.tensor, draws: tl.tensor, ids: tl.tensor, positions: tl.tensor, places: tl.tensor,
+    bucket_entries: tl.tensor, bucket_tokens: tl.tensor, bucket_logits: tl.tensor,
 ) -> None:  # fmt: skip
-    """Program i fills entry i with its tokens, and whatever is padding in the i-th block of tokens."""
+    """Program i fills entry i with its tokens and draws, and whatever is padding in the i-th block of those."""
     follow()
     index = tl.program_id(0)
     num_entries, num_tokens = tl.load(inputs + NUM_ENTRIES), tl.load(inputs + NUM_TOKENS)
+    num_logits = tl.load(inputs + NUM_LOGITS)
     if index == 0:
         tl.store(live_entries, num_entries)
         tl.store(live_tokens, num_tokens)
+        tl.store(live_logits, num_logits)
 
     block = index * BLOCK + tl.arange(0, BLOCK)
     padding = (block >= num_tokens) & (block < bucket_tokens)
     tl.store(ids + block, 0, padding)
     tl.store(positions + block, 0, padding)
     tl.store(places + block, -1, padding)
+    tl.store(logits_indices + block, 0, (block >= num_logits) & (block < bucket_logits))
     if index >= bucket_entries:
         return
 
     live = index < num_entries
     packed = inputs + HEADER + index * ENTRY
-    row_index = tl.load(packed + ROW, live, 0)
-    start = tl.load(packed + START, live, 0)
-    count = tl.load(packed + COUNT, live, 0)
-    offset = tl.load(packed + OFFSET, live, num_tokens)
+    row_index, start = tl.load(packed + ROW, live, 0), tl.load(packed + START, live, 0)
+    count, offset = tl.load(packed + COUNT, live, 0), tl.load(packed + OFFSET, live, 0)
+    logits_count, logits_offset = tl.load(packed + LOGITS_COUNT, live, 0), tl.load(packed + LOGITS_OFFSET, live, 0)
+    action, mask = tl.load(packed + ACTION, live, 0), tl.load(packed + MASK, live, 0)
     row = cells + row_index.to(tl.int64) * width
     decodes = start == FROM_ROW
     start = tl.load(row + LENGTH, decodes, start)
-    last_token = tl.load(row + LAST_TOKEN, decodes, 0)
 
-    entry = entries + index * ENTRY
-    tl.store(entry + ROW, row_index)
-    tl.store(entry + START, start)
-    tl.store(entry + COUNT, count)
-    tl.store(entry + OFFSET, offset)
-    tl.store(entry + ACTION, tl.load(packed + ACTION, live, NOTHING))
-    tl.store(entry + MASK, tl.load(packed + MASK, live, NO_MASK))
-    tl.store(last + index, tl.where(live, offset + count - 1, 0))
+    columns = tl.arange(0, PADDED_ENTRY)
+    entry = tl.where(columns == START, start, tl.load(packed + columns, live & (columns < ENTRY), 0))
+    tl.store(entries + index * ENTRY + columns, entry, columns < ENTRY)
 
-    tokens = inputs + HEADER + num_entries * ENTRY + offset
+    tokens = tl.where(decodes, row + LAST_TOKEN, inputs + HEADER + num_entries * ENTRY + offset)
     for first in range(0, count, BLOCK):
         each = first + tl.arange(0, BLOCK)
         real = each < count
         position = start + each
         page = tl.load(row + PAGES + position // PAGE_TOKENS, real, 0)
-        tl.store(ids + offset + each, tl.where(decodes, last_token, tl.load(tokens + each, real, 0)), real)
+        tl.store(ids + offset + each, tl.load(tokens + each, real, 0), real)
         tl.store(positions + offset + each, position, real)
         tl.store(places + offset + each, page * PAGE_TOKENS + position % PAGE_TOKENS, real)
+
+        line = each - (count - logits_count)
+        drawn, draw = real & (line >= 0), draws + (logits_offset + line) * DRAW
+        tl.store(logits_indices + logits_offset + line, offset + each, drawn)
+        tl.store(draw + DRAW_ROW, row_index, drawn)
+        tl.store(draw + DRAW_POSITION, position + 1, drawn)
+        tl.store(draw + DRAW_ACTION, action, drawn)
+        tl.store(draw + DRAW_MASK, tl.where(mask == NO_MASK, NO_MASK, mask + line), drawn)
+        tl.store(draw + DRAW_DRAFT, tl.load(tokens + each + 1, drawn & (each + 1 < count), NO_DRAFT), drawn)

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.interface import Batch, RegionScores, RowTable
-from engine.kernels.triton.columns import BINS, COORDINATE_IDS, LAST_TOKEN, LOCATES, SAMPLE, SIZE_IDS, STATE
+from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
+from engine.kernels.triton.columns import BINS, COORDINATE_IDS, LOCATES, SAMPLE, SIZE_IDS, STATE
 from engine.kernels.triton.ranks import rank, token_of
-from engine.kernels.triton.scores import open_entry
+from engine.kernels.triton.scores import open_draw
 
 
 def fourier(ids: Tensor, coordinate_speeds: Tensor, size_speeds: Tensor, out: Tensor, live: Tensor) -> None:
@@ -18,9 +18,9 @@ def fourier(ids: Tensor, coordinate_speeds: Tensor, size_speeds: Tensor, out: Te
     )  # fmt: skip
 
 
-def locate(scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, tokens: Tensor) -> None:
-    _locate[(1, len(batch.entries))](
-        batch.entries, batch.live_entries, rows.cells, rows.cells.shape[1], automata, tokens,
+def locate(scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
+    _locate[(1, len(batch.draws))](
+        batch.draws, batch.live_logits, rows.cells, rows.cells.shape[1], automata, out.tokens, out.states,
         scores.logits, scores.coordinates, scores.sizes, scores.logits.shape[1],
         scores.coordinate_token, scores.size_token,
     )  # fmt: skip
@@ -71,11 +71,11 @@ def _best_bin(scores: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _locate(
-    entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor, automata: tl.tensor, tokens: tl.tensor,
-    logits: tl.tensor, coordinates: tl.tensor, sizes: tl.tensor,
+    draws: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor, automata: tl.tensor, tokens: tl.tensor,
+    states: tl.tensor, logits: tl.tensor, coordinates: tl.tensor, sizes: tl.tensor,
     VOCAB: tl.constexpr, COORDINATE_TOKEN: tl.constexpr, SIZE_TOKEN: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, action, row, _ = open_entry(entries, live, cells, width)
+    index, action, row, _ = open_draw(draws, live, cells, width)
     if (action != SAMPLE) | (tl.load(row + LOCATES) == 0):
         return
     token, state = tl.load(tokens + index), tl.load(row + STATE)
@@ -92,7 +92,6 @@ def _locate(
     elif token == SIZE_TOKEN:
         across = sizes + index * (2 * BINS)
         token = SIZE_IDS + _best_bin(across) * BINS + _best_bin(across + BINS)
-    tl.debug_barrier()  # every thread has read the token and the state before one overwrites them
-    tl.store(row + STATE, state)
-    tl.store(row + LAST_TOKEN, token)
+    tl.debug_barrier()  # every thread has read the token before one overwrites it
+    tl.store(states + index, state)
     tl.store(tokens + index, token)

@@ -16,7 +16,7 @@ def rotate_and_store(qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: 
     all_heads = qkv.shape[1] // head_dim
     query_gains, key_gains, eps = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
     _rotate_and_store[(len(qkv), triton.cdiv(all_heads, BLOCK_HEADS.value))](
-        qkv, query_gains, key_gains, eps, rope, cache[0], cache[1], batch.positions, batch.places,
+        qkv, query_gains, key_gains, eps, rope, cache[0], cache[1], batch.rope_positions, batch.places,
         all_heads - 2 * kv_heads, kv_heads, head_dim, triton.next_power_of_2(head_dim // 2),
     )  # fmt: skip
 

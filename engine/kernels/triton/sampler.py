@@ -1,7 +1,7 @@
-"""The sampler: `engine.kernels.ops.sampler` in six launches, whatever the entries ask for.
+"""The sampler: `engine.kernels.ops.sampler` in six launches, whatever the draws ask for.
 
 Each program reads its row's settings and leaves at once if they do not need it, so one graph serves all requests.
-A greedy entry takes part in the first launch and the last; a plain draw searches for no cut-off.
+A greedy draw takes part in the first launch and the last; one without filters searches for no cut-off.
 """
 
 import torch
@@ -11,61 +11,60 @@ from torch import Tensor
 
 from engine.kernels.interface import Batch, RowTable, Samples
 from engine.kernels.triton.columns import (
-    LAST_TOKEN,
-    LENGTH,
     LOGPROBS,
     MAX_LOGPROBS,
     NOTHING,
-    PENALISED,
     SAMPLE,
     SEED_HIGH,
     SEED_LOW,
 )
-from engine.kernels.triton.cutoff import CUTOFF, LIMITS, PEAK, TALLIES, bound, draws, scaled, search, shortlist
+from engine.kernels.triton.cutoff import CUTOFF, LIMITS, PEAK, TALLIES, bound, is_random, scaled, search, shortlist
 from engine.kernels.triton.noise import gumbel
 from engine.kernels.triton.overlap import early, follow
 from engine.kernels.triton.ranks import UNRANKED, rank, score_of, token_of
-from engine.kernels.triton.scores import GROUPS, TILE, open_entry, score
+from engine.kernels.triton.scores import GROUPS, TILE, open_draw, score
 
 PADDED_LOGPROBS = tl.constexpr(triton.next_power_of_2(MAX_LOGPROBS.value))
 
 
 def sample(logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
-    entries, vocab = len(batch.entries), logits.shape[1]
+    lines, vocab = len(batch.draws), logits.shape[1]
     tiles = triton.cdiv(vocab, TILE.value)
     sizes = (vocab, tiles, triton.next_power_of_2(tiles))
 
     def scratch(dtype: torch.dtype, width: int) -> Tensor:
-        return logits.new_empty((entries, width), dtype=dtype)
+        return logits.new_empty((lines, width), dtype=dtype)
 
     scores, shortlists = scratch(torch.float32, vocab), scratch(torch.float32, vocab)
-    bests = scratch(torch.int64, tiles)  # each tile's best rank: by score, then with the noise if the entry draws
+    bests = scratch(
+        torch.int64, tiles
+    )  # each tile's best rank: by score, then with the noise unless the draw is greedy
     group_bests = scratch(torch.float32, tiles * GROUPS.value)
     limits, tallies = scratch(torch.float32, LIMITS.value), scratch(torch.int64, TALLIES.value)
     log_sums, likeliest = scratch(torch.float32, tiles), scratch(torch.int64, tiles * MAX_LOGPROBS.value)
 
-    step = (batch.entries, batch.live_entries, rows.cells, rows.cells.shape[1])
-    by_tile, by_entry = (tiles, entries), (1, entries)
+    step = (batch.draws, batch.live_logits, rows.cells, rows.cells.shape[1])
+    by_tile, by_line = (tiles, lines), (1, lines)
     score[by_tile](
         *step, rows.counts_column, logits, masks, scores, bests, group_bests, log_sums, likeliest, vocab, tiles,
         num_warps=8,
     )  # fmt: skip
-    bound[by_entry](*step, bests, group_bests, limits, tallies, *sizes)
+    bound[by_line](*step, bests, group_bests, limits, tallies, *sizes)
     shortlist[by_tile](*step, scores, limits, tallies, shortlists, vocab, num_warps=8)
-    search[by_entry](*step, limits, tallies, shortlists, vocab, num_warps=16)
+    search[by_line](*step, limits, tallies, shortlists, vocab, num_warps=16)
     _draw[by_tile](*step, scores, limits, bests, vocab, tiles, num_warps=8)
-    _advance[by_entry](*step, rows.counts_column, logits, bests, log_sums, likeliest, out.tokens, out.logprobs, *sizes)
+    _choose[by_line](*step, logits, bests, log_sums, likeliest, out.tokens, out.logprobs, *sizes)
 
 
 @early
 @triton.jit
 def _draw(
-    entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
+    draws: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     scores: tl.tensor, limits: tl.tensor, bests: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     follow()
-    index, action, row, position = open_entry(entries, live, cells, width)
-    if not draws(action, row):
+    index, action, row, position = open_draw(draws, live, cells, width)
+    if not is_random(action, row):
         return
     best = bests + index * TILES + tl.program_id(0)
     peak, cutoff = tl.load(limits + index * LIMITS + PEAK), tl.load(limits + index * LIMITS + CUTOFF)
@@ -89,14 +88,14 @@ def _report(pair: tl.tensor, token: tl.tensor, logprob: tl.tensor) -> None:
 
 @early
 @triton.jit
-def _advance(
-    entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor, counts_column: tl.tensor,
+def _choose(
+    draws: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor,
     logits: tl.tensor, bests: tl.tensor, log_sums: tl.tensor, likeliest: tl.tensor,
     out_tokens: tl.tensor, out_logprobs: tl.tensor,
     VOCAB: tl.constexpr, TILES: tl.constexpr, PADDED_TILES: tl.constexpr,
 ) -> None:  # fmt: skip
     follow()
-    index, action, row, position = open_entry(entries, live, cells, width)
+    index, action, row, _ = open_draw(draws, live, cells, width)
     if action == NOTHING:
         return
     tiles = index * TILES + tl.arange(0, PADDED_TILES)
@@ -105,10 +104,6 @@ def _advance(
     if action == SAMPLE:
         # The clamp never acts on sound settings. An id outside the vocabulary would end the process.
         token = tl.minimum(token_of(tl.max(tl.load(bests + tiles, real, UNRANKED))), VOCAB - 1)
-        tl.store(row + LAST_TOKEN, token)
-        tl.store(row + LENGTH, position)
-        if tl.load(row + PENALISED) != 0:
-            tl.atomic_add(row + counts_column + token, 1, sem="relaxed")
     tl.store(out_tokens + index, token)
 
     top = tl.minimum(tl.load(row + LOGPROBS), VOCAB)

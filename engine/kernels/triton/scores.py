@@ -1,21 +1,22 @@
-"""The sampler's first pass: one tile of one entry's logits becomes scores, and a few figures about them."""
+"""The sampler's first pass: one tile of one line of logits becomes scores, and a few figures about them."""
 
 import triton
 import triton.language as tl
 
 from engine.kernels.triton.columns import (
-    ACTION,
     BAN_IDS,
     BANNED,
     BANNED_UNTIL,
     BIAS_IDS,
     BIAS_VALUES,
-    COUNT,
-    ENTRY,
+    DRAW,
+    DRAW_ACTION,
+    DRAW_MASK,
+    DRAW_POSITION,
+    DRAW_ROW,
     FREQUENCY,
     IN_PROMPT,
     LOGPROBS,
-    MASK,
     MAX_BANS,
     MAX_BIASES,
     MAX_LOGPROBS,
@@ -26,9 +27,7 @@ from engine.kernels.triton.columns import (
     PENALISED,
     PRESENCE,
     REPETITION,
-    ROW,
     SAMPLE,
-    START,
     TEMPERATURE,
 )
 from engine.kernels.triton.ranks import UNRANKED, rank
@@ -39,13 +38,13 @@ LOWEST = tl.constexpr(-3e38)
 
 
 @triton.jit
-def open_entry(entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor) -> tl.tensor:
-    """This program's entry, which is the grid's second axis: its index, action, row and the position to fill."""
+def open_draw(draws: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """This program's draw, which is the grid's second axis: its index, action, row and the position to fill."""
     index = tl.program_id(1).to(tl.int64)
-    entry = entries + index * ENTRY
+    draw = draws + index * DRAW
     is_live = index < tl.load(live)
-    row = cells + tl.load(entry + ROW, is_live, 0).to(tl.int64) * width
-    return index, tl.load(entry + ACTION, is_live, NOTHING), row, tl.load(entry + START) + tl.load(entry + COUNT)
+    row = cells + tl.load(draw + DRAW_ROW, is_live, 0).to(tl.int64) * width
+    return index, tl.load(draw + DRAW_ACTION, is_live, NOTHING), row, tl.load(draw + DRAW_POSITION)
 
 
 @triton.jit
@@ -92,11 +91,11 @@ def _adjusted(
 
 @triton.jit
 def score(
-    entries: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor, counts_column: tl.tensor,
+    draws: tl.tensor, live: tl.tensor, cells: tl.tensor, width: tl.tensor, counts_column: tl.tensor,
     logits: tl.tensor, masks: tl.tensor, scores: tl.tensor, bests: tl.tensor, group_bests: tl.tensor,
     log_sums: tl.tensor, likeliest: tl.tensor, VOCAB: tl.constexpr, TILES: tl.constexpr,
 ) -> None:  # fmt: skip
-    index, action, row, position = open_entry(entries, live, cells, width)
+    index, action, row, position = open_draw(draws, live, cells, width)
     if action == NOTHING:
         return
     tile = index * TILES + tl.program_id(0)
@@ -117,7 +116,7 @@ def score(
     if action == SAMPLE:
         line = scores + index * VOCAB
         adjusted = _adjusted(raw, tokens, row, counts_column, position, line, VOCAB)
-        mask = tl.load(entries + index * ENTRY + MASK)
+        mask = tl.load(draws + index * DRAW + DRAW_MASK)
         if mask != NO_MASK:
             words = tl.load(masks + mask * ((VOCAB + 31) // 32) + tokens // 32, real, 0)
             adjusted = tl.where((words >> (tokens % 32)) & 1 == 1, adjusted, -float("inf"))

@@ -17,6 +17,7 @@ from engine.devices.profiles import PROFILES
 from engine.protocol.layout import PAGE_TOKENS
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.results import Results
+from engine.scheduler.plan import StepOutput
 from engine.scheduler.scheduler import Limits, Scheduler
 from engine.scheduler.state import RequestState
 from tests.autoscaling.serve import Controller
@@ -62,7 +63,7 @@ def scheduled(arrivals, kv_tokens):
             scheduler.add(RequestState(Request(id, [id] * prompt, SamplingParams(max_tokens=output)), (), now))
         plan, results = scheduler.plan(now), Results()
         now += PROFILE.forward_seconds(plan.entries, plan.tokens) + PROFILE.sampling_seconds(plan.entries)
-        scheduler.commit(plan, [0] * plan.entries, None, results)
+        scheduler.commit(plan, StepOutput([0] * plan.entries), results)
         for id in results.requests:
             seconds[id] = min(seconds[id], now - arrivals[id].at)
     return seconds

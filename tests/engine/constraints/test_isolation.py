@@ -89,8 +89,8 @@ def test_rows_that_sit_steps_out_get_the_tokens_that_they_would_have_had(late_ma
     expected = blocking(arrivals)
     late_masks()
     loop, held = strict_loop(seed, **settings | {"pipeline_depth": depth}), []
-    hold = loop._hold
-    loop._hold = lambda entry, row: (held.append(row), hold(entry, row))
+    finalize = loop.runner.finalize
+    loop.runner.finalize = lambda step, skipped: (held.extend(skipped), finalize(step, skipped))
     assert_same(play(loop, arrivals), expected)
     assert held
     assert_nothing_held(loop)
@@ -99,7 +99,8 @@ def test_rows_that_sit_steps_out_get_the_tokens_that_they_would_have_had(late_ma
 def test_a_late_row_that_is_sampled_all_the_same_is_caught(late_masks):
     expected = play_together(loop := strict_loop(), request(0, LETTERS))
     late_masks()
-    loop._hold = lambda entry, row: (row.sit_out(), loop._held.append(row))
+    finalize = loop.runner.finalize
+    loop.runner.finalize = lambda step, skipped: finalize(step)
     with pytest.raises((AssertionError, IndexError)):  # the second from running past its pages
         assert_same(play_together(loop, request(0, LETTERS)), expected)
 

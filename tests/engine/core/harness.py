@@ -6,11 +6,11 @@ from tests.engine.scenarios import BLOCKING, assert_nothing_held, assert_same, p
 from tests.engine.strict import StrictDevice, poison
 
 
-def strict_loop(seed=0, **settings):
+def strict_loop(seed=0, kernels=None, **settings):
     """Whatever the scheduler frees is poisoned at once, even if the device has yet to run a step that uses it."""
-    loop = tiny_loop(device := StrictDevice(seed), **settings)
+    loop = tiny_loop(device := StrictDevice(seed, kernels), **settings)
     device.sealed = True
-    scheduler, programs = loop.scheduler, loop.programs
+    scheduler, programs = loop.scheduler, loop.runner.programs
     release, take = scheduler._release, scheduler.pages.take
 
     def poison_page(page):

@@ -1,9 +1,10 @@
 import pytest
 
+from tests.counts import usually
 from tests.engine.core.harness import check, expected
 from tests.engine.scenarios import scenario
 
-SEEDS = range(60)
+SEEDS = range(usually(20, full=60))
 
 
 def test_depth_two_with_the_cache_and_preemption_equals_depth_one_without():
@@ -11,9 +12,9 @@ def test_depth_two_with_the_cache_and_preemption_equals_depth_one_without():
     for seed in SEEDS:
         print("seed", seed)
         stats.append(check(seed))
-    assert sum(each.preemptions for each in stats) > 30
-    assert sum(each.zombie_rows for each in stats) > 30
-    assert sum(each.kv_pages["cached"] for each in stats) > 30
+    assert sum(each.preemptions for each in stats) > len(SEEDS) / 2
+    assert sum(each.zombie_rows for each in stats) > len(SEEDS) / 2
+    assert sum(each.kv_pages["cached"] for each in stats) > len(SEEDS) / 2
 
 
 def test_the_scenarios_cover_every_way_to_end():

@@ -10,6 +10,7 @@ import torch
 from engine.errors import RequestError
 from engine.protocol import layout
 from engine.protocol.request import Grammar, Request, SamplingParams
+from engine.scheduler.plan import StepOutput
 from tests.engine.core.harness import blocking, strict_loop
 from tests.engine.scenarios import END, GRAMMARS, SPEC, Arrival, assert_nothing_held, assert_same, play, play_together
 from tests.engine.strict import raw
@@ -31,12 +32,12 @@ def stopping_at(each, count):
     return replace(each, params=replace(each.params, stop_token_ids=[tokens[count - 1]]))
 
 
-def spy(loop, *names):
+def spy(loop):
     calls = []
-    for name in names:
-        method = getattr(loop, name)
+    for owner, name in ((loop.runner, "_sample"), (loop, "_commit")):
+        method = getattr(owner, name)
         setattr(
-            loop,
+            owner,
             name,
             lambda step, *rest, name=name, method=method: (calls.append((name, step.plan.step)), method(step, *rest)),
         )
@@ -44,15 +45,15 @@ def spy(loop, *names):
 
 
 def test_a_plain_step_is_sampled_before_the_one_behind_is_committed():
-    calls = spy(loop := strict_loop(), "_sample", "_commit")
+    calls = spy(loop := strict_loop())
     play_together(loop, request(0, max_tokens=2))
     assert calls == [("_sample", 0), ("_sample", 1), ("_commit", 0), ("_commit", 1)]
 
 
 def test_a_masked_step_is_forwarded_before_that_commit_and_sampled_after_it():
-    calls = spy(loop := strict_loop(), "_sample", "_commit")
-    pack = loop._packer.pack
-    loop._packer.pack = lambda plan, out: (calls.append(("launch", plan.step)), pack(plan, out))[1]
+    calls = spy(loop := strict_loop())
+    pack = loop.runner._packer.pack
+    loop.runner._packer.pack = lambda plan, out: (calls.append(("launch", plan.step)), pack(plan, out))[1]
     replies = play_together(loop, request(0, max_tokens=2, allowed_token_ids=[40, 41]))
     assert calls == [("launch", 0), ("_sample", 0), ("launch", 1), ("_commit", 0), ("_sample", 1), ("_commit", 1)]
     assert set(replies[0].tokens) <= {40, 41}
@@ -184,10 +185,9 @@ def test_a_tiny_temperature_or_top_p_is_greedy(tiny):
 
 
 def test_logprobs_of_minus_infinity_and_nan_still_make_json():
-    slot = strict_loop().programs.slots[0]
-    slot.pinned_samples.logprobs[0, :3, 1] = torch.tensor([-math.inf, math.nan, -1.5]).view(torch.int32)
-    state = type("RequestState", (), {"request": request(0, logprobs=2)})
-    logprobs = slot.logprobs(0, state)
+    pairs = torch.zeros(1, 3, 2, dtype=torch.int32)
+    pairs[0, :, 1] = torch.tensor([-math.inf, math.nan, -1.5]).view(torch.int32)
+    logprobs = StepOutput([0], pairs=pairs.numpy()).logprobs(0, top=2)
     json.dumps(logprobs, allow_nan=False)
     assert [logprobs.logprob, logprobs.top[0][1], logprobs.top[1][1]] == [-9999, -9999, -1.5]
 
@@ -241,6 +241,6 @@ def test_a_steady_decode_step_uploads_no_token_no_position_and_no_setting():
     for _ in range(4):
         loop.tick()
     loop.close()
-    inputs = raw(loop.programs.inputs).tolist()
-    assert inputs[: layout.HEADER] == [1, 1, 0, 0]
+    inputs = raw(loop.runner.programs.inputs).tolist()
+    assert inputs[: layout.HEADER] == [1, 1, 1, 0, 0]
     assert inputs[layout.HEADER + layout.START] == layout.FROM_ROW

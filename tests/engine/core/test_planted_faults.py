@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine.core.loop import Loop
-from engine.runner.graphs import GraphSet
+from engine.runner.programs import Programs
 from tests.engine.core.harness import check, expected
 from tests.engine.strict import DeviceFault, StrictDevice, raw
 
@@ -16,27 +16,27 @@ def slot_freed_early(loop):
     launch = loop._launch
 
     def launch_and_free():
-        loop.free_slots[:] = loop.programs.slots
+        loop.runner.free_slots[:] = loop.runner.slots
         if step := launch():
-            loop.programs.device.drain()  # the device is done with it; only the commit is not
+            loop.runner.device.drain()  # the device is done with it; only the commit is not
         return step
 
     loop._launch = launch_and_free
 
 
 def download_without_its_event(loop):
-    loop._transfer.wait = lambda event: None
+    loop.runner._transfer.wait = lambda event: None
 
 
 def download_queued_before_the_sampler(loop):
     """Its wait binds to the event's previous record."""
-    sample, wait = loop._sample, loop._transfer.wait
-    loop._transfer.wait = lambda event: None
-    loop._sample = lambda step: (wait(step.marks.sampled), sample(step))
+    sample, wait = loop.runner._sample, loop.runner._transfer.wait
+    loop.runner._transfer.wait = lambda event: None
+    loop.runner._sample = lambda step: (wait(step.events.sampled), sample(step))
 
 
 def sampler_does_not_wait_for_its_masks(loop):
-    loop._compute.wait = lambda event: None
+    loop.runner._compute.wait = lambda event: None
 
 
 def row_released_under_a_zombie(loop):
@@ -70,24 +70,24 @@ def stale_mask(loop):
 
 
 def pinned_input_overwritten_before_its_upload(loop):
-    first, second = loop.programs.slots
+    first, second = loop.runner.slots
     second.inputs = first.inputs
 
 
 def value_baked_into_a_graph(loop):
     """The sampler takes its number of rows from a Python value. That is right when eager, and frozen in a graph."""
-    programs, pack, live = loop.programs, loop._packer.pack, {"entries": 1}
+    programs, pack, live = loop.runner.programs, loop.runner._packer.pack, {"entries": 1}
 
     def pack_and_note(plan, out):
         live["entries"] = plan.entries
         return pack(plan, out)
 
-    def sample(slot, bucket, kernels):
-        GraphSet._sample(programs, slot, bucket._replace(entries=live["entries"]), kernels)
+    def sample(slot, bucket, *rest):
+        Programs.sample(programs, slot, bucket._replace(entries=live["entries"], logits=live["entries"]), *rest)
 
-    programs._sample, loop._packer.pack = sample, pack_and_note
-    programs.device.sealed = False
-    loop._launches = programs.launches(graphs=not loop._launches.eager)
+    programs.sample, loop.runner._packer.pack = sample, pack_and_note
+    loop.runner.device.sealed = False
+    loop.runner.build_graphs(capture=not loop.runner.graphs.eager)
 
 
 def host_reads_the_device(loop):
@@ -95,7 +95,7 @@ def host_reads_the_device(loop):
 
 
 def buffer_freed_under_a_graph(loop):
-    loop.programs.model._rope = None
+    loop.runner.model._rope = None
 
 
 FAULTS = [

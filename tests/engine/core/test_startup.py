@@ -6,7 +6,7 @@ from engine.core.startup import start
 from engine.errors import DegasError
 from engine.layers.checkpoint import Checkpoint
 from engine.protocol.request import Request, SamplingParams
-from engine.runner.buckets import decode_buckets, mixed_buckets
+from engine.runner.buckets import decode_buckets, mixed_buckets, sampler_buckets
 from engine.scheduler.scheduler import Limits
 from tests.engine.scenarios import ROOMY, SPEC, play_together, tiny_loop
 from tests.engine.strict import StrictDevice
@@ -86,8 +86,9 @@ def test_a_wrong_setting_is_named(settings):
 
 @pytest.mark.parametrize("rows", [1, 5, 64, 100, 256, 700])
 @pytest.mark.parametrize("step_tokens", [700, 2048])
-def test_a_steps_sampler_never_covers_more_entries_than_its_forward(rows, step_tokens):
-    limits = Limits(rows, step_tokens, context=4096)
-    sizes = [bucket.entries for bucket in decode_buckets(limits, pads=True)]
-    for bucket in mixed_buckets(limits, pads=True):
-        assert bucket.entries in sizes and bucket.entries == min(rows, bucket.tokens)
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_a_steps_sampler_never_covers_more_than_its_forward(rows, step_tokens, drafts):
+    limits = Limits(rows, step_tokens, context=4096, drafts=drafts)
+    samplers = {(bucket.entries, bucket.logits) for bucket in sampler_buckets(limits, pads=True)}
+    for bucket in mixed_buckets(limits, pads=True) + decode_buckets(limits, pads=True):
+        assert (bucket.entries, bucket.logits) in samplers and bucket.entries == min(rows, bucket.tokens)

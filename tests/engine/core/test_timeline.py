@@ -2,12 +2,12 @@
 
 import pytest
 
-from engine.core import loop as loop_module
 from engine.core import phases, timeline
 from engine.core.trace import spans
 from engine.devices import simulated
 from engine.devices.profiles import PROFILES
 from engine.protocol.request import Request, SamplingParams
+from engine.runner import runner
 from tests.engine.scenarios import tiny_loop
 
 STEP = (2.45 + 0.14) / 1000  # the B200's forward and sampling, at one stream
@@ -23,7 +23,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in (simulated, loop_module, phases, timeline):
+    for module in (simulated, runner, phases, timeline):
         monkeypatch.setattr(module, "perf_counter", clock)
     monkeypatch.setattr(simulated, "_COPY_SECONDS", 0)
     monkeypatch.setattr(simulated, "_BUS_BYTES_PER_SECOND", float("inf"))

@@ -58,8 +58,8 @@ def test_choices_about_an_image_that_give_their_rows_up_go_on_unchanged(spec, ti
 
 def test_an_encoder_that_does_not_wait_for_its_pixels_is_caught():
     def plant(loop):
-        wait, landed = loop._compute.wait, [slot.images.landed for slot in loop.programs.slots]
-        loop._compute.wait = lambda event: event in landed or wait(event)
+        wait, landed = loop.runner._compute.wait, [slot.images.landed for slot in loop.runner.slots]
+        loop.runner._compute.wait = lambda event: event in landed or wait(event)
 
     with pytest.raises((AssertionError, DeviceFault)):
         check(MOONDREAM, 0, plant)
@@ -85,8 +85,8 @@ def test_device_tables_give_the_same_as_host_masks_and_never_hold_the_sampler_ba
 
 def test_the_region_heads_run_only_when_a_row_can_use_them():
     loop, calls = strict_loop(spec=MOONDREAM), []
-    for launches in loop._launches.slots.values():
-        launches.locate[:] = [lambda launch=launch: (calls.append(1), launch()) for launch in launches.locate]
+    for table in loop.runner.graphs.sample_and_locate.values():
+        table.launches[:] = [lambda launch=launch: (calls.append(1), launch()) for launch in table.launches]
     play_together(loop, about(MOONDREAM, [0], [1]))
     assert not calls
     play_together(loop, about(MOONDREAM, [0], [1], id=1, regions="point"))
@@ -117,8 +117,8 @@ def test_other_images_and_other_tenants_share_neither_pages_nor_features(spec):
 
 def test_a_step_encodes_within_its_budget_while_other_rows_decode():
     loop, plans = strict_loop(spec=MOONDREAM), []
-    pack = loop._packer.pack
-    loop._packer.pack = lambda plan, out: (plans.append(plan), pack(plan, out))[1]
+    pack = loop.runner._packer.pack
+    loop.runner._packer.pack = lambda plan, out: (plans.append(plan), pack(plan, out))[1]
     play_together(loop, *(about(MOONDREAM, [id], [1], id, ignore_eos=True) for id in range(3)))
     assert [(len(plan.encoded), len(plan.decodes)) for plan in plans[:4]] == [(1, 0), (1, 1), (1, 2), (0, 3)]
 

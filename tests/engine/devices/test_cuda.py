@@ -100,7 +100,7 @@ def test_a_large_card_takes_larger_steps(fake, monkeypatch, free, asked, tokens)
     fake.free = free * GIB
     monkeypatch.setattr(CudaDevice, "pads", False)
     with on_cuda(max_num_batched_tokens=asked) as loop:
-        assert loop.programs.limits.step_tokens == tokens
+        assert loop.runner.limits.step_tokens == tokens
 
 
 def test_a_card_that_has_no_room_for_a_context_is_explained_in_one_line(fake):

@@ -10,7 +10,7 @@ from engine.layers.forwards import FORWARDS
 from engine.layers.loader import Loader
 from engine.layers.model import Sizes
 from engine.layers.weights import no_weights
-from engine.runner.graphs import GraphSet
+from engine.runner.runner import Runner
 from engine.scheduler.scheduler import Limits
 
 
@@ -45,9 +45,9 @@ class ShapesDevice:
     def synchronize(self): ...
 
 
-def programs_of(spec, device, dtype, rows=256, tokens=2048):
+def runner_of(spec, device, dtype, rows=256, tokens=2048):
     """With two layers, which launch all that more would."""
     vision = spec.vision and replace(spec.vision, layers=2)
     sizes = Sizes(spec.context, tokens, rows, max(vision.most_crops, 8) if vision else 0, feature_slots=300)
     model = FORWARDS[spec.forward](replace(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
-    return GraphSet(device, model, Limits(rows, tokens, spec.context))
+    return Runner(device, model, Limits(rows, tokens, spec.context))

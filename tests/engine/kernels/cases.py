@@ -85,8 +85,9 @@ class KernelCases:
             ([(0, FROM_ROW, 1)], 1, 1),
             ([(2, FROM_ROW, 1), (0, 13, 1), (0, 14, 600), (1, FROM_ROW, 1)], 5, 1100),
             ([(0, 0, 3)], 1, 1100),
+            ([(1, FROM_ROW, 4), (2, FROM_ROW, 1), (0, FROM_ROW, 16)], 4, 32),
         ],
-        ids=["empty", "full", "mixed", "more blocks of padding than entries"],
+        ids=["empty", "full", "mixed", "more blocks of padding than entries", "drafts"],
     )
     def test_prepare_clears_then_writes_then_unpacks(self, trials, runs, entries, tokens):
         trials.prepare(runs, entries, tokens)
@@ -147,8 +148,10 @@ class KernelCases:
 
         rows = RowTable(ints([page] * layout.row_width(16, 16)), layout.counts_column(16))
         for count in (1, 2):
-            entries, places = ints([0, 0, count, 0, layout.NOTHING, layout.NO_MASK]), ints(0, 1) + page * 16
-            batch = Batch(ints(1), ints(count), entries, ints(0), ints(0, 0), ints(0, 0), places, False)
+            entries, places = ints([0, 0, count, 0, 1, 0, layout.NOTHING, layout.NO_MASK, 0]), ints(0, 1) + page * 16
+            batch = Batch(
+                ints(1), ints(count), ints(1), entries, ints(0), ints(0), ints(0, 0), ints(0, 0), places, False
+            )
             qkv = torch.full((2, 48), float(count), dtype=torch.float16, device=memory)
             out = torch.zeros_like(qkv[:, :16]).contiguous()
             device.kernels.rotate_and_store(qkv, None, torch.ones(1, 16, device=memory), cache, batch)
@@ -160,6 +163,9 @@ class KernelCases:
         tokens, out = torch.arange(2**18), torch.empty(2**18, device=memory)
         fill_with_noise[(2**6,)](out, torch.tensor(key, dtype=torch.int32, device=memory), tokens.int().to(memory))
         torch.testing.assert_close(out.cpu(), noise.gumbel(*key, tokens), atol=3e-6, rtol=0)
+
+    def test_advance_keeps_the_drafts_that_equal_their_samples(self, trials):
+        trials.advance()
 
     def test_sampler_changes_nothing_in_an_empty_step(self, trials):
         trials.sample(torch.full((2, WIDE.vocab), torch.nan), [])

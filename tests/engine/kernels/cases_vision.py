@@ -37,10 +37,10 @@ class VisionCases:
         spec = replace(SEEING, vision=VisionSpec(across, 1, 1, 2 * head_dim, 16, heads=2))
         VisionTrials(device, spec, dtype).attend_crops(crops)
 
-    def test_a_prefix_attends_bidirectional(self, device, dtype):
+    def test_a_prefix_attends_bidirectionally(self, device, dtype):
         """Entries that run from its middle past its end, to its end, from its end, and on a row that has none."""
         runs = [(0, 48, 40), (2, 64, 6), (4, 69, 1), (6, 70, 3), (1, 0, 5)]
-        VisionTrials(device, replace(SEEING, heads=1, kv_heads=1), dtype).attention(runs, 6, 56, bidirectional=70)
+        VisionTrials(device, replace(SEEING, heads=1, kv_heads=1), dtype).attention(runs, 6, 56, visible_until=70)
 
     def test_waves_of_many_turns_lose_no_precision(self, device):
         """These products are exact in float32, though 2 pi times them is not."""
@@ -56,5 +56,5 @@ class VisionCases:
         for each in (scores.logits, scores.coordinates, scores.sizes):
             each.fill_(broken)
         got, _ = run_both(device, lambda kernels, *arguments: kernels.locate(*arguments), scores, *rest)
-        tokens = got[4].tolist()
+        tokens = got[4].tokens.tolist()
         assert any(map(is_value, tokens)) and all(is_value(token) or 0 <= token < SEEING.vocab for token in tokens)

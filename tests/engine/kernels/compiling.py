@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
-from tests.engine.kernels.absent import ShapesDevice, programs_of
+from tests.engine.kernels.absent import ShapesDevice, runner_of
 from tests.engine.kernels.shapes import SHAPES
 
 
@@ -56,7 +56,9 @@ def variants(shape, dtype, capability):
         triton.knobs.runtime.jit_cache_hook = None
 
     with patch.object(JITFunction, "run", note_launch):
-        programs_of(SHAPES[shape], ShapesDevice(capability), getattr(torch, dtype), tokens=1024).launches(graphs=False)
+        runner_of(SHAPES[shape], ShapesDevice(capability), getattr(torch, dtype), tokens=1024).build_graphs(
+            capture=False
+        )
     return {name: list(each.values()) for name, each in found.items()}
 
 

@@ -117,7 +117,7 @@ def test_attention_equals_the_reference(device, monkeypatch, dtype, heads, kv_he
     trial.attention([], 2, 2)
     trial.attention([(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 127, 1), (4, 128, 1), (5, 700, 1)], 6, 6)
     trial.attention([(1, 290, 1), (0, 101, 70), (2, 0, 33), (3, 5, 1), (3, 6, 1), (3, 7, 2)], 8, 128)
-    trial.attention([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, bidirectional=77)
+    trial.attention([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, visible_until=77)
 
 
 def any_draw(draw, vocab):
@@ -175,6 +175,10 @@ def test_sampler_equals_the_reference_on_logits_that_are_not_finite(device, pois
     device.kernels.sample(*arguments, out)
     device.synchronize()
     assert torch.equal(out.logprobs[0, 1:, 0], logits[0].argsort(descending=True, stable=True)[:20].int())
+
+
+def test_advance_keeps_the_drafts_that_equal_their_samples(device):
+    trials(device).advance()
 
 
 def test_tensors_that_the_kernels_would_misread_are_refused(device):

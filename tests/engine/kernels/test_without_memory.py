@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from tests.engine.kernels.absent import ShapesDevice, programs_of
+from tests.engine.kernels.absent import ShapesDevice, runner_of
 
 needs_cuda_build = pytest.mark.skipif(not torch.version.cuda, reason="the CPU build cannot slice a fake CUDA tensor")
 
@@ -36,7 +36,7 @@ def launched(monkeypatch):
 
 @pytest.mark.parametrize(("rows", "vocab"), [(256, 128_256), (1024, 262_144)])
 def test_the_largest_steps_scratch_is_within_what_the_cache_leaves(monkeypatch, rows, vocab):
-    programs = programs_of(replace(SHAPES["llama-8b"], vocab=vocab), ShapesDevice(90), torch.bfloat16, rows, 8192)
+    runner = runner_of(replace(SHAPES["llama-8b"], vocab=vocab), ShapesDevice(90), torch.bfloat16, rows, 8192)
     held, peaks, new_empty = {}, [], torch.Tensor.new_empty
 
     def counted(*arguments, **keywords):
@@ -48,7 +48,7 @@ def test_the_largest_steps_scratch_is_within_what_the_cache_leaves(monkeypatch, 
         return tensor
 
     monkeypatch.setattr(torch.Tensor, "new_empty", counted)
-    programs.warm_up()
+    runner.warm_up()
     assert 0.8 * SCRATCH_PER_LOGIT * rows * vocab < max(peaks) < SCRATCH_PER_LOGIT * rows * vocab + SPARE_BYTES / 16
 
 
@@ -56,7 +56,7 @@ def test_the_largest_steps_scratch_is_within_what_the_cache_leaves(monkeypatch, 
 @pytest.mark.parametrize("shape", ["qwen2.5-7b", "moondream2", "smolvlm-256m"])
 def test_no_step_reads_a_value_or_mixes_devices(launched, shape):
     device = ShapesDevice(90, FakeTensorMode())
-    programs_of(SHAPES[shape], device, torch.bfloat16, rows=32, tokens=1024).warm_up()
+    runner_of(SHAPES[shape], device, torch.bfloat16, rows=32, tokens=1024).warm_up()
     assert launched == {"cuda"}
     with pytest.raises(RuntimeError):  # so a read would have been seen
         device.run(lambda kernels: device.buffer((1,), torch.int32).item())

@@ -30,5 +30,5 @@ def tensor_shapes(spec):
         return no_weights(name, shape)
 
     loader = Loader(record, _Nowhere(), torch.float32)
-    FORWARDS[spec.forward](spec, loader, Sizes(context=1, tokens=1, entries=1, crops=1, feature_slots=1))
+    FORWARDS[spec.forward](spec, loader, Sizes(context=1, tokens=1, logits=1, crops=1, feature_slots=1))
     return shapes

@@ -25,7 +25,7 @@ class Engine:
     def __init__(self, folder, kernels, dtype="float32"):
         sizes = {"max_num_seqs": 4, "kv_cache_tokens": 1024}
         self.loop = start(EngineConfig(str(folder), device="cpu", dtype=dtype, kernels=kernels, **sizes))
-        self.close, self.model, self.plain = self.loop.close, self.loop.programs.model, PlainMoondream(folder)
+        self.close, self.model, self.plain = self.loop.close, self.loop.runner.model, PlainMoondream(folder)
         self.cropper, self.ids = Cropper(folder, self.loop.info.vision), itertools.count()
 
     def request(self, image, tokens, length=1, regions=None):

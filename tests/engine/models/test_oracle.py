@@ -57,7 +57,7 @@ def our_logits(model, tokens, ends, **settings):
             loop.add(Request(id, tokens[:end], SamplingParams(max_tokens=1)))
             while loop.has_work:
                 loop.tick()
-            lines.append(loop.programs.model.logits[0].to(torch.float32, copy=True))
+            lines.append(loop.runner.model.logits[0].to(torch.float32, copy=True))
     finally:
         loop.close()
     return torch.stack(lines)

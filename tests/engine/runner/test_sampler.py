@@ -46,7 +46,7 @@ def test_each_token_is_the_one_that_transformers_scores_and_the_noise_choose(set
     filters = "Warper" in type(processors[0]).__name__
     while loop.has_work:
         (token,) = loop.tick().tokens
-        scores = raw(loop.programs.model.logits)[:1].clone()
+        scores = raw(loop.runner.model.logits)[:1].clone()
         for processor in [warm, *processors] if filters else [*processors, warm]:
             scores = processor(torch.tensor([tokens]), scores)
         assert token == (scores[0] + gumbel(11, 0, len(tokens), torch.arange(SPEC.vocab))).argmax()
@@ -61,7 +61,7 @@ def test_presence_and_frequency_count_the_reply_and_not_the_prompt():
     loop.add(Request(0, PROMPT, params))
     while loop.has_work:
         (token,) = loop.tick().tokens
-        assert token == (raw(loop.programs.model.logits)[0] - 0.25 * uses + 0.6 * (uses > 0)).argmax()
+        assert token == (raw(loop.runner.model.logits)[0] - 0.25 * uses + 0.6 * (uses > 0)).argmax()
         uses[token] += 1
     assert uses.max() > 1
 

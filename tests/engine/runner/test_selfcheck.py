@@ -47,7 +47,14 @@ def sample_without(column, off):
     return sample
 
 
+def advance_past_every_draft(out, rows, batch):
+    drafts = batch.draws[:, layout.DRAW_DRAFT]
+    drafts[:] = drafts.where(drafts == layout.NO_DRAFT, out.tokens)
+    SOUND.advance(out, rows, batch)
+
+
 FAULTS = [
+    ("advance", advance_past_every_draft),
     ("prepare", prepare_without_clears),
     ("gather", lambda source, indices, out, live: SOUND.gather(source, indices // 2, out, live)),
     ("rms_norm", lambda x, update, *rest: SOUND.rms_norm(x, None, *rest)),
@@ -73,7 +80,7 @@ def test_a_wrong_kernel_is_named_with_the_way_on(operation, fault):
 
 
 def attend_causally(qkv, cache, rows, batch, out):
-    rows.cells[:, layout.BIDIRECTIONAL] = 0
+    batch.entries[:, layout.VISIBLE_UNTIL] = 0
     SOUND.attend(qkv, cache, rows, batch, out)
 
 
@@ -85,8 +92,8 @@ def normalise_without_zeros(pixels, out, live):
     SOUND.normalise(pixels, out[:, : pixels.shape[1]], live)
 
 
-def locate_stale_entries(scores, automata, rows, batch, tokens):
-    SOUND.locate(scores, automata, rows, replace(batch, live_entries=batch.live_entries + 1), tokens)
+def locate_stale_entries(scores, automata, rows, batch, out):
+    SOUND.locate(scores, automata, rows, replace(batch, live_logits=batch.live_logits + 1), out)
 
 
 def locate_the_last_of_equals(scores, *rest):

@@ -4,6 +4,7 @@ from engine.protocol.layout import NOTHING, SAMPLE
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.results import Results
 from engine.scheduler.pages import PagePool, extend_keys
+from engine.scheduler.plan import StepOutput
 from engine.scheduler.scheduler import Limits, Scheduler
 from engine.scheduler.state import RequestState, compact
 
@@ -16,11 +17,11 @@ def scheduler_of(*lengths, pages=100, step_tokens=64, max_tokens=100):
 
 
 def shape(plan):
-    return [row.state.id for row in plan.decodes], [(row.state.id, *rest) for row, *rest in plan.chunks]
+    return [row.state.id for row in plan.decodes], [(row.state.id, *rest) for row, *rest, _ in plan.chunks]
 
 
 def commit(scheduler, plan):
-    scheduler.commit(plan, [7] * plan.entries, None, Results())
+    scheduler.commit(plan, StepOutput([7] * plan.entries), Results())
 
 
 def run_until_preemption(scheduler):

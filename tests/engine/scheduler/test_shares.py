@@ -4,11 +4,13 @@ import random
 from collections import Counter, defaultdict
 from itertools import count, pairwise
 
+import numpy as np
 import pytest
 
 from engine.core.inbox import Inbox
 from engine.protocol.request import Request, SamplingParams
-from engine.protocol.results import Logprobs, Results
+from engine.protocol.results import Results
+from engine.scheduler.plan import StepOutput
 from engine.scheduler.scheduler import Limits, Scheduler
 from engine.scheduler.state import RequestState
 
@@ -37,10 +39,11 @@ class Engine:
         for _ in range(steps):
             ahead, results, sampled = self.scheduler.plan(0), Results(), []
             if ahead:
-                sampled = [row.launched for row in ahead.decodes] + [each.start + each.size for each in ahead.chunks]
+                sampled = [row.reserved for row in ahead.decodes] + [each.start + each.size for each in ahead.chunks]
             if self._behind:
-                self.scheduler.commit(*self._behind, lambda entry, state: Logprobs(0, 0, []), results)
-            self._behind, self.steps = ahead and (ahead, sampled), self.steps + 1
+                self.scheduler.commit(*self._behind, results)
+            output = StepOutput(sampled, pairs=np.zeros((len(sampled), 1, 2), np.int32))
+            self._behind, self.steps = ahead and (ahead, output), self.steps + 1
             for id, token in zip(results.requests, results.tokens, strict=True):
                 assert token == self._lengths[id] + len(self.times[id]), "a token was lost or doubled"
                 self.times[id].append(self.steps)

@@ -1,0 +1,59 @@
+"""The kernel calls of a step, over buffers that never move. Each method, given its sizes, becomes one graph."""
+
+import torch
+from torch import Tensor
+
+from engine.devices.interface import Device
+from engine.kernels.interface import Batch, Kernels, RowTable, Samples
+from engine.layers.model import Model
+from engine.protocol import layout
+from engine.runner.buckets import Bucket
+from engine.runner.drafter import Drafter
+from engine.runner.packing import input_words
+from engine.runner.slot import Slot
+from engine.scheduler.limits import Limits
+
+
+class Programs:
+    """Both slots share these buffers, since one compute stream orders their use."""
+
+    def __init__(self, device: Device, model: Model, limits: Limits, drafter: Drafter | None) -> None:
+        def words(*shape: int) -> Tensor:
+            return device.buffer(shape, torch.int32)
+
+        self.model, self._drafter = model, drafter
+        self.inputs = words(input_words(limits))
+        width = layout.row_width(limits.context, model.spec.vocab)
+        self.rows = RowTable(words(limits.rows, width), layout.counts_column(limits.context))
+        self.cache = model.new_cache(1)  # until the memory left for the real one is known
+        self.draws = words(limits.logits, layout.DRAW)
+        self._live = words(1), words(1), words(1)
+        self._entries, self._logits_indices = words(limits.rows, layout.ENTRY), words(limits.logits)
+        self._by_token = [words(limits.step_tokens) for _ in range(3)]
+
+    def forward(self, bucket: Bucket, kernels: Kernels) -> None:
+        """The head is here and not with the sampler, so that it too runs while the host makes masks."""
+        batch = self._batch(bucket)
+        kernels.prepare(self.inputs, self.rows, batch)
+        hidden = self.model.forward(kernels, batch, self.rows, self.cache)
+        self.model.lm_head(kernels, hidden, batch.live_logits)
+
+    def sample(self, slot: Slot, bucket: Bucket, locates: bool, kernels: Kernels) -> None:
+        batch, lines, whole = self._batch(bucket), bucket.logits, slot.samples
+        logits = self.model.logits[:lines]
+        out = Samples(
+            whole.tokens[:lines], whole.logprobs[:lines], whole.states[:lines], whole.counts[: bucket.entries]
+        )
+        kernels.sample(logits, slot.masks.target, self.rows, batch, out)
+        if locates and self.model.regions:
+            self.model.regions.locate(kernels, logits, self.rows, batch, out)
+        kernels.advance(out, self.rows, batch)
+        if self._drafter:
+            self._drafter.propose(kernels, self.rows, batch, self.model.hidden[:lines])
+
+    def _batch(self, bucket: Bucket) -> Batch:
+        by_logit = self._logits_indices[: bucket.logits], self.draws[: bucket.logits]
+        ids, positions, places = (each[: bucket.tokens] for each in self._by_token)
+        return Batch(
+            *self._live, self._entries[: bucket.entries], *by_logit, ids, positions, places, bucket.decode_only
+        )

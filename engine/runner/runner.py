@@ -1,0 +1,144 @@
+"""Runs plans on the device: launch, finalize if the sampler needs masks, collect. Only `collect` waits."""
+
+from collections.abc import Iterable
+from itertools import cycle
+from time import perf_counter
+
+import torch
+
+from engine.devices.interface import Device
+from engine.layers.model import Model
+from engine.protocol import layout
+from engine.runner.drafter import Drafter
+from engine.runner.graphs import GraphSet
+from engine.runner.packing import Packer
+from engine.runner.programs import Programs
+from engine.runner.slot import Slot
+from engine.runner.step import Step, StepEvents
+from engine.scheduler.limits import Limits
+from engine.scheduler.plan import Plan, StepOutput
+
+_EVENT_RING = 4  # a gap spans two steps, and is read while a third is in flight
+
+
+class Runner:
+    """To start: `warm_up`, size the cache from the memory that is left, `allocate_cache`, then `build_graphs`."""
+
+    def __init__(self, device: Device, model: Model, limits: Limits, drafter: Drafter | None = None) -> None:
+        vocab = model.spec.vocab
+        self.device, self.model, self.limits = device, model, limits
+        self.programs = Programs(device, model, limits, drafter)
+        self.slots = [Slot(device, self.programs.inputs, limits, vocab, model.encoder) for _ in range(2)]
+        self.free_slots = list(self.slots)
+        self.graphs = GraphSet(device, self.programs, self.slots, limits)
+        self._compute, self._transfer = device.compute, device.transfer
+        self._events = cycle([StepEvents(device) for _ in range(_EVENT_RING)])
+        self._packer = Packer(limits, vocab)
+        self._nothing = device.pinned((1,), torch.int32).fill_(layout.NOTHING)
+
+    def launch(self, plan: Plan) -> Step:
+        """Queue the upload and the forward, and the sampler too unless a row needs a mask from the host."""
+        slot, events, compute, graphs = self.free_slots.pop(0), next(self._events), self._compute, self.graphs
+        words = self._packer.pack(plan, slot.inputs.host)
+        crops = self._upload_images(plan, slot) if plan.encoded else 0
+        events.queued_at, events.resumed_at = perf_counter(), None
+        compute.record(events.queued)
+        # On the compute stream, so that the shared inputs and the row table change only after the step in flight.
+        slot.inputs.queue(compute, words)
+        if crops and slot.images:
+            compute.wait(slot.images.landed)
+        compute.record(events.began)
+        if crops:
+            graphs.normalise[slot].launches[crops]()
+            graphs.encode.launches[crops]()
+        (graphs.decode if plan.tokens == plan.entries else graphs.mixed).launches[plan.tokens]()
+        compute.record(events.forwarded)
+        step = Step(plan, slot, events)
+        if not plan.masked:
+            self._sample(step)
+        return step
+
+    def finalize(self, step: Step, skipped: Iterable[int] = ()) -> None:
+        """Queue the sampler, now that the slot's masks are filled. It leaves the rows of `skipped` entries alone."""
+        slot = step.slot
+        for entry in skipped:
+            draw = self.programs.draws[step.plan.line_of(entry)]
+            self._compute.copy(draw[layout.DRAW_ACTION : layout.DRAW_ACTION + 1], self._nothing)
+        slot.masks.queue(self._transfer, len(step.plan.masked))
+        self._transfer.record(slot.masks_landed)
+        self._compute.wait(slot.masks_landed)
+        step.events.resumed_at = perf_counter()
+        self._compute.record(step.events.resumed)
+        self._sample(step)
+
+    def collect(self, step: Step) -> StepOutput:
+        """Wait for the step's results, and free its slot."""
+        plan, slot = step.plan, step.slot
+        # Even if nothing was sampled: the upload may be reading the pinned inputs until then.
+        slot.results_landed.synchronize()
+        lines = plan.entries + plan.drafted
+        output = StepOutput(slot.tokens.host[:lines].tolist())
+        if plan.drafted:
+            output.counts = slot.counts.host[: plan.entries].tolist()
+        if plan.reports_logprobs:
+            output.pairs = slot.logprobs.host[:lines, : 1 + self.model.spec.vocab].copy()
+        self.free_slots.append(slot)
+        return output
+
+    def warm_up(self) -> None:
+        """Run the largest step, so that the libraries take the memory that they will keep."""
+        self._upload_empty_step()
+        for program in self.graphs.largest():
+            self.device.run(program)
+        self.device.synchronize()
+
+    def allocate_cache(self, pages: int) -> None:
+        self.programs.cache = self.model.new_cache(pages)
+
+    def build_graphs(self, capture: bool, warm: bool = True) -> GraphSet:
+        """Later steps use them. With `warm` each has run once by then, so none compiles or loads while serving."""
+        self._upload_empty_step()
+        self.graphs = GraphSet(self.device, self.programs, self.slots, self.limits)
+        for launch in self.graphs.build(capture):
+            if warm:
+                launch()
+        self.device.synchronize()
+        return self.graphs
+
+    def close(self) -> None:
+        self.device.close()
+
+    def _sample(self, step: Step) -> None:
+        plan, slot, transfer = step.plan, step.slot, self._transfer
+        samplers = self.graphs.sample_and_locate if plan.locates else self.graphs.sample
+        samplers[slot].launches[plan.entries + plan.drafted]()
+        self._compute.record(step.events.sampled)
+        # Only now: a wait queued before that record would bind to the event's previous one.
+        transfer.wait(step.events.sampled)
+        transfer.copy(slot.tokens.pinned, slot.tokens.source)
+        if plan.drafted:
+            transfer.copy(slot.counts.pinned, slot.counts.source)
+        if plan.reports_logprobs:
+            transfer.copy(slot.logprobs.pinned, slot.logprobs.source)
+        transfer.record(slot.results_landed)
+
+    def _upload_images(self, plan: Plan, slot: Slot) -> int:
+        """Returns the number of crops. The pixels cross while the step in flight still runs."""
+        uploads, encoder, stream = slot.images, self.model.encoder, self.device.pixels
+        assert uploads and encoder
+        crops = [crop for image, _ in plan.encoded for crop in image.crops]
+        for target, crop in zip(uploads.host_crops, crops, strict=False):
+            target[:] = crop
+        uploads.pixels.queue(stream, len(crops) * encoder.spec.patches)
+        stream.record(uploads.landed)
+        words = encoder.pack([(image.grid, place) for image, place in plan.encoded], uploads.inputs.host)
+        uploads.inputs.queue(self._compute, words)
+        return len(crops)
+
+    def _upload_empty_step(self) -> None:
+        """A step of nothing but padding runs every kernel and changes no row and no page."""
+        slot = self.slots[0]
+        slot.inputs.host[: layout.HEADER] = 0
+        slot.inputs.queue(self._compute, layout.HEADER)
+        if slot.images and (encoder := self.model.encoder):
+            slot.images.inputs.queue(self._compute, encoder.pack([], slot.images.inputs.host))

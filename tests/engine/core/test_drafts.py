@@ -1,0 +1,222 @@
+"""Steps of several tokens a row, on the strict device, against blocking decoding without drafts."""
+
+import random
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from engine.constraints.masks import fill_masks
+from engine.devices.cpu import CpuDevice
+from engine.devices.profiles import PROFILES
+from engine.devices.simulated import SimulatedDevice
+from engine.layers.weights import random_weights
+from engine.protocol import layout
+from engine.scheduler import drafts, scheduler
+from tests.counts import usually
+from tests.engine.core.harness import blocking, expected, strict_loop
+from tests.engine.core.test_loop import alone, request, stopping_at
+from tests.engine.drafters import ScriptedDrafter, ZeroDrafter
+from tests.engine.scenarios import (
+    SPEC,
+    Arrival,
+    assert_nothing_held,
+    assert_same,
+    play,
+    play_together,
+    scenario,
+    tiny_loop,
+)
+from tests.engine.strict import DeviceFault
+from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
+
+WARM = {"temperature": 3, "ignore_eos": True, "logprobs": 2}  # so that tokens seldom repeat
+
+
+def drafting_loop(replies, most, right, seed=0, **settings):
+    """Returns the loop, and a list that gets (drafts, kept drafts, whether it was a zombie) for each decode entry."""
+    drafter, seen = ScriptedDrafter(most, replies, right), []
+    loop = strict_loop(seed, drafter.kernels, drafter=drafter, **settings)
+    drafter.scheduler, collect = loop.scheduler, loop.runner.collect
+
+    def collect_and_note(step):
+        output = collect(step)
+        for row, drafted, count in zip(step.plan.decodes, step.plan.drafts, output.counts or (), strict=False):
+            seen.append((drafted, count - 1, row.zombie))
+        return output
+
+    loop.runner.collect = collect_and_note
+    return loop, seen
+
+
+def check(seed, most=4, **settings):
+    traffic, right = scenario(seed), partial(random.Random(seed).randint, 0, most)
+    loop, seen = drafting_loop(expected(seed), most, right, seed, **traffic.settings | settings)
+    assert_same(play(loop, traffic.arrivals), expected(seed))
+    assert_nothing_held(loop)
+    return loop.stats(), seen
+
+
+def test_drafts_change_no_token_in_tight_limits_and_a_hostile_order():
+    stats, seen = zip(*(check(seed) for seed in range(usually(10, full=60))), strict=True)
+    entries = {entry for each in seen for entry in each}
+    assert {(4, kept, False) for kept in range(5)} <= entries
+    assert {drafted for drafted, _, _ in entries} == set(range(5))
+    assert any(kept and zombie for _, kept, zombie in entries)
+    assert sum(each.preemptions for each in stats) and sum(each.kv_pages["cached"] for each in stats)
+
+
+@pytest.mark.parametrize("settings", [{"pipeline_depth": 1}, {"enforce_eager": True}, {"most": 15}], ids=str)
+def test_drafts_change_no_token_when_blocking_eager_or_many(settings):
+    assert any(kept for _, kept, _ in check(1, **settings)[1])
+
+
+@pytest.mark.parametrize("right", range(layout.MAX_DRAFTS + 1))
+def test_a_step_yields_every_right_draft_and_one_token_more(right):
+    asked = request(0, max_tokens=40, **WARM)
+    wanted = {0: alone(asked)}
+    loop, seen = drafting_loop(wanted, layout.MAX_DRAFTS, lambda: right, seed=right)
+    assert_same(play_together(loop, asked), wanted)
+    assert seen[0] == (layout.MAX_DRAFTS, right, False)
+    assert all(kept == min(drafted, right) for drafted, kept, _ in seen)
+    assert loop.stats().steps == 1 + -(-39 // (right + 1)) and not loop.stats().zombie_rows
+
+
+@pytest.mark.parametrize("count", range(2, 8))
+def test_a_stop_within_a_run_drops_the_rest_and_caches_none_of_it(count):
+    # The prompt's step gives the first token, and the next the second to sixth. Position 15 ends a page.
+    endless = request(0, length=13, max_tokens=40, **WARM)
+    asked = stopping_at(endless, count)
+    loop, seen = drafting_loop({0: alone(endless)}, 4, lambda: 4)
+    assert_same(play_together(loop, asked), {0: alone(asked)})
+    assert seen[-1] == (4, 4, True) and loop.stats().zombie_rows == 1
+    assert loop.stats().kv_pages["cached"] == (13 + count - 1) // layout.PAGE_TOKENS
+    assert_nothing_held(loop)
+
+
+def test_the_next_turn_finds_no_rejected_draft_in_the_prefix_cache():
+    first = request(0, length=20, max_tokens=45, **WARM)
+    wanted = {0: alone(first)}
+    turn = replace(first, id=1, prompt=[*first.prompt, *wanted[0].tokens], params=replace(first.params, max_tokens=9))
+    wanted[1] = alone(turn)
+    loop, _ = drafting_loop(wanted, 7, lambda: 2)
+    play_together(loop, first)
+    assert_same(replies := play_together(loop, turn), wanted)
+    assert replies[1].cached_tokens == 64
+
+
+@pytest.mark.parametrize("right", [0, 2, 6])
+def test_a_row_preempted_with_drafts_in_flight_loses_and_repeats_no_token(right):
+    arrivals = [Arrival(0, request(id, max_tokens=80, **WARM)) for id in range(3)]
+    wanted = blocking(arrivals)
+    loop, seen = drafting_loop(wanted, 6, lambda: right, seed=right, kv_cache_tokens=112)
+    assert_same(play(loop, arrivals), wanted)
+    assert loop.stats().preemptions and any(drafted and zombie for drafted, _, zombie in seen)
+    assert_nothing_held(loop)
+
+
+@pytest.mark.parametrize("length", [1, SPEC.context - 3])
+def test_no_draft_runs_past_the_context(length):
+    asked = request(0, length, max_tokens=None, **WARM)
+    wanted = {0: alone(asked)}
+    loop, _ = drafting_loop(wanted, 15, lambda: 9, kv_cache_tokens=SPEC.context)
+    assert_same(play_together(loop, asked), wanted)
+    assert not loop.stats().preemptions
+
+
+def test_rows_with_masks_or_penalties_run_no_draft_beside_one_that_does():
+    kinds = [{"allowed_token_ids": range(99)}, {"frequency_penalty": 1}, {}]
+    arrivals = [Arrival(0, request(id, **WARM | kind)) for id, kind in enumerate(kinds)]
+    wanted = blocking(arrivals)
+    loop, seen = drafting_loop(wanted, 3, lambda: 3)
+    assert_same(play(loop, arrivals), wanted)
+    assert seen[:3] == [(0, 0, False), (0, 0, False), (3, 3, False)]
+
+
+def test_a_row_whose_mask_is_late_sits_out_behind_one_with_drafts(monkeypatch):
+    arrivals = [Arrival(0, request(0, **WARM)), Arrival(0, request(1, allowed_token_ids=range(99), **WARM))]
+    wanted, turns = blocking(arrivals), iter(range(99))
+
+    def late_every_other_time(*arguments):
+        return fill_masks(*arguments)[0], [0] * (next(turns) % 2)
+
+    monkeypatch.setattr("engine.core.masking.fill_masks", late_every_other_time)
+    loop, seen = drafting_loop(wanted, 3, lambda: 1)
+    assert_same(play(loop, arrivals), wanted)
+    assert (0, -1, False) in seen
+
+
+@pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM], ids=["moondream", "smolvlm"])
+def test_drafts_change_no_token_beside_images_and_regions(spec):
+    kept = 0
+    for seed in range(usually(2, full=8)):
+        traffic = vision_scenario(spec, seed)
+        wanted = blocking(traffic.arrivals, spec=spec)
+        settings = traffic.settings | {"spec": spec, "max_num_batched_tokens": 70}
+        loop, seen = drafting_loop(wanted, 3, partial(random.Random(seed).randint, 0, 3), seed, **settings)
+        assert_same(play(loop, traffic.arrivals), wanted)
+        kept += sum(each for _, each, _ in seen)
+    assert kept
+
+
+def test_the_drafter_gets_the_hidden_states_that_the_logits_came_from():
+    drafter, pairs = ScriptedDrafter(2, {}, None), []
+    drafter.kernels.script = lambda hidden, logits: pairs.append((hidden[:1].clone(), logits[:1].clone()))
+    drafter.propose = lambda *arguments: None
+    loop = strict_loop(0, drafter.kernels, drafter=drafter, enforce_eager=True)
+    drafter.propose = lambda kernels, rows, batch, hidden: kernels.script(hidden, loop.runner.model.logits)
+    play_together(loop, request(0, max_tokens=6))
+    head = random_weights("lm_head.weight", (SPEC.vocab, pairs[0][0].shape[1])).float()
+    assert all((hidden @ head.T).allclose(logits, atol=1e-4) for hidden, logits in pairs)
+
+
+def test_the_cpus_kernels_keep_right_drafts_and_change_no_token():
+    asked = [request(id, 5 + id, max_tokens=60, temperature=1, logit_bias={0: 6}, logprobs=1) for id in range(3)]
+    plain, drafting = (tiny_loop(CpuDevice(reference=False), drafter=each) for each in (None, ZeroDrafter()))
+    assert_same(play_together(drafting, *asked), play_together(plain, *asked))
+    assert drafting.stats().steps < plain.stats().steps
+    plain.close()
+    drafting.close()
+
+
+def test_the_simulated_device_keeps_right_drafts_and_changes_no_token():
+    spec = replace(SPEC, vocab=4)  # it picks among the lower half
+    asked = [replace(request(id, max_tokens=60, temperature=1), prompt=[1]) for id in range(3)]
+    plain, drafting = (tiny_loop(SimulatedDevice(PROFILES["b200"]), spec, each) for each in (None, ZeroDrafter()))
+    assert_same(play_together(drafting, *asked), play_together(plain, *asked))
+    assert drafting.stats().steps < plain.stats().steps
+
+
+def rejected_positions_are_not_given_back(monkeypatch):
+    def kept_lines(plan, counts):
+        for row, drafted, count in zip(plan.decodes, plan.drafts, counts, strict=False):
+            row.reserved += drafted and 1 + drafted - count
+        return drafts.kept_lines(plan, counts)
+
+    monkeypatch.setattr(scheduler, "kept_lines", kept_lines)
+
+
+def pages_cover_no_draft(monkeypatch):
+    def add_drafts(plan, limits, pages):
+        grown = list(plan.grown)
+        drafts.add_drafts(plan, limits, pages)
+        plan.grown = grown
+
+    monkeypatch.setattr(scheduler, "add_drafts", add_drafts)
+
+
+def every_draft_is_kept(monkeypatch):
+    def kept_lines(plan, counts):
+        return drafts.kept_lines(plan, [1 + each for each in plan.drafts])
+
+    monkeypatch.setattr(scheduler, "kept_lines", kept_lines)
+
+
+@pytest.mark.parametrize("fault", [rejected_positions_are_not_given_back, pages_cover_no_draft, every_draft_is_kept])
+def test_a_planted_fault_is_caught(monkeypatch, fault):
+    asked = request(0, max_tokens=60, **WARM)
+    wanted = {0: alone(asked)}
+    loop, _ = drafting_loop(wanted, 5, lambda: 2)
+    fault(monkeypatch)
+    with pytest.raises((AssertionError, DeviceFault, IndexError)):
+        assert_same(play_together(loop, asked), wanted)

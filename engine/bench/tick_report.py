@@ -12,16 +12,16 @@ from rich.console import Console
 
 from engine.bench.columns import table_of_figures
 from engine.bench.run import frozen_heap
-from engine.bench.tick_run import ROUND_TICKS, Case, Trial
+from engine.bench.tick_run import ROUND_TICKS, TimedEngine, Workload
 from engine.bench.tick_stubs import stubbed_launches
 
 LOOP_PASSES = 1000
-STEADY = (Case(1), Case(32), Case(256))
+STEADY = (Workload(1), Workload(32), Workload(256))
 # name: (the field that grows tenfold, before, after)
 GROWTHS = {
-    "waiting requests": ("waiting", Case(32, waiting=100), Case(32, waiting=1000)),
-    "cached pages": ("pages", Case(32, waiting=100), Case(32, waiting=100, pages=100_000)),
-    "output tokens": ("written", Case(32, written=400), Case(32, written=4000)),
+    "waiting requests": ("waiting", Workload(32, waiting=100), Workload(32, waiting=1000)),
+    "cached pages": ("pages", Workload(32, waiting=100), Workload(32, waiting=100, pages=100_000)),
+    "output tokens": ("written", Workload(32, written=400), Workload(32, written=4000)),
 }
 
 
@@ -81,7 +81,7 @@ def measure(rounds: int, progress: Callable[[str], None]) -> Report:
     loops: list[float] = []
     with stubbed_launches(), frozen_heap(), ExitStack() as stack:
         progress("filling the caches")
-        trials = {case: stack.enter_context(closing(Trial(case))) for case in cases}
+        trials = {case: stack.enter_context(closing(TimedEngine(case))) for case in cases}
         progress("measuring")
         for _ in range(rounds):
             for trial in trials.values():
@@ -104,14 +104,14 @@ def _python_loop() -> float:
     return thread_time() - began
 
 
-def _steady(trial: Trial, loop_seconds: float) -> Steady:
+def _steady(trial: TimedEngine, loop_seconds: float) -> Steady:
     seconds = trial.seconds
     mean, middle, tail = fmean(seconds), median(seconds), quantiles(seconds, n=100)[-1]
     calls = {name: total / len(seconds) for name, total in trial.calls.items()}
     return Steady(trial.case.streams, 1000 * mean, 1000 * middle, 1000 * tail, mean / loop_seconds, calls)
 
 
-def _growth(name: str, field: str, before: Trial, after: Trial) -> Growth:
+def _growth(name: str, field: str, before: TimedEngine, after: TimedEngine) -> Growth:
     first, second = fmean(before.seconds), fmean(after.seconds)
     sizes = getattr(before.case, field), getattr(after.case, field)
     return Growth(name, *sizes, 1000 * first, 1000 * second, second / first - 1)

@@ -24,17 +24,17 @@ _MODEL, _PROMPT_TOKENS, _FILLING_TOKENS = "smollm2-135m", 32, 2048
 
 
 @dataclass(frozen=True)
-class Case:
+class Workload:
     streams: int
     written: int = 100  # tokens of each reply when a round begins
     pages: int = 10_000  # all held or cached, so each new page evicts one
     waiting: int = 0  # with a queue, replies end after `written` tokens and requests come and go
 
 
-class Trial:
+class TimedEngine:
     """Use it inside `stubbed_launches`."""
 
-    def __init__(self, case: Case) -> None:
+    def __init__(self, case: Workload) -> None:
         self.case = case
         self.seconds: list[float] = []  # of each timed turn, on the processor
         self.calls: Counter[str] = Counter()  # to CUDA, in those turns

@@ -40,7 +40,7 @@ def _run(device: Device, say: Say, *selection: str) -> None:
 def run_folder(folder: Path, workers: int, say: Say, *selection: str) -> None:
     import pytest
 
-    tally = _RequestMetrics(say)
+    tally = _Outcomes(say)
     options = [str(folder), "-q", "--tb=short", "--disable-warnings", "-o", "addopts=", "-p", "no:cacheprovider"]
     options += selection
     parallel = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
@@ -53,7 +53,7 @@ def run_folder(folder: Path, workers: int, say: Say, *selection: str) -> None:
         raise DegasError("not all of the tests ran and passed")
 
 
-class _RequestMetrics:
+class _Outcomes:
     """A pytest plugin. It tells of each failure at once, since time may run out."""
 
     def __init__(self, say: Say) -> None:

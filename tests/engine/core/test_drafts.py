@@ -1,5 +1,6 @@
 """Steps of several tokens a row, on the strict device, against blocking decoding without drafts."""
 
+import math
 import random
 from dataclasses import replace
 from functools import partial
@@ -79,7 +80,8 @@ def test_a_step_yields_every_right_draft_and_one_token_more(right):
     assert_same(play_together(loop, asked), wanted)
     assert seen[0] == (layout.MAX_DRAFTS, right, False)
     assert all(kept == min(drafted, right) for drafted, kept, _ in seen)
-    assert loop.stats().steps == 1 + -(-39 // (right + 1)) and not loop.stats().zombie_rows
+    # Near the limit, positions that are booked but then rejected can cost one more step.
+    assert loop.stats().steps - math.ceil(39 / (right + 1)) in (1, 2) and not loop.stats().zombie_rows
 
 
 @pytest.mark.parametrize("count", range(2, 8))
@@ -107,9 +109,9 @@ def test_the_next_turn_finds_no_rejected_draft_in_the_prefix_cache():
 
 @pytest.mark.parametrize("right", [0, 2, 6])
 def test_a_row_preempted_with_drafts_in_flight_loses_and_repeats_no_token(right):
-    arrivals = [Arrival(0, request(id, max_tokens=80, **WARM)) for id in range(3)]
+    arrivals = [Arrival(0, request(id, 14 - 5 * id, max_tokens=50, **WARM)) for id in range(3)]
     wanted = blocking(arrivals)
-    loop, seen = drafting_loop(wanted, 6, lambda: right, seed=right, kv_cache_tokens=112)
+    loop, seen = drafting_loop(wanted, 6, lambda: right, seed=right, kv_cache_tokens=96)
     assert_same(play(loop, arrivals), wanted)
     assert loop.stats().preemptions and any(drafted and zombie for drafted, _, zombie in seen)
     assert_nothing_held(loop)

@@ -119,7 +119,7 @@ def _unpack(
     start = tl.load(row + LENGTH, decodes, start)
 
     columns = tl.arange(0, PADDED_ENTRY)
-    entry = tl.where(columns == START, start, tl.load(packed + columns, live & (columns < ENTRY), 0))
+    entry = tl.where(columns == START, start, tl.load(packed + columns, columns < tl.where(live, ENTRY, 0), 0))
     tl.store(entries + index * ENTRY + columns, entry, columns < ENTRY)
 
     tokens = tl.where(decodes, row + LAST_TOKEN, inputs + HEADER + num_entries * ENTRY + offset)

@@ -35,7 +35,7 @@ from engine.config import EngineConfig
 from engine.core.loop import Loop
 from engine.core.startup import start
 from engine.errors import DegasError
-from engine.models import moondream
+from engine.models.moondream import config as moondream
 from engine.protocol.request import Request, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # on a simulated card, only for its tokenizer and template

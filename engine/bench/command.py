@@ -47,9 +47,9 @@ def bubble(
     """
     from engine.bench.run import frozen_heap
     from engine.bench.table import Method, measure
+    from engine.core.checkpoint import Checkpoint, open_checkpoint
     from engine.core.startup import start
     from engine.layers import weights
-    from engine.layers.checkpoint import Checkpoint, open_checkpoint
 
     progress = partial(click.echo, err=True)
     model, reply_tokens = model or WORKLOADS[workload].model, reply_tokens or WORKLOADS[workload].reply_tokens

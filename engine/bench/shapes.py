@@ -1,54 +1,31 @@
 """Models that the benchmark knows by name, so that it needs no network, and what a model's step must read."""
 
-from engine.protocol.spec import ModelSpec, RegionSpec, VisionSpec
+from pathlib import Path
 
+from engine.checkpoint.config_reader import ConfigReader
+from engine.checkpoint.parameters import parameters_of
+from engine.models.moondream import config as moondream
+from engine.protocol.layout import PAGE_TOKENS
+from engine.protocol.spec import ModelSpec, dense_spec
+
+
+def moondream_spec(**sections: dict[str, int]) -> ModelSpec:
+    """Moondream 2, but for what `text`, `vision` and `region` change in its config."""
+    return moondream.read(ConfigReader(Path("config.json"), {"config": sections}))
+
+
+# vocab, context, layers, hidden_size, intermediate_size, heads, kv_heads, head_dim
 SHAPES = {
-    "smollm2-135m": ModelSpec(
-        vocab=49_152,
-        context=8192,
-        layers=30,
-        width=576,
-        intermediate_size=1536,
-        heads=9,
-        kv_heads=3,
-        head_dim=64,
-        tied=True,
-    ),
-    "llama-1b": ModelSpec(
-        vocab=128_256,
-        context=8192,
-        layers=16,
-        width=2048,
-        intermediate_size=8192,
-        heads=32,
-        kv_heads=8,
-        head_dim=64,
-        tied=True,
-    ),
-    "llama-8b": ModelSpec(
-        vocab=128_256, context=8192, layers=32, width=4096, intermediate_size=14_336, heads=32, kv_heads=8, head_dim=128
-    ),
-    "moondream2": ModelSpec(
-        vocab=51_200,
-        context=2048,
-        layers=24,
-        width=2048,
-        intermediate_size=8192,
-        heads=32,
-        kv_heads=32,
-        head_dim=64,
-        forward="phi",
-        vision=VisionSpec(
-            378, 14, 27, 1152, 4304, 16, 1e-5, projector_width=8192, margin=4, most_crops=14, bidirectional=True
-        ),
-        regions=RegionSpec(),
-    ),
+    "smollm2-135m": dense_spec(49_152, 8192, 30, 576, 1536, 9, 3, 64, tied=True),
+    "llama-1b": dense_spec(128_256, 8192, 16, 2048, 8192, 32, 8, 64, tied=True),
+    "llama-8b": dense_spec(128_256, 8192, 32, 4096, 14_336, 32, 8, 128),
+    "moondream2": moondream_spec(),
 }
 
 
 def decode_bytes(spec: ModelSpec, streams: int, context: float, weight_bits: int = 16) -> float:
     """What a decode step cannot help reading: each matrix once, and each stream's keys and values in 16 bits."""
-    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-    layer = spec.width * (2 * queries + 2 * keys + (2 if spec.forward == "phi" else 3) * spec.intermediate_size)
-    weights = spec.layers * layer + spec.vocab * spec.width
-    return weights * weight_bits // 8 + 2 * spec.layers * streams * context * 2 * keys
+    linears = [each for layer in parameters_of(spec).layers for each in (layer.qkv, layer.output, *layer.mlp)]
+    weights = spec.vocab * spec.hidden_size + sum(each.outputs * each.weights[0].shape[1] for each in linears)
+    token_values = sum(group.page_values for group in spec.kv_groups) // PAGE_TOKENS
+    return weights * weight_bits // 8 + 2 * token_values * streams * context

@@ -10,10 +10,10 @@ from time import thread_time
 from engine.bench import tick_stubs
 from engine.bench.shapes import SHAPES
 from engine.config import EngineConfig
+from engine.core.checkpoint import Checkpoint
 from engine.core.process import EngineProcess
 from engine.core.startup import start
 from engine.errors import DegasError
-from engine.layers.checkpoint import Checkpoint
 from engine.layers.weights import no_weights
 from engine.protocol.layout import PAGE_TOKENS
 from engine.protocol.request import Request, SamplingParams, Work

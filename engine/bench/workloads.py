@@ -58,17 +58,17 @@ def _with_image(request: Request, info: EngineInfo) -> Request:
     """The pixels are shared but each key is new, so every image is uploaded, encoded and prefilled."""
     if not (spec := info.vision):
         raise DegasError("this workload needs a vision model, such as moondream2")
-    visual = ImageInput(request.id.to_bytes(8), 1, _noise(spec), GRID)
-    return replace(request, prompt=[0] * (1 + spec.tokens) + list(request.prompt), visuals=[visual])
+    grid = GRID if spec.crops(GRID) <= spec.most_crops else (1, 1)
+    crops, tokens = _noise(spec, spec.crops(grid)), spec.tokens(spec.crops(grid))
+    image = ImageInput(request.id.to_bytes(8), 1, tokens, grid, crops, min(spec.most_bidirectional, 1 + tokens))
+    return replace(request, prompt=[0] * image.end + list(request.prompt), visuals=[image])
 
 
 @cache
-def _noise(spec: VisionSpec) -> list[Any]:
+def _noise(spec: VisionSpec, crops: int) -> list[Any]:
     import numpy as np  # not at the top, so that the command's help stays quick
 
-    return list(
-        np.random.default_rng(0).integers(256, size=(spec.crops(GRID), spec.patches, spec.patch_bytes), dtype=np.uint8)
-    )
+    return list(np.random.default_rng(0).integers(256, size=(crops, spec.patches, spec.patch_bytes), dtype=np.uint8))
 
 
 @dataclass(frozen=True)

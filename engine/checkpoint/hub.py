@@ -14,9 +14,9 @@ from engine.checkpoint.folder import WEIGHTS, WEIGHTS_INDEX, read_json, weight_f
 from engine.checkpoint.progress import reporter
 from engine.checkpoint.tensors import Stored, stored_in
 from engine.errors import DegasError
-from engine.models import moondream
 from engine.models.architectures import read_spec
-from engine.models.overlay import has_own_tokenizer, overlay, refuse_earlier_revision
+from engine.models.moondream import config as moondream
+from engine.models.moondream.files import has_own_tokenizer, overlay, refuse_earlier_revision
 
 Progress = Callable[[str], None]
 

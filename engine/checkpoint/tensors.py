@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 
 from engine.checkpoint.folder import refuse_lfs_pointer, weight_files
+from engine.checkpoint.parameters import published_shapes
 from engine.errors import DegasError
-from engine.models.moondream import REVISION
-from engine.models.names import HEAD, Shapes, embedding_name, published_shapes
 from engine.protocol.spec import ModelSpec
 
-_EARLIER_MOONDREAM = ("text_model.", "vision_encoder.", "region_model.")
 _DERIVED = ".rotary_emb.inv_freq"  # old checkpoints saved it; it follows from the config
 _QUANTIZED = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", ".scales", ".absmax", ".SCB")
 
@@ -39,11 +37,9 @@ def stored_in(folder: Path) -> dict[str, Stored]:
 def matched(stored: Mapping[str, Stored], spec: ModelSpec, folder: Path) -> dict[str, Stored]:
     """Where each tensor that the model reads is. Raises DegasError unless `stored` is just what `spec` calls for."""
     for name in stored:
-        if spec.regions and name.startswith(_EARLIER_MOONDREAM):
-            raise DegasError(
-                f"the weights in {folder} hold {name}, as in revisions of Moondream 2 before {REVISION}, "
-                "which Degas does not implement; download that one"
-            )
+        for beginning, reason in spec.names.refused:
+            if name.startswith(beginning):
+                raise DegasError(f"the weights in {folder} hold {name}, {reason}")
         if name.endswith(_QUANTIZED):
             raise DegasError(
                 f"the weights in {folder} hold {name}, but Degas does not implement quantized weights; "
@@ -53,8 +49,9 @@ def matched(stored: Mapping[str, Stored], spec: ModelSpec, folder: Path) -> dict
             raise DegasError(
                 f"the weights in {folder} hold {name}, part of an adapter; merge it with PEFT's merge_and_unload"
             )
-    if spec.tied and HEAD in stored:  # of two names for one tensor, a writer may keep either
-        stored, spec = {embedding_name(spec): stored[HEAD], **stored}, replace(spec, tied=False)
+    head = f"{spec.names.head}.weight"
+    if spec.tied and head in stored:  # of two names for one tensor, a writer may keep either
+        stored, spec = {spec.names.embedding: stored[head], **stored}, replace(spec, tied=False)
     shapes = published_shapes(spec)
     _check(stored, shapes, folder)
     return {name: stored[name] for name in shapes}
@@ -73,7 +70,7 @@ def opened(path: Path, framework: str) -> Iterator[Any]:
         raise DegasError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _check(stored: Mapping[str, Stored], shapes: Shapes, folder: Path) -> None:
+def _check(stored: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]], folder: Path) -> None:
     if missing := [name for name in shapes if name not in stored]:
         if "embed_tokens.weight" in stored:
             raise DegasError(

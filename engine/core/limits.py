@@ -12,8 +12,8 @@ def limits_for(config: EngineConfig, spec: ModelSpec, on_cpu: bool) -> Limits:
     """Raises DegasError for settings that do not suit the model."""
     rows, step_tokens = (64, 512) if on_cpu else (256, 2048)
     rows = config.max_num_seqs or min(rows, config.max_num_batched_tokens or rows)
-    # An image that attends both ways is never split, so it has to fit beside a token for every other row.
-    fewest = rows + (spec.vision.tokens if spec.vision and spec.vision.bidirectional else 0)
+    # A bidirectional span is never split, so it has to fit beside a token for every other row.
+    fewest = rows + max(spec.vision.most_bidirectional - 1 if spec.vision else 0, 0)
     step_tokens = config.max_num_batched_tokens or max(step_tokens, fewest)
     if step_tokens < fewest:
         raise DegasError(

@@ -34,9 +34,7 @@ class Loop:
     def add(self, request: Request) -> None:
         """Raises RequestError if the request is invalid. A bad grammar is found later, and ends in a Finish."""
         now = self.phases.enter("receive")
-        request, vision = resolve(request, self.info), self.info.vision
-        spans = [(0, image.position + vision.tokens) for image in request.visuals if vision and vision.bidirectional]
-        state = RequestState(request, self.info.end_tokens, now, spans)
+        state = RequestState(resolve(request, self.info), self.info.end_tokens, now)
         if self.grammars.equip(state):
             self._enqueue(state)
 

@@ -8,6 +8,7 @@ import torch
 
 from engine.config import EngineConfig
 from engine.constraints.grammar import GrammarCompiler
+from engine.core.checkpoint import Checkpoint, open_checkpoint
 from engine.core.grammar_queue import GrammarQueue
 from engine.core.limits import limits_for
 from engine.core.loop import Loop
@@ -15,10 +16,9 @@ from engine.core.warmup import check_graphs, warm_up
 from engine.devices.choice import open_device
 from engine.devices.interface import Device
 from engine.errors import DegasError
-from engine.layers.checkpoint import Checkpoint, open_checkpoint
-from engine.layers.forwards import FORWARDS
 from engine.layers.loader import Loader
-from engine.layers.model import Sizes
+from engine.layers.model import Model
+from engine.layers.sizes import Sizes
 from engine.layers.weights import no_weights
 from engine.protocol.layout import PAGE_TOKENS, pages_for
 from engine.protocol.results import EngineInfo
@@ -33,7 +33,7 @@ Progress = Callable[[str], None]
 SCRATCH_PER_LOGIT = 9  # bytes that the sampler takes on a GPU, for each row and token of the vocabulary
 _LARGE_CARD_BYTES, _LARGE_CARD_TOKENS = 60 * 2**30, 8192  # free at the start, and in a step
 _KEPT_IMAGE_TOKENS = 2**17
-_STEP_CROPS = 8  # where crops are encoded apart. On a CPU a single one already makes a long step.
+_STEP_CROPS = 8  # or those of one image, if it may have more. On a CPU one image already makes a long step.
 
 
 def start(
@@ -89,7 +89,7 @@ def _start(
     progress(f"loading the model in {dtype} on {device.name}")
     weights = no_weights if device.kind == "simulated" else checkpoint.weights
     sizes = _sizes(config, spec, limits, device)
-    model = FORWARDS[spec.forward](spec, Loader(weights, device, getattr(torch, dtype)), sizes)
+    model = Model(spec, Loader(weights, device, getattr(torch, dtype)), sizes)
     runner = Runner(device, model, limits, drafter)
 
     progress("warming up")
@@ -121,8 +121,9 @@ def _start(
     )
 
     def new_loop(compiler: GrammarCompiler | None = None) -> Loop:
-        caching = config.enable_prefix_caching
-        features = EncoderCache(spec.vision, sizes.feature_slots, sizes.crops, caching) if spec.vision else None
+        caching, features = config.enable_prefix_caching, None
+        if encoder := model.encoder:
+            features = EncoderCache(sizes.feature_pages, encoder.most_patches, encoder.most_tokens, caching)
         scheduler = Scheduler(limits, pages, caching, features)
         return Loop(info, runner, scheduler, GrammarQueue(info, compiler), config.pipeline_depth)
 
@@ -138,11 +139,12 @@ def _sizes(config: EngineConfig, spec: ModelSpec, limits: Limits, device: Device
     sizes = Sizes(limits.context, limits.step_tokens, limits.logits)
     if not (vision := spec.vision):
         return sizes
-    crops = _STEP_CROPS if vision.shuffle and device.kind != "cpu" else vision.most_crops
-    # A step reads at most this many visuals: whole ones, and a part of one at each end of each chunk.
-    read = limits.step_tokens // vision.tokens + (limits.rows + 1)
-    kept = min(config.kv_cache_tokens or _KEPT_IMAGE_TOKENS, _KEPT_IMAGE_TOKENS) // vision.tokens
-    return replace(sizes, crops=crops, feature_slots=max(read, kept))
+    encoded = 1 if device.kind == "cpu" else max(_STEP_CROPS // vision.most_crops, 1)
+    # Of the largest images, a step reads at most this many: whole ones, and a part of one at each end of each chunk.
+    read = limits.step_tokens // vision.most_tokens + (limits.rows + 1)
+    kept = min(config.kv_cache_tokens or _KEPT_IMAGE_TOKENS, _KEPT_IMAGE_TOKENS) // vision.most_tokens
+    patches, pages = encoded * vision.most_crops * vision.patches, max(read, kept) * pages_for(vision.most_tokens)
+    return replace(sizes, patches=patches, feature_pages=pages)
 
 
 def _cache_pages(config: EngineConfig, device: Device, page_bytes: int, scratch: int) -> int:

@@ -6,15 +6,13 @@ from dataclasses import dataclass, replace
 
 from engine.checkpoint.contents import check_tokenizer
 from engine.checkpoint.hub import Progress, Source, find, quiet
+from engine.checkpoint.parameters import published_shapes
 from engine.checkpoint.tensors import matched
 from engine.config import EngineConfig
 from engine.core.limits import limits_for
 from engine.core.memory import check_fit
 from engine.errors import DegasError
-from engine.models.architectures import read_spec
-from engine.models.generation import read_generation
-from engine.models.names import published_shapes
-from engine.models.preprocessor import read_preprocessor
+from engine.models.architectures import read_model
 from engine.text.tokenizer import Tokenizer
 
 
@@ -51,11 +49,8 @@ def vet(config: EngineConfig, progress: Progress = quiet) -> Vetted:
     weights = config.device != "simulated"
     source = find(config.model, weights=weights, revision=config.revision, progress=progress)
     folder = source.folder
-    spec = read_spec(folder)
+    spec, _ = read_model(folder)
     limits_for(config, spec, on_cpu=config.device in ("cpu", "auto"))  # a CPU's defaults ask for the least
-    read_generation(folder, spec)
-    if spec.vision and spec.vision.shuffle:
-        read_preprocessor(folder, spec.vision)
     if weights and (stored := source.tensors()):
         matched(stored, spec, source.files)
     check_tokenizer(config.model, {path.name for path in folder.iterdir()})

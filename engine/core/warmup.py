@@ -22,7 +22,7 @@ def check_graphs(replayed: Loop, eager: Loop) -> None:
     info, runner = replayed.info, replayed.runner
     captured, uncaptured = runner.graphs, runner.build_graphs(capture=False, warm=False)
     requests = {"prefill": _text(info)}
-    if info.vision and info.max_model_len > 1 + info.vision.tokens + _PROMPT + _REPLY:
+    if info.vision and info.max_model_len > 1 + info.vision.most_tokens + _PROMPT + _REPLY:
         requests["image encoder"] = _with_image(requests["prefill"], info)
     for first_graph, request in requests.items():
         # Graphs go first, so that a replay which writes nothing cannot pass on what eager left in the buffers.
@@ -57,8 +57,9 @@ def _with_image(text: Request, info: EngineInfo) -> Request:
     spec = info.vision
     assert spec
     shape = (spec.crops((1, 1)), spec.patches, spec.patch_bytes)
-    visual = ImageInput(b"warmup", 1, list(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)))
-    return replace(text, id=1, prompt=[0] * (1 + spec.tokens) + list(text.prompt), visuals=[visual])
+    crops, tokens = list(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)), spec.tokens(shape[0])
+    image = ImageInput(b"warmup", 1, tokens, (1, 1), crops, min(spec.most_bidirectional, 1 + tokens))
+    return replace(text, id=1, prompt=[0] * image.end + list(text.prompt), visuals=[image])
 
 
 def _logprobs(loop: Loop, request: Request) -> list[float]:

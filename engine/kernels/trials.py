@@ -72,12 +72,12 @@ class Trials:
 
     def gather(self) -> None:
         indices = ints([(5 * line + 2) % 7 for line in range(self._lines)] + [JUNK])
-        arguments = (self.normal(7, self._spec.width), indices, self._padded(self._spec.width), self._live)
+        arguments = (self.normal(7, self._spec.hidden_size), indices, self._padded(self._spec.hidden_size), self._live)
         got, wanted = run_both(self._device, lambda kernels, *rest: kernels.gather(*rest), *arguments)
         expect("the lines", got[2][: self._lines], wanted[2][: self._lines])
 
     def rms_norm(self) -> None:
-        width = self._spec.width
+        width = self._spec.hidden_size
         for update in (None, self._padded(width)):
             arguments = (self._padded(width), update, self.normal(width), 0.1, self._padded(width), self._live)
             got, wanted = run_both(self._device, lambda kernels, *rest: kernels.rms_norm(*rest), *arguments)
@@ -86,7 +86,7 @@ class Trials:
 
     def linear(self) -> None:
         for biased in (False, True):
-            self.product(self._spec.width, 64, biased)
+            self.product(self._spec.hidden_size, 64, biased)
 
     def product(self, inputs: int, outputs: int, biased: bool, gelu: bool = False) -> None:
         weight, bias = self.normal(outputs, inputs) / inputs**0.5, self.normal(outputs) if biased else None
@@ -106,8 +106,8 @@ class Trials:
 
     def silu_mul(self) -> None:
         arguments = (
-            3 * self._padded(2 * self._spec.intermediate_size),
-            self._padded(self._spec.intermediate_size),
+            3 * self._padded(2 * self._spec.layers[0].mlp.intermediate_size),
+            self._padded(self._spec.layers[0].mlp.intermediate_size),
             self._live,
         )
         got, wanted = run_both(self._device, lambda kernels, *rest: kernels.silu_mul(*rest), *arguments)
@@ -122,7 +122,7 @@ class Trials:
         Only the kernels know a page's order, so they store the earlier tokens too. To keep that short, a long
         context is a few shared pages, repeated at random.
         """
-        spec, live = self._spec, sum(count for _, _, count in runs)
+        spec, live = self._spec.layers[0].attention, sum(count for _, _, count in runs)
         rows, earlier, pages = self._paged(runs)
         batch = replace(blank_batch(entries, tokens), decode_only=live == len(runs) and entries == tokens)
         ReferenceKernels().prepare(packed(runs), rows, batch)
@@ -133,7 +133,7 @@ class Trials:
         width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
         cache = torch.full((2, pages, spec.kv_heads, PAGE_TOKENS, spec.head_dim), torch.nan, dtype=self._dtype)
         gains = [1 + self.normal(spec.head_dim) / 4 for _ in range(2)]
-        norms = HeadNorms(gains[0], gains[1], 0.1) if spec.head_norms else None
+        norms = HeadNorms(gains[0], gains[1], 0.1) if spec.qk_norm else None
         rope = rope_table(spec, PAGE_TOKENS + max(map(sum, runs), default=0))
         qkv, out = self.normal(tokens, width), torch.full((tokens, spec.heads * spec.head_dim), torch.nan)
         qkv[live:] = torch.nan

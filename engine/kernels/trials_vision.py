@@ -9,7 +9,6 @@ from engine.kernels.comparison import expect, rounding, run_both
 from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
 from engine.kernels.trials import JUNK, Trials, blank_batch, blank_samples, ints
 from engine.layers.loader import aligned
-from engine.layers.pooling import most_sources
 from engine.protocol import layout
 from engine.protocol.automata import automata_table
 from engine.protocol.layout import BINS, COORDINATE_IDS, FEATURE_IDS, PAGE_TOKENS, SIZE_IDS
@@ -29,10 +28,12 @@ class VisionTrials(Trials):
 
     def gather_range(self) -> None:
         """Ids at both ends of the source's range, just outside it, and far outside."""
-        source, near = self.normal(7, self._spec.width), [6, 7, 0, -1, 3, -FEATURE_IDS, SIZE_IDS]
+        source, near = self.normal(7, self._spec.hidden_size), [6, 7, 0, -1, 3, -FEATURE_IDS, SIZE_IDS]
         for first in (0, FEATURE_IDS):
             indices, live = ints([first + each for each in near] + [JUNK]), len(near) if self._lines else 0
-            got, wanted = self._both("gather", source, indices, self.normal(8, self._spec.width), ints([live]), first)
+            got, wanted = self._both(
+                "gather", source, indices, self.normal(8, self._spec.hidden_size), ints([live]), first
+            )
             expect("the lines", got[2][:live], wanted[2][:live])
 
     def normalise(self) -> None:
@@ -44,9 +45,9 @@ class VisionTrials(Trials):
 
     def layer_norm(self) -> None:
         """The mean is far from 0, and one line varies so little that eps matters."""
-        uses = [(self._vision.width, 1)]
-        if self._spec.forward == "phi":
-            uses += [(self._spec.width, 0), (self._spec.width, 2)]
+        uses = [(self._vision.hidden_size, 1)]
+        if self._spec.layers[0].norm.kind == "layer":
+            uses += [(self._spec.hidden_size, 0), (self._spec.hidden_size, 2)]
         for width, count in uses:
             x, updates = self._padded(width) + 3, tuple(self._padded(width) for _ in range(count))
             for each in (x, *updates):
@@ -59,7 +60,7 @@ class VisionTrials(Trials):
     def gelu(self) -> None:
         """The second product only copies values that TF32 holds exactly, so the GELU is held to its own rounding."""
         outputs = self._vision.intermediate_size
-        self.product(self._vision.width, outputs, biased=True, gelu=True)
+        self.product(self._vision.hidden_size, outputs, biased=True, gelu=True)
         x, copies = 3 * self._padded(64), torch.eye(64, dtype=self._dtype)[torch.arange(outputs) % 64]
         x[:, :4] = torch.tensor([-60_000.0, -30.0, 30.0, 10_000.0])
         bias = torch.zeros(outputs, dtype=self._dtype)
@@ -68,16 +69,16 @@ class VisionTrials(Trials):
     def attend_crops(self, crops: int = 2) -> None:
         """Queries are large, so that each attends to a few keys and the answer is not a mean near 0."""
         spec, live = self._vision, crops * self._vision.patches
-        qkv = self.normal(live + spec.patches, 3 * spec.width)
-        qkv[:, : spec.width] *= 3
+        qkv = self.normal(live + spec.patches, 3 * spec.hidden_size)
+        qkv[:, : spec.hidden_size] *= 3
         qkv[live:] = torch.nan
-        out = torch.full((len(qkv), spec.width), torch.nan, dtype=self._dtype)
+        out = torch.full((len(qkv), spec.hidden_size), torch.nan, dtype=self._dtype)
         got, wanted = self._both("attend_crops", qkv, spec.heads, spec.patches, out, ints([live]))
         self._expect_live("the attended values", got[3], wanted[3], live)
 
     def average(self) -> None:
         """The first line lists as many as fit. No line lists the source's first or last, which are NaN."""
-        width, most = self._vision.width, most_sources(self._vision)
+        width, most = self._vision.hidden_size, self._vision.most_sources
         source = self.normal(40, width)
         source[0] = source[-1] = torch.nan
         indices = torch.randint(1, 39, (self._lines + 1, most), dtype=torch.int32, generator=self._generator)
@@ -89,7 +90,7 @@ class VisionTrials(Trials):
 
     def scatter(self) -> None:
         """The padding's index is a stale one, whose line must stay."""
-        lines, width = self._lines, self._spec.width
+        lines, width = self._lines, self._spec.hidden_size
         indices = torch.randperm(2 * lines + 2, generator=self._generator)[: lines + 1].int()
         got, wanted = self._both("scatter", self._padded(width), indices, self.normal(2 * lines + 2, width), self._live)
         expect("the lines", got[2], wanted[2])

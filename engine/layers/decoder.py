@@ -1,101 +1,69 @@
-"""The forward pass that Llama, Mistral, Qwen and SmolVLM's text model share."""
+"""The one decoder: layers of a norm, attention and an MLP around a residual stream."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from engine.kernels.interface import Batch, HeadNorms, Kernels, RowTable
-from engine.layers.encoder import Encoder
-from engine.layers.loader import Linear, Loader
-from engine.layers.model import Model, Sizes
-from engine.layers.rope import rope_table
-from engine.layers.vit import IDEFICS3_NAMES, ViT
-from engine.protocol.spec import ModelSpec
+from engine.checkpoint.parameters import LayerParameters, ModelParameters
+from engine.kernels.interface import Batch, Kernels, RowTable
+from engine.layers.attention import Attention
+from engine.layers.linear import Linear
+from engine.layers.loader import Loader
+from engine.layers.mlp import Mlp
+from engine.layers.norm import Norm
+from engine.layers.sizes import Sizes
+from engine.protocol.spec import LayerSpec, ModelSpec
 
 
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Linear
-    head_norms: HeadNorms | None
-    output: Linear
-    mlp_norm: Tensor
-    gate_up: Linear
-    down: Linear
+class DecoderLayer:
+    def __init__(self, spec: LayerSpec, parameters: LayerParameters, loader: Loader, sizes: Sizes) -> None:
+        self.attention_norm = Norm(spec.norm, parameters.attention_norm, loader)
+        self.attention = Attention(spec, parameters, loader, sizes.tokens, sizes.context)
+        self.output = Linear.load(parameters.output, loader)
+        self.mlp_norm = Norm(spec.norm, parameters.mlp_norm, loader) if parameters.mlp_norm else None
+        self.mlp = Mlp(spec.mlp, parameters.mlp, loader, sizes.tokens)
 
 
-class Decoder(Model):
-    def __init__(self, spec: ModelSpec, loader: Loader, sizes: Sizes) -> None:
-        super().__init__(spec, loader, sizes)
-        prefix = "model.text_model" if spec.vision else "model"
-        self._embedding = loader.tensor(f"{prefix}.embed_tokens.weight", spec.vocab, spec.width)
-        self._layers = [self._layer(f"{prefix}.layers.{index}") for index in range(spec.layers)]
-        self._norm = loader.tensor(f"{prefix}.norm.weight", spec.width)
-        head = self._embedding if spec.tied else loader.tensor("lm_head.weight", spec.vocab, spec.width)
-        self._head = Linear(loader.device.kernels.pack(head), None)
-        self._rope = loader.device.place(rope_table(spec, sizes.context))
-        if vision := spec.vision:
-            name = "model.connector.modality_projection.proj"
-            projection = loader.linear({name: spec.width}, vision.width * vision.group, biased=False)
-            tower = ViT(vision, IDEFICS3_NAMES, loader, sizes.crops)
-            self.encoder = Encoder(tower, [(projection, spec.width)], loader, sizes.feature_slots)
+class Decoder:
+    def __init__(self, spec: ModelSpec, parameters: ModelParameters, loader: Loader, sizes: Sizes) -> None:
+        size = spec.hidden_size
+        self._layers = [DecoderLayer(*each, loader, sizes) for each in zip(spec.layers, parameters.layers, strict=True)]
+        self._norm = Norm(spec.layers[-1].norm, parameters.norm, loader)
+        self._stream, *self._activations = (loader.buffer(sizes.tokens, size) for _ in range(4))
+        # Both have a line for each of a step's logits: the stream as the last layer leaves it, and its norm.
+        self.residual, self.hidden = (loader.buffer(sizes.logits, size) for _ in range(2))
+        self._last_attended = loader.buffer(sizes.logits, self._layers[-1].attention.size)
 
-        attention = spec.heads * spec.head_dim
-        qkv = attention + 2 * spec.kv_heads * spec.head_dim
-        widths = [
-            spec.width,
-            spec.width,
-            spec.width,
-            qkv,
-            attention,
-            2 * spec.intermediate_size,
-            spec.intermediate_size,
-        ]
-        self._activations = [loader.buffer(sizes.tokens, width) for width in widths]
-        self.hidden = self._activations[1]
-        self._last = loader.buffer(sizes.logits, spec.width), loader.buffer(sizes.logits, attention)
+    def forward(
+        self, kernels: Kernels, embed: Callable[[Tensor], None], batch: Batch, rows: RowTable, cache: Sequence[Tensor]
+    ) -> Tensor:
+        """`embed` fills the stream's lines. Returns the step's part of `hidden`."""
 
-    def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> Tensor:
-        tokens, entries, live, eps = len(batch.ids), len(batch.logits_indices), batch.live_tokens, self.spec.norm_eps
-        hidden, normed, update, qkv, attended, gate_up, gated = (each[:tokens] for each in self._activations)
+        def picked(lines: Tensor, out: Tensor) -> Tensor:
+            kernels.gather(lines, batch.logits_indices, out[:logits], batch.live_logits)
+            return out[:logits]
 
-        self._embed(kernels, self._embedding, batch, hidden)
-        for index, (layer, pages) in enumerate(zip(self._layers, cache, strict=True)):
-            kernels.rms_norm(hidden, update if index else None, layer.attention_norm, eps, normed, live)
-            layer.qkv(kernels, normed, qkv, live)
-            kernels.rotate_and_store(qkv, layer.head_norms, self._rope, pages, batch)
-            kernels.attend(qkv, pages, rows, batch, attended)
-            if layer is self._layers[-1] and not batch.decode_only:
-                # The KV is stored, and only each entry's last position goes on to the head.
-                live, last = batch.live_logits, [each[:entries] for each in self._last]
-                kernels.gather(hidden, batch.logits_indices, last[0], live)
-                kernels.gather(attended, batch.logits_indices, last[1], live)
-                hidden, attended = last
-                normed, update, gate_up, gated = (each[:entries] for each in (normed, update, gate_up, gated))
-            layer.output(kernels, attended, update, live)
-            kernels.rms_norm(hidden, update, layer.mlp_norm, eps, normed, live)
-            layer.gate_up(kernels, normed, gate_up, live)
-            kernels.silu_mul(gate_up, gated, live)
-            layer.down(kernels, gated, update, live)
-        kernels.rms_norm(hidden, update, self._norm, eps, normed, live)
-        return normed
-
-    def _layer(self, name: str) -> Layer:
-        spec, loader, attention, mlp = self.spec, self._loader, f"{name}.self_attn", f"{name}.mlp"
-        queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        norms = None
-        if spec.head_norms:
-            query, key = (loader.tensor(f"{attention}.{part}_norm.weight", spec.head_dim) for part in "qk")
-            norms = HeadNorms(query, key, spec.norm_eps)
-        qkv = {f"{attention}.q_proj": queries, f"{attention}.k_proj": keys, f"{attention}.v_proj": keys}
-        gate_up = {f"{mlp}.gate_proj": spec.intermediate_size, f"{mlp}.up_proj": spec.intermediate_size}
-        return Layer(
-            attention_norm=loader.tensor(f"{name}.input_layernorm.weight", spec.width),
-            qkv=loader.linear(qkv, spec.width, spec.qkv_bias),
-            head_norms=norms,
-            output=loader.linear({f"{attention}.o_proj": spec.width}, queries, spec.output_bias),
-            mlp_norm=loader.tensor(f"{name}.post_attention_layernorm.weight", spec.width),
-            gate_up=loader.linear(gate_up, spec.width, spec.mlp_bias),
-            down=loader.linear({f"{mlp}.down_proj": spec.width}, spec.intermediate_size, spec.mlp_bias),
-        )
+        tokens, logits, live = len(batch.ids), len(batch.logits_indices), batch.live_tokens
+        all_logits = batch.decode_only  # every line of the stream gets logits
+        stream = (self.residual if all_logits else self._stream)[:tokens]
+        normed, from_attention, from_mlp = (each[:tokens] for each in self._activations)
+        updates: tuple[Tensor, ...] = ()
+        embed(stream)
+        for layer, pages in zip(self._layers, cache, strict=True):
+            layer.attention_norm(kernels, stream, updates, normed, live)
+            attended = layer.attention(kernels, normed, batch, rows, pages)
+            if layer is self._layers[-1] and layer.mlp_norm and not all_logits:
+                # The KV is stored, so only the lines that get logits go on.
+                stream, attended = picked(stream, self.residual), picked(attended, self._last_attended)
+                normed, from_attention, from_mlp = (each[:logits] for each in self._activations)
+                all_logits, live = True, batch.live_logits
+            layer.output(kernels, attended, from_attention, live)
+            if layer.mlp_norm:
+                layer.mlp_norm(kernels, stream, (from_attention,), normed, live)
+            layer.mlp(kernels, normed, from_mlp, live)
+            updates = (from_mlp,) if layer.mlp_norm else (from_attention, from_mlp)
+        self._norm(kernels, stream, updates, self.hidden[:logits] if all_logits else normed, live)
+        if not all_logits:
+            picked(stream, self.residual)
+            picked(normed, self.hidden)
+        return self.hidden[:logits]

@@ -1,60 +1,64 @@
-"""What every architecture has, and all that the pipeline knows of one."""
+"""A model on a device, and all that the runner knows of one."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
+from engine.checkpoint.parameters import parameters_of
 from engine.kernels.interface import Batch, Kernels, RowTable
+from engine.layers.decoder import Decoder
 from engine.layers.encoder import Encoder
-from engine.layers.loader import Linear, Loader
+from engine.layers.linear import Linear
+from engine.layers.loader import Loader
 from engine.layers.regions import RegionHeads
+from engine.layers.sizes import Sizes
 from engine.protocol.layout import FEATURE_IDS, PAGE_TOKENS
 from engine.protocol.spec import ModelSpec
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """The most that a model's buffers have to hold."""
-
-    context: int
-    tokens: int  # in a step
-    logits: int
-    crops: int = 0
-    feature_slots: int = 0  # encoded visuals that are kept
-
-
-class Model(ABC):
-    hidden: Tensor
-    _head: Linear
-
+class Model:
     def __init__(self, spec: ModelSpec, loader: Loader, sizes: Sizes) -> None:
-        self.spec, self._loader = spec, loader
+        parameters = parameters_of(spec)
+        self.spec, self._device, self._dtype = spec, loader.device, loader.dtype
+        self._embedding = loader.tensor(parameters.embedding)
+        self._decoder = Decoder(spec, parameters, loader, sizes)
+        if parameters.head:
+            self._head = Linear.load(parameters.head, loader)
+        else:
+            self._head = Linear(loader.device.kernels.pack(self._embedding), None)
+        self.hidden = self._decoder.hidden  # [logits, hidden_size], where `forward` leaves its result
         self.logits = loader.buffer(sizes.logits, spec.vocab)
         self.encoder: Encoder | None = None
         self.regions: RegionHeads | None = None
+        if spec.vision:
+            assert parameters.vision, "the spec has no names for its vision weights"
+            self.encoder = Encoder(spec.vision, parameters.vision, loader, sizes)
+        if spec.regions:
+            self.regions = RegionHeads(spec.regions, parameters.regions, loader, sizes, self._decoder.residual)
 
-    @abstractmethod
     def forward(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> Tensor:
-        """Store the step's KV, and return the lines of `self.hidden` for the tokens that get logits."""
+        """Store the step's KV. Returns the hidden state, one line for each of `batch.logits_indices`."""
+        return self._decoder.forward(kernels, partial(self._embed, kernels, batch), batch, rows, cache)
 
     def lm_head(self, kernels: Kernels, hidden: Tensor, live: Tensor) -> None:
         self._head(kernels, hidden, self.logits[: len(hidden)], live)
 
     @property
     def page_bytes(self) -> int:
-        spec = self.spec
-        return spec.layers * 2 * spec.kv_heads * PAGE_TOKENS * spec.head_dim * self._loader.dtype.itemsize
+        """The groups share one page table, so a page has a part in each."""
+        return sum(group.page_values for group in self.spec.kv_groups) * self._dtype.itemsize
 
     def new_cache(self, pages: int) -> list[Tensor]:
-        shape = (2, pages, self.spec.kv_heads, PAGE_TOKENS, self.spec.head_dim)
-        return [self._loader.device.buffer(shape, self._loader.dtype) for _ in range(self.spec.layers)]
+        """For each layer, [2, pages, kv_heads, PAGE_TOKENS, head_dim]."""
+        groups = {layer: group for group in self.spec.kv_groups for layer in group.layers}
+        shapes = [(2, pages, group.kv_heads, PAGE_TOKENS, group.head_dim) for _, group in sorted(groups.items())]
+        return [self._device.buffer(shape, self._dtype) for shape in shapes]
 
-    def _embed(self, kernels: Kernels, table: Tensor, batch: Batch, out: Tensor) -> None:
+    def _embed(self, kernels: Kernels, batch: Batch, out: Tensor) -> None:
         """Each source fills the lines of its own range of ids."""
         if self.regions:
             self.regions.embed(kernels, batch, out)
-        kernels.gather(table, batch.ids, out, batch.live_tokens)
+        kernels.gather(self._embedding, batch.ids, out, batch.live_tokens)
         if self.encoder:
             kernels.gather(self.encoder.features, batch.ids, out, batch.live_tokens, FEATURE_IDS)

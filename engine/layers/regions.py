@@ -1,45 +1,41 @@
-"""Moondream's region heads: coordinates and sizes out of the last hidden state, and back in as embeddings."""
+"""Region heads: coordinates and sizes out of the last hidden state, and back in as embeddings."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from engine.checkpoint.parameters import RegionParameters
 from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable, Samples
+from engine.layers.formats import joined
+from engine.layers.linear import Linear
 from engine.layers.loader import Loader, aligned
+from engine.layers.mlp import Mlp
+from engine.layers.sizes import Sizes
 from engine.protocol.automata import automata_table
-from engine.protocol.layout import BINS
-from engine.protocol.spec import RegionSpec
+from engine.protocol.spec import MlpSpec, RegionSpec
 
 
 class RegionHeads:
-    def __init__(self, spec: RegionSpec, width: int, loader: Loader, tokens: int, entries: int) -> None:
-        def read(name: str, *shape: int) -> Tensor:
-            return loader.read(f"model.region.{name}", shape)
-
-        place, coordinates, sizes = loader.device.place, spec.coordinate_features, spec.size_features
-        self.spec = spec
-        self._speeds = (
-            place(read("coord_features", 1, coordinates).float()),
-            place(read("size_features", 2, sizes).float()),
-        )
+    def __init__(
+        self, spec: RegionSpec, heads: Sequence[RegionParameters], loader: Loader, sizes: Sizes, residual: Tensor
+    ) -> None:
+        """`residual` is where a forward leaves the lines that get logits, before the final norm."""
+        self.spec, self._residual, place = spec, residual, loader.device.place
+        coordinates, extents = (place(loader.read(*head.speeds).float()) for head in heads)
+        self._speeds = coordinates, extents
         # One matrix for both encoders, in the order of `Kernels.fourier`'s columns. Its two flags pick the bias.
-        parts = [read("coord_encoder.weight", width, 2 * coordinates), read("size_encoder.weight", width, 2 * sizes)]
-        parts += [read(f"{kind}_encoder.bias", width)[:, None] for kind in ("coord", "size")]
-        used = 2 * (coordinates + sizes) + 2
-        parts.append(parts[0].new_zeros(width, aligned(used) - used))
-        self._encoder = loader.linear_of(loader.joined(parts, dim=1), None)
-        self._waves = loader.buffer(tokens, aligned(used))
+        parts = [loader.read(*head.encoder.weights[0]) for head in heads]
+        parts += [loader.read(*head.encoder.biases[0])[:, None] for head in heads]
+        used = sum(part.shape[1] for part in parts)
+        parts.append(parts[0].new_zeros(len(parts[0]), aligned(used) - used))
+        self._encoder = Linear.of(joined(parts, loader.dtype, dim=1), None, loader)
+        self._waves = loader.buffer(sizes.tokens, aligned(used))
 
-        self._heads = [
-            (
-                loader.linear({f"model.region.{kind}_decoder.fc1": spec.intermediate_size}, width),
-                loader.linear({f"model.region.{kind}_decoder.fc2": bins}, spec.intermediate_size),
-                loader.buffer(entries, bins),
-            )
-            for kind, bins in (("coord", BINS), ("size", 2 * BINS))
-        ]
-        self._wide = loader.buffer(entries, spec.intermediate_size)
+        mlp = MlpSpec(spec.intermediate_size, "gelu", bias=True)
+        self._decoders = [Mlp(mlp, head.decoder, loader, sizes.logits) for head in heads]
+        self._scores = [loader.buffer(sizes.logits, head.decoder.down.outputs) for head in heads]
         self._automata = place(torch.tensor(automata_table(spec), dtype=torch.int32))
-        self.hidden = loader.buffer(entries, width)  # each entry's last, before the final norm
 
     def embed(self, kernels: Kernels, batch: Batch, out: Tensor) -> None:
         waves = self._waves[: len(out)]
@@ -47,11 +43,9 @@ class RegionHeads:
         self._encoder(kernels, waves, out, batch.live_tokens)
 
     def locate(self, kernels: Kernels, logits: Tensor, rows: RowTable, batch: Batch, samples: Samples) -> None:
-        entries, live = len(logits), batch.live_logits
-        wide = self._wide[:entries]
-        for up, down, out in self._heads:
-            up(kernels, self.hidden[:entries], wide, live, gelu=True)
-            down(kernels, wide, out[:entries], live)
-        coordinates, sizes = (out[:entries] for _, _, out in self._heads)
+        lines = len(logits)
+        coordinates, sizes = (each[:lines] for each in self._scores)
+        for decoder, out in zip(self._decoders, (coordinates, sizes), strict=True):
+            decoder(kernels, self._residual[:lines], out, batch.live_logits)
         scores = RegionScores(logits, coordinates, sizes, self.spec.coordinate_token, self.spec.size_token)
         kernels.locate(scores, self._automata, rows, batch, samples)

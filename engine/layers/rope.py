@@ -1,20 +1,37 @@
-"""The table of rotary angles."""
+"""Rotary positions, for kernels that pair the values half a head apart.
+
+Where only the start of a head rotates, its pairs lie closer than that. So queries and keys are put in another order
+at load, which changes no score, and the pairs that do not rotate get an angle of zero.
+"""
 
 import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from engine.protocol.spec import Llama3Scaling, ModelSpec
+from engine.protocol.spec import AttentionSpec, Llama3Scaling
 
 
-def rope_table(spec: ModelSpec, positions: int) -> Tensor:
+def rope_table(spec: AttentionSpec, positions: int) -> Tensor:
     """float32 [positions, head_dim]: cosines, then sines."""
-    speeds = 1.0 / spec.rope_theta ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
-    if spec.rope_scaling:
-        speeds = _stretched(speeds, spec.rope_scaling)
-    angles = torch.outer(torch.arange(positions).float(), speeds)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+    rope = spec.rope
+    speeds = 1.0 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
+    if rope.scaling:
+        speeds = _stretched(speeds, rope.scaling)
+    angles, still = torch.outer(torch.arange(positions).float(), speeds), (0, (spec.head_dim - rope.dim) // 2)
+    return torch.cat([functional.pad(angles.cos(), still, value=1), functional.pad(angles.sin(), still)], dim=1)
+
+
+def qkv_order(spec: AttentionSpec) -> Tensor | None:
+    """The published output that each of the projection's takes; None if they stay as they are."""
+    if (dim := spec.rope.dim) == spec.head_dim:
+        return None
+    order = torch.arange((spec.heads + 2 * spec.kv_heads) * spec.head_dim).view(-1, spec.head_dim)
+    turned = order[: spec.heads + spec.kv_heads]
+    (first, second), (third, fourth) = turned[:, :dim].chunk(2, dim=1), turned[:, dim:].chunk(2, dim=1)
+    turned.copy_(torch.cat([first, third, second, fourth], dim=1))
+    return order.flatten()
 
 
 def _stretched(speeds: Tensor, scaling: Llama3Scaling) -> Tensor:

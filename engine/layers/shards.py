@@ -6,7 +6,6 @@ from pathlib import Path
 from torch import Tensor
 
 from engine.checkpoint.tensors import matched, opened, stored_in
-from engine.models.names import HEAD, embedding_name
 from engine.protocol.spec import ModelSpec
 
 
@@ -15,8 +14,8 @@ class Shards:
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._stored = matched(stored_in(folder), spec, folder)
-        if spec.tied and HEAD in self._stored:
-            spec = replace(spec, tied=self._mapped(HEAD).equal(self._mapped(embedding_name(spec))))
+        if spec.tied and (head := f"{spec.names.head}.weight") in self._stored:
+            spec = replace(spec, tied=self._mapped(head).equal(self._mapped(spec.names.embedding)))
         self.spec = spec
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:

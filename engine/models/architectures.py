@@ -1,36 +1,70 @@
-"""The architectures that Degas implements."""
+"""The families that Degas implements, by the model_type in their config.json."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from engine.checkpoint.config_reader import ConfigReader
 from engine.checkpoint.folder import read_json
-from engine.models import idefics3, llama, mistral, moondream, qwen2, qwen3
-from engine.protocol.spec import ModelSpec
+from engine.models import llama, mistral, qwen2, qwen3
+from engine.models.generation import Generation, read_generation
+from engine.models.idefics3 import config as idefics3
+from engine.models.idefics3.processor import Idefics3Processor
+from engine.models.moondream import config as moondream
+from engine.models.moondream.processor import MoondreamProcessor
+from engine.models.processor import Processor
+from engine.protocol.spec import ModelSpec, VisionSpec
 
-# model_type: (the class in `architectures`, the config's reader)
-ARCHITECTURES: dict[str, tuple[str, Callable[[ConfigReader], ModelSpec]]] = {
-    "llama": ("LlamaForCausalLM", llama.read),
-    "mistral": ("MistralForCausalLM", mistral.read),
-    "qwen2": ("Qwen2ForCausalLM", qwen2.read),
-    "qwen3": ("Qwen3ForCausalLM", qwen3.read),
-    "idefics3": ("Idefics3ForConditionalGeneration", idefics3.read),
-    "smolvlm": ("SmolVLMForConditionalGeneration", idefics3.read),
-    moondream.MODEL_TYPE: ("HfMoondream", moondream.read),
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str  # the class that config.json names
+    read: Callable[[ConfigReader], ModelSpec]  # the spec holds the weights' names too
+    processor: type[Processor] | None = None
+    generation: Generation | None = None  # in place of what the folder says
+
+
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", llama.read),
+    "mistral": Family("MistralForCausalLM", mistral.read),
+    "qwen2": Family("Qwen2ForCausalLM", qwen2.read),
+    "qwen3": Family("Qwen3ForCausalLM", qwen3.read),
+    "idefics3": Family("Idefics3ForConditionalGeneration", idefics3.read, Idefics3Processor),
+    "smolvlm": Family("SmolVLMForConditionalGeneration", idefics3.read, Idefics3Processor),
+    "moondream1": Family("HfMoondream", moondream.read, MoondreamProcessor, moondream.GENERATION),
 }
 
 
 def read_spec(folder: Path) -> ModelSpec:
     """Raises DegasError, naming the key, if config.json asks for anything that is not implemented."""
+    config, family = _config_and_family(folder)
+    spec = family.read(config)
+    # A reward model or a classifier has the same model_type and another head. Early Llamas spell LLaMA.
+    classes, name = config.get("architectures", []), family.architecture
+    if not isinstance(classes, list) or any(str(each).lower() != name.lower() for each in classes):
+        raise config.unsupported("architectures", f"any {config.get('model_type')} model but {name}")
+    return spec
+
+
+def read_model(folder: Path) -> tuple[ModelSpec, Generation]:
+    """Reads every config in the folder, so that what they cannot have is refused now and not at a request."""
+    spec, (_, family) = read_spec(folder), _config_and_family(folder)
+    generation = family.generation or read_generation(folder, spec.vocab)
+    if spec.vision:
+        processor_of(folder, spec.vision)
+    return spec, generation
+
+
+def processor_of(folder: Path, vision: VisionSpec) -> Processor:
+    _, family = _config_and_family(folder)
+    assert family.processor, "a family that sees has a processor"
+    return family.processor(folder, vision)
+
+
+def _config_and_family(folder: Path) -> tuple[ConfigReader, Family]:
     config = ConfigReader(folder / "config.json", read_json(folder / "config.json"))
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+    if not isinstance(kind, str) or kind not in FAMILIES:
         remote = "; Degas never runs the code that auto_map names" if config.get("auto_map") else ""
-        raise config.invalid("model_type", f"one of {', '.join(ARCHITECTURES)}{remote}")
-    name, read = ARCHITECTURES[kind]
-    spec = read(config)
-    # A reward model or a classifier has the same model_type and another head. Early Llamas spell LLaMA.
-    classes = config.get("architectures", [])
-    if not isinstance(classes, list) or any(str(each).lower() != name.lower() for each in classes):
-        raise config.unsupported("architectures", f"any {kind} model but {name}")
-    return spec
+        raise config.invalid("model_type", f"one of {', '.join(FAMILIES)}{remote}")
+    return config, FAMILIES[kind]

@@ -1,13 +1,11 @@
 """What a model's folder says about generating: where a reply ends, and how to sample by default."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from engine.checkpoint.config_reader import ConfigReader
 from engine.checkpoint.folder import read_json, special_tokens
 from engine.errors import DegasError
-from engine.models import moondream
-from engine.protocol.spec import ModelSpec
 
 # name: (lowest, highest)
 _SAMPLING = {
@@ -52,15 +50,17 @@ _UNSUPPORTED: dict[str, tuple[str, Any]] = {
 }
 
 
-def read_generation(folder: Path, spec: ModelSpec) -> tuple[tuple[int, ...], dict[str, float]]:
-    """The end tokens and the sampling defaults."""
-    if spec.regions:  # Moondream's own code reads no generation config
-        return (spec.regions.end_token,), dict(moondream.SAMPLING_DEFAULTS)
-    return read_end_tokens(folder, spec.vocab), read_sampling_defaults(folder)
+class Generation(NamedTuple):
+    end_tokens: tuple[int, ...]
+    sampling_defaults: dict[str, float]  # by SamplingParams' names
 
 
-def read_sampling_defaults(folder: Path) -> dict[str, float]:
-    """By SamplingParams' names. Only an explicit `do_sample: false` makes greedy decoding the default."""
+def read_generation(folder: Path, vocab: int) -> Generation:
+    return Generation(_end_tokens(folder, vocab), _sampling_defaults(folder))
+
+
+def _sampling_defaults(folder: Path) -> dict[str, float]:
+    """Only an explicit `do_sample: false` makes greedy decoding the default."""
     config = _configs(folder)[-1]
     for name, (feature, off) in _UNSUPPORTED.items():
         config.require(name, f"{feature}; serve a copy of the folder without that key", off)
@@ -77,7 +77,7 @@ def read_sampling_defaults(folder: Path) -> dict[str, float]:
     return defaults
 
 
-def read_end_tokens(folder: Path, vocab: int) -> tuple[int, ...]:
+def _end_tokens(folder: Path, vocab: int) -> tuple[int, ...]:
     """The generation config's, or else config.json's, which is often left over from the base model.
 
     The tokenizer's own counts too: fine-tunes often name the token that ends a turn only there.

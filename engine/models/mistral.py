@@ -1,7 +1,7 @@
 """Mistral without a sliding window: 7B from v0.2 on, Nemo and Small."""
 
 from engine.checkpoint.config_reader import ConfigReader
-from engine.models.family import decoder_spec, refuse_sliding_window
+from engine.models.decoder_config import decoder_spec, refuse_sliding_window
 from engine.protocol.spec import ModelSpec
 
 

@@ -8,7 +8,9 @@ from typing import Any, Literal
 from engine.errors import RequestError, context_exceeded
 from engine.protocol import layout
 from engine.protocol.automata import is_value
+from engine.protocol.merging import Grid
 from engine.protocol.results import EngineInfo
+from engine.protocol.spec import VisionSpec
 
 MAX_STOP_TOKENS = 64
 
@@ -48,12 +50,23 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class ImageInput:
-    """One run of image tokens in a prompt, and the crops that it is made from. See VisionSpec."""
+    """One run of image tokens in a prompt, and the crops that it is made from. A picture may become several."""
 
     key: bytes  # equal only for equal crops in an equal grid
     position: int  # of its first token; the prompt holds some token of the vocabulary in each of its places
+    num_tokens: int
+    grid: Grid
     crops: Sequence[Any]  # numpy uint8 [patches, patch_bytes], row by row; a patch is by channel, row and column
-    grid: tuple[int, int] = (1, 1)  # rows and columns of tiles, where they are stitched
+    bidirectional: int = 0  # how many positions, up to its last, attend to each other; 0, or all of it and maybe more
+
+    @property
+    def start(self) -> int:
+        """The first position whose keys and values depend on it."""
+        return self.end - max(self.num_tokens, self.bidirectional)
+
+    @property
+    def end(self) -> int:
+        return self.position + self.num_tokens
 
 
 @dataclass(frozen=True)
@@ -173,16 +186,22 @@ def _check_vision(request: Request, params: SamplingParams, info: EngineInfo) ->
         return
     if not (spec := info.vision):
         raise RequestError("this model cannot see images; send text alone, or serve a vision model", "messages")
-    if spec.bidirectional and [visual.position for visual in request.visuals] != [1]:
-        raise RequestError("this model takes one image, at the start of its prompt", "messages")
     end = 0
-    for visual in request.visuals:
-        if visual.position < end or (end := visual.position + spec.tokens) > len(request.prompt):
+    for image in request.visuals:
+        if image.start < end or (end := image.end) > len(request.prompt):
             raise RequestError("an image does not fit its place in the prompt", "prompt")
-        shapes = {crop.shape for crop in visual.crops}
-        fits = min(visual.grid) > 0 and len(visual.crops) == spec.crops(visual.grid) <= spec.most_crops
-        if not fits or shapes != {(spec.patches, spec.patch_bytes)}:
+        if not _suits(image, spec):
             raise RequestError("an image was not cropped for this model", "prompt")
+
+
+def _suits(image: ImageInput, spec: VisionSpec) -> bool:
+    return (
+        min(image.grid) > 0
+        and len(image.crops) == spec.crops(image.grid) <= spec.most_crops
+        and {crop.shape for crop in image.crops} == {(spec.patches, spec.patch_bytes)}
+        and image.num_tokens == spec.tokens(len(image.crops))
+        and (not image.bidirectional or image.num_tokens <= image.bidirectional <= spec.most_bidirectional)
+    )
 
 
 def is_penalised(params: SamplingParams) -> bool:

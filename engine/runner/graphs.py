@@ -30,13 +30,11 @@ class GraphSet:
             buckets = sampler_buckets(limits, pads) if programs.model.regions or not locates else []
             return BySize({each.logits: partial(programs.sample, slot, each, locates) for each in buckets})
 
-        self.encode, self.normalise = BySize({}), {}  # by crops
+        self.encode, self.normalise = BySize({}), {}  # by patches
         if encoder:
-            # A crop is too much work to pad with, so each count has its graph.
-            counts = range(encoder.spec.crops((1, 1)) if pads else encoder.most_crops, encoder.most_crops + 1)
-            self.encode = BySize({crops: partial(encoder.forward, crops) for crops in counts})
+            self.encode = BySize({patches: partial(encoder.forward, patches) for patches in encoder.buckets(pads)})
             self.normalise = {
-                slot: BySize({encoder.most_crops: partial(encoder.normalise, slot.images.pixels.target)})
+                slot: BySize({encoder.most_patches: partial(encoder.normalise, slot.images.pixels.target)})
                 for slot in slots
                 if slot.images
             }

@@ -51,8 +51,8 @@ class Packer:
             )
             out[tokens_at + offset : tokens_at + offset + size] = row.state.tokens[start : start + size]
             at, offset, lines = at + layout.ENTRY, offset + size, lines + 1
-        for offset, size, line in plan.features:
-            out[tokens_at + plan.drafted + offset :][:size] = np.arange(line, line + size) + layout.FEATURE_IDS
+        for offset, features in plan.features:
+            out[tokens_at + plan.drafted + offset :][: len(features)] = features + layout.FEATURE_IDS
         for line, (entry, _) in enumerate(plan.masked):
             out[layout.HEADER + entry * layout.ENTRY + layout.MASK] = line
 

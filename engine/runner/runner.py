@@ -40,17 +40,17 @@ class Runner:
         """Queue the upload and the forward, and the sampler too unless a row needs a mask from the host."""
         slot, events, compute, graphs = self.free_slots.pop(0), next(self._events), self._compute, self.graphs
         words = self._packer.pack(plan, slot.inputs.host)
-        crops = self._upload_images(plan, slot) if plan.encoded else 0
+        patches = self._upload_images(plan, slot) if plan.encoded else 0
         events.queued_at, events.resumed_at = perf_counter(), None
         compute.record(events.queued)
         # On the compute stream, so that the shared inputs and the row table change only after the step in flight.
         slot.inputs.queue(compute, words)
-        if crops and slot.images:
+        if patches and slot.images:
             compute.wait(slot.images.landed)
         compute.record(events.began)
-        if crops:
-            graphs.normalise[slot].launches[crops]()
-            graphs.encode.launches[crops]()
+        if patches:
+            graphs.normalise[slot].launches[patches]()
+            graphs.encode.launches[patches]()
         (graphs.decode if plan.tokens == plan.entries else graphs.mixed).launches[plan.tokens]()
         compute.record(events.forwarded)
         step = Step(plan, slot, events)
@@ -123,17 +123,18 @@ class Runner:
         transfer.record(slot.results_landed)
 
     def _upload_images(self, plan: Plan, slot: Slot) -> int:
-        """Returns the number of crops. The pixels cross while the step in flight still runs."""
+        """Returns the number of patches. The pixels cross while the step in flight still runs."""
         uploads, encoder, stream = slot.images, self.model.encoder, self.device.pixels
         assert uploads and encoder
         crops = [crop for image, _ in plan.encoded for crop in image.crops]
         for target, crop in zip(uploads.host_crops, crops, strict=False):
             target[:] = crop
-        uploads.pixels.queue(stream, len(crops) * encoder.spec.patches)
+        patches = sum(map(len, crops))
+        uploads.pixels.queue(stream, patches)
         stream.record(uploads.landed)
-        words = encoder.pack([(image.grid, place) for image, place in plan.encoded], uploads.inputs.host)
+        words = encoder.pack([(image.grid, lines) for image, lines in plan.encoded], uploads.inputs.host)
         uploads.inputs.queue(self._compute, words)
-        return len(crops)
+        return patches
 
     def _upload_empty_step(self) -> None:
         """A step of nothing but padding runs every kernel and changes no row and no page."""

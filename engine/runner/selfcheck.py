@@ -31,12 +31,14 @@ def check_kernels(device: Device, spec: ModelSpec, dtype: torch.dtype) -> None:
         "sample": lambda: _check_sampler(trials, spec.vocab),
         "advance": trials.advance,
     }
-    if spec.forward == "phi":
-        del checks["rms_norm"], checks["silu_mul"]
+    if spec.layers[0].norm.kind != "rms":
+        del checks["rms_norm"]
+    if spec.layers[0].mlp.activation != "silu_gated":
+        del checks["silu_mul"]
     if spec.vision:
         names = ("normalise", "layer_norm", "gelu", "attend_crops", "average", "scatter")
         checks |= {name: getattr(trials, name) for name in names} | {"gather from a range": trials.gather_range}
-    if spec.vision and spec.vision.bidirectional:
+    if spec.vision and spec.vision.most_bidirectional:
         # A chunk that begins within the prefix and runs past it, beside a row that has no such prefix.
         checks["attend both ways"] = lambda: trials.attention([(0, 16, 150), (1, 0, 9)], 4, 160, visible_until=154)
     if spec.regions:

@@ -41,7 +41,7 @@ class ImageUploads:
 
     def __init__(self, device: Device, encoder: Encoder) -> None:
         spec = encoder.spec
-        self.pixels = Upload(device, device.buffer((encoder.most_crops * spec.patches, spec.patch_bytes), torch.uint8))
+        self.pixels = Upload(device, device.buffer((encoder.most_patches, spec.patch_bytes), torch.uint8))
         self.inputs = Upload(device, encoder.inputs, _INPUT_GRAIN)
         self.host_crops = list(self.pixels.host.reshape(-1, spec.patches, spec.patch_bytes))
         self.landed = device.event(timed=False)

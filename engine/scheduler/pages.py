@@ -10,16 +10,18 @@ from engine.protocol.request import ImageInput
 
 
 def extend_keys(
-    keys: list[bytes], tokens: "array[int]", salt: str, pages: int, visuals: Sequence[ImageInput] = ()
+    keys: list[bytes], tokens: "array[int]", salt: str, pages: int, images: Sequence[ImageInput] = ()
 ) -> None:
     """Grow `keys` to cover `pages` pages. A key stands for the salt and all tokens and images up to its page's end."""
     key = keys[-1] if keys else hashlib.sha256(b"salt" + salt.encode(errors="surrogatepass")).digest()
     while len(keys) < pages:
         start = len(keys) * PAGE_TOKENS
         key = hashlib.sha256(b"page" + key + tokens[start : start + PAGE_TOKENS]).digest()
-        for visual in visuals:
-            if start <= visual.position < start + PAGE_TOKENS:
-                key = hashlib.sha256(b"image" + key + bytes([visual.position - start]) + visual.key).digest()
+        for image in images:
+            if start <= image.start < start + PAGE_TOKENS:
+                # Its span may begin with tokens that lie past this page, and that the page has seen.
+                seen = (image.start - start, image.bidirectional, *tokens[image.start : image.position])
+                key = hashlib.sha256(b"image" + key + repr(seen).encode() + image.key).digest()
         keys.append(key)
 
 

@@ -10,6 +10,8 @@ from engine.protocol.request import ImageInput
 from engine.protocol.results import LOWEST_LOGPROB, Logprobs
 from engine.scheduler.state import Row
 
+Lines = NDArray[np.int32]  # of the table of image features
+
 
 class Chunk(NamedTuple):
     row: Row
@@ -36,8 +38,8 @@ class Plan:
     masked: list[tuple[int, Row]] = field(default_factory=list)  # (entry, row), in the order of the masks
     reports_logprobs: bool = False
     locates: bool = False  # a row can use the region heads
-    encoded: list[tuple[ImageInput, int]] = field(default_factory=list)  # before the forward, each into a slot
-    features: list[tuple[int, int, int]] = field(default_factory=list)  # (offset without drafts, tokens, first line)
+    encoded: list[tuple[ImageInput, Lines]] = field(default_factory=list)  # before the forward
+    features: list[tuple[int, Lines]] = field(default_factory=list)  # by their first token's offset, without drafts
 
     @property
     def entries(self) -> int:

@@ -33,9 +33,7 @@ class RequestState:
 
     group: "Group"  # once it is queued
 
-    def __init__(
-        self, request: Request, end_tokens: tuple[int, ...], arrived: float, spans: Sequence[tuple[int, int]] = ()
-    ) -> None:
+    def __init__(self, request: Request, end_tokens: tuple[int, ...], arrived: float) -> None:
         params = request.params
         assert params.max_tokens is not None, "the request has not been resolved"
         prompt, resumed = compact(request.prompt), compact(request.resumed)
@@ -45,7 +43,8 @@ class RequestState:
         self.request = Request(**fields)
         self.tokens = prompt + resumed  # then each committed token
         self.limit = len(request.prompt) + params.max_tokens
-        self.spans = spans  # (first, end) of positions that attend to each other, and so run in one entry
+        # (first, end) of positions that attend to each other, and so run in one entry
+        self.spans = [(image.start, image.end) for image in request.visuals if image.bidirectional]
         self.locates = request.regions is not None
         self.stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_tokens)
         self.reports_logprobs = params.logprobs is not None

@@ -2,9 +2,9 @@
 
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from engine.errors import RequestError
 from engine.protocol.request import Grammar
@@ -21,11 +21,17 @@ _DEEPEST = 100
 
 
 @dataclass(frozen=True)
-class ChatPrompt:
+class Prompt:
+    """Its tokens are final, though of its images only the headers have been read."""
+
     tokens: list[int]
     grammar: Grammar | None  # for SamplingParams, in place of the one given; it has not been compiled yet
     format: ReplyFormat  # for the OutputProcessor, as is the next
     continues: Sequence[int]
+    images: Sequence[ImagePart] = ()  # each with a Picture as its source
+    positions: Sequence[int] = ()  # of the runs of tokens that the images will become
+    bans: Mapping[int, float] = field(default_factory=dict)  # as logit_bias
+    regions: Literal["point", "detect", "free"] | None = None
 
 
 def prepare_chat(
@@ -41,7 +47,7 @@ def prepare_chat(
     continue_final_message: bool = False,
     show_images: Callable[[str, Sequence[ImagePart]], str] | None = None,
     context: int = 0,
-) -> ChatPrompt:
+) -> Prompt:
     """Takes OpenAI's shapes as plain dicts and lists, and checks them. Raises RequestError. Thread-safe.
 
     `grammar` is the format wanted of the content. `continue_final_message` overrides `add_generation_prompt`.
@@ -99,7 +105,7 @@ def prepare_chat(
         from engine.text.lark import reply_grammar  # all else works where llguidance is not installed
 
         grammar = reply_grammar(format, functions, grammar, tokenizer.added_tokens)
-    return ChatPrompt(tokens, grammar, format, tokens if begun else ())
+    return Prompt(tokens, grammar, format, tokens if begun else ())
 
 
 def _parts(content: str, slot: str) -> list[Json]:

@@ -12,14 +12,16 @@ import pytest
 import tokenizers
 
 from engine.config import EngineConfig
+from engine.core.checkpoint import Checkpoint
 from engine.core.startup import start
-from engine.layers.checkpoint import Checkpoint
 from engine.layers.weights import random_weights
 from engine.protocol.request import Grammar, Request, SamplingParams
-from engine.protocol.spec import ModelSpec
+from engine.protocol.spec import dense_spec
 
 END = 256  # after the bytes
-SPEC = ModelSpec(vocab=270, context=96, layers=2, width=64, intermediate_size=96, heads=4, kv_heads=2, head_dim=16)
+SPEC = dense_spec(
+    vocab=270, context=96, layers=2, hidden_size=64, intermediate_size=96, heads=4, kv_heads=2, head_dim=16
+)
 ROOMY = {"max_num_seqs": 8, "max_num_batched_tokens": 128, "kv_cache_tokens": 1024}
 BLOCKING = ROOMY | {"pipeline_depth": 1, "enable_prefix_caching": False}
 

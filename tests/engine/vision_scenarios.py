@@ -1,4 +1,4 @@
-"""Seeded traffic with images, for a tiny Moondream and a tiny SmolVLM. Play it with `scenarios.play`."""
+"""Seeded traffic with images, for tiny vision models. Play it with `scenarios.play`."""
 
 import random
 from dataclasses import replace
@@ -6,40 +6,48 @@ from importlib.util import find_spec
 
 import numpy as np
 
+from engine.bench.shapes import moondream_spec
+from engine.models.idefics3 import config as idefics3
 from engine.protocol.automata import coordinate_token, size_token
+from engine.protocol.merging import Shuffle, Stitch
 from engine.protocol.request import Grammar, ImageInput, Request, SamplingParams
 from engine.protocol.spec import RegionSpec, VisionSpec
 from tests.engine.scenarios import END, GRAMMARS, SPEC, Arrival, Scenario
 
-_TOWER = {"patch": 2, "layers": 1, "width": 32, "intermediate_size": 48, "heads": 2}
+_VIT = {"side": 12, "patch": 2, "layers": 1, "hidden_size": 32, "intermediate_size": 48, "heads": 2}
 MOONDREAM = replace(
-    SPEC,
-    kv_heads=SPEC.heads,
-    forward="phi",
-    vision=VisionSpec(side=12, **_TOWER, projector_width=40, margin=1, most_crops=5, bidirectional=True),
+    moondream_spec(text={"vocab_size": 270, "max_context": 96, "n_layers": 2, "dim": 64, "ff_dim": 96, "n_heads": 4}),
+    vision=VisionSpec(
+        **_VIT, merge=Stitch(1), projector_sizes=(40,), projector_bias=True, most_crops=5, most_bidirectional=37
+    ),
     regions=RegionSpec(intermediate_size=32, coordinate_features=8, size_features=16, end_token=END),
 )
-SMOLVLM = replace(SPEC, vision=VisionSpec(side=12, **_TOWER, shuffle=2))
+SMOLVLM = replace(SPEC, vision=VisionSpec(**_VIT, merge=Shuffle(2)), names=idefics3.NAMES)
+# As no family here yet: an image has 4, 8, 12 or 16 tokens, and each of a prompt's is a bidirectional span.
+SPANS = replace(SMOLVLM, vision=replace(SMOLVLM.vision, merge=Shuffle(3), most_crops=4, most_bidirectional=17))
 
 DETECT_BY_MASKS = Grammar("grammar", "start: (<[5]> <[5]> <[6]>)*")
 POINT_BY_MASKS = Grammar("grammar", "start: (<[5]> <[5]>)*")
 
 
-def visual(spec, image, position=1):
-    """The crops of the image with this number."""
+def image_input(spec, image, position=1):
+    """The image with this number. If the model has spans, that of the image takes in the token before it."""
     vision, grid = spec.vision, [(1, 1), (2, 2), (1, 3), (2, 1)][image % 4]
-    shape = (vision.crops(grid), vision.patches, vision.patch_bytes)
+    grid = grid if vision.crops(grid) <= vision.most_crops else (1, 1)
+    shape, tokens = (vision.crops(grid), vision.patches, vision.patch_bytes), vision.tokens(vision.crops(grid))
     draw = np.random.default_rng(image)
     crops = list((draw.integers(128, size=shape) + draw.integers(128, size=(shape[0], 1, shape[2]))).astype(np.uint8))
-    return ImageInput(image.to_bytes(4), position, crops, grid)
+    return ImageInput(image.to_bytes(4), position, tokens, grid, crops, min(vision.most_bidirectional, 1 + tokens))
 
 
 def about(spec, images, question, id=0, regions=None, **settings):
     """A request with a token before each of the numbered images, and then the question."""
-    run = 1 + spec.vision.tokens
-    visuals = [visual(spec, image, 1 + at * run) for at, image in enumerate(images)]
+    inputs, end = [], 0
+    for image in images:
+        inputs.append(image_input(spec, image, end + 1))
+        end = inputs[-1].end
     params = SamplingParams(**{"max_tokens": 12, "temperature": 0, "seed": id} | settings)
-    return Request(id, [0] * (run * len(images)) + list(question), params, visuals=visuals, regions=regions)
+    return Request(id, [0] * end + list(question), params, visuals=inputs, regions=regions)
 
 
 def vision_scenario(spec, seed, grammars=True):
@@ -53,17 +61,19 @@ def vision_scenario(spec, seed, grammars=True):
         kinds += [{"grammar": GRAMMARS[0]}, *[{"regions": "free", "grammar": DETECT_BY_MASKS}] * bool(spec.regions)]
     for id in range(8):
         tick += draw.choice([0, 0, 0, 1, 5])
-        count = draw.choice([0, 1, 1, 1] if spec.vision.bidirectional else [0, 1, 2, 4])
+        count = draw.choice([0, 1, 1, 1] if spec.regions else [0, 1, 2, 4])
         question = [draw.randrange(256) for _ in range(draw.randint(1, 9))]
         if spec.regions and draw.random() < 0.3:
             question += [coordinate_token(draw.random()), size_token(draw.random(), draw.random())]
         settings = draw.choice(kinds) | {"max_tokens": draw.choice([3, 24, 45])}
         request = about(spec, [draw.randrange(5) for _ in range(count)], question, id, **settings)
+        room = min(settings["max_tokens"], spec.context - len(request.prompt))
+        request = replace(request, params=replace(request.params, max_tokens=room))
         arrivals.append(Arrival(tick, request, tick + draw.randrange(12) if draw.random() < 0.15 else None))
     rows = draw.choice([2, 5])
     tight = {
         "max_num_seqs": rows,
-        "max_num_batched_tokens": rows + spec.vision.tokens * spec.vision.bidirectional + draw.choice([0, 6, 70]),
+        "max_num_batched_tokens": rows + max(spec.vision.most_bidirectional - 1, 0) + draw.choice([0, 6, 70]),
         "kv_cache_tokens": draw.choice([96, 144, 192]),
         "enable_prefix_caching": draw.random() < 0.7,
     }

@@ -8,8 +8,8 @@ import torch
 
 from engine.bench.shapes import SHAPES
 from engine.config import EngineConfig
+from engine.core.checkpoint import Checkpoint
 from engine.core.startup import start
-from engine.layers.checkpoint import Checkpoint
 from engine.protocol.request import Request, SamplingParams
 from engine.runner.buckets import decode_buckets, mixed_buckets
 from tests.engine.scenarios import play_together
@@ -25,11 +25,12 @@ MOST_ERROR, MEAN_ERROR = 0.15, 0.03
 @pytest.fixture(scope="module")
 def oracle():
     transformers = pytest.importorskip("transformers")
+    layer = SPEC.layers[0]
     config = transformers.LlamaConfig(
-        vocab_size=SPEC.vocab, hidden_size=SPEC.width, intermediate_size=SPEC.intermediate_size,
-        num_hidden_layers=SPEC.layers,
-        num_attention_heads=SPEC.heads, num_key_value_heads=SPEC.kv_heads, max_position_embeddings=SPEC.context,
-        rms_norm_eps=SPEC.norm_eps, tie_word_embeddings=True,
+        vocab_size=SPEC.vocab, hidden_size=SPEC.hidden_size, intermediate_size=layer.mlp.intermediate_size,
+        num_hidden_layers=len(SPEC.layers),
+        num_attention_heads=layer.attention.heads, num_key_value_heads=layer.attention.kv_heads,
+        max_position_embeddings=SPEC.context, rms_norm_eps=layer.norm.eps, tie_word_embeddings=True,
     )  # fmt: skip
     torch.manual_seed(0)
     with torch.device("cuda"):

@@ -17,11 +17,12 @@ from engine.kernels.interface import Batch, RowTable
 from engine.kernels.reference import ReferenceKernels
 from engine.kernels.trials import Draw, Trials, blank_batch, blank_samples, ints, packed
 from engine.kernels.trials_vision import VisionTrials
+from engine.layers.encoder import source_table
 from engine.layers.loader import aligned
-from engine.layers.pooling import sources
 from engine.layers.rope import rope_table
 from engine.protocol import layout
 from engine.protocol.layout import BINS, COORDINATE_IDS, PAGE_TOKENS, pages_for
+from engine.protocol.merging import Stitch
 from engine.protocol.spec import ModelSpec
 
 _MOST_ENTRIES = 256  # of a mixed step, by default
@@ -60,48 +61,65 @@ class Cases:
             yield self._attend(llama, 1, context, count)
         for rows in (1, many):
             yield self._attend(moondream, rows, scale.image_prompt, 1)
-        yield self._attend(moondream, 1, 1 + vision.tokens, 1 + vision.tokens)
+        yield self._attend(moondream, 1, 1 + vision.most_tokens, 1 + vision.most_tokens)
         yield self._attend_crops(vision.crops(GRID))
         for rows in (1, many):
             yield from self._sample(llama, rows)
         for lines in (1, prefill):
             yield from self._llama_lines(llama, lines)
         moondream_layers = [
-            (1, moondream.width, moondream.intermediate_size),
-            (patches, vision.width, vision.intermediate_size),
+            (1, moondream.hidden_size, moondream.layers[0].mlp.intermediate_size),
+            (patches, vision.hidden_size, vision.intermediate_size),
         ]
         for sizes in moondream_layers:
             yield from self._moondream_lines(*sizes)
 
-        qkv = (llama.heads + 2 * llama.kv_heads) * llama.head_dim
+        qkv = (llama.layers[0].attention.heads + 2 * llama.layers[0].attention.kv_heads) * llama.layers[
+            0
+        ].attention.head_dim
         for lines in (1, many, prefill):
             yield from self._layer(
-                lines, llama.width, qkv, 2 * llama.intermediate_size, llama.intermediate_size, biased=False
+                lines,
+                llama.hidden_size,
+                qkv,
+                2 * llama.layers[0].mlp.intermediate_size,
+                llama.layers[0].mlp.intermediate_size,
+                biased=False,
             )
-        yield self._linear(1, llama.width, llama.vocab, biased=False)
+        yield self._linear(1, llama.hidden_size, llama.vocab, biased=False)
         for lines, width, wide in moondream_layers:
             yield from self._layer(lines, width, 3 * width, wide, wide, biased=True)
         yield from self._image_ends(patches)
         yield from self._bookkeeping(moondream, many)
 
     def _attend(self, spec: ModelSpec, rows: int, context: int, count: int) -> Case:
-        noise, dim, tokens = self._noise, spec.head_dim, rows * count
+        noise, dim, tokens = self._noise, spec.layers[0].attention.head_dim, rows * count
         bidirectional = count > 1 and bool(spec.vision)
         table, batch, cache = self._step(spec, rows, context, count)
         batch.entries[:rows, layout.VISIBLE_UNTIL] = count * bidirectional
-        qkv, out = noise(tokens, (spec.heads + 2 * spec.kv_heads) * dim), noise(tokens, spec.heads * dim)
-        keys, causal = noise(rows, spec.kv_heads, context, dim), count > 1 and not bidirectional
+        qkv, out = (
+            noise(tokens, (spec.layers[0].attention.heads + 2 * spec.layers[0].attention.kv_heads) * dim),
+            noise(tokens, spec.layers[0].attention.heads * dim),
+        )
+        keys, causal = noise(rows, spec.layers[0].attention.kv_heads, context, dim), count > 1 and not bidirectional
         # After a prefix SDPA would put its mask in the wrong corner, so it gets none there, and a little more work.
-        others = self._sdpa(noise(rows, spec.heads, count, dim), keys, causal and count == context)
+        others = self._sdpa(noise(rows, spec.layers[0].attention.heads, count, dim), keys, causal and count == context)
         kind = "both ways" if bidirectional else f"prefill of {count} in" if causal else f"decode {rows} x"
-        shape = f"{kind} {context}, heads {spec.heads}/{spec.kv_heads} of {dim}"
+        attention = spec.layers[0].attention
+        shape = f"{kind} {context}, heads {attention.heads}/{attention.kv_heads} of {dim}"
         case = _case("attend", shape, (qkv, cache, table, batch, out), 2 * (keys.nbytes + out.nbytes), others)
         return replace(case, flops=(count > 1) * 4 * out.numel() * (context - causal * count // 2))
 
     def _attend_crops(self, crops: int) -> Case:
         spec, noise = self._scale.vision, self._noise
-        lines, each = crops * spec.patches, noise(crops, spec.heads, spec.patches, spec.width // spec.heads)
-        arguments = noise(lines, 3 * spec.width), spec.heads, spec.patches, noise(lines, spec.width), ints([lines])
+        lines, each = crops * spec.patches, noise(crops, spec.heads, spec.patches, spec.hidden_size // spec.heads)
+        arguments = (
+            noise(lines, 3 * spec.hidden_size),
+            spec.heads,
+            spec.patches,
+            noise(lines, spec.hidden_size),
+            ints([lines]),
+        )
         case = _case("attend_crops", f"{crops} crops", arguments, 4 * each.nbytes, self._sdpa(each, each, False))
         return replace(case, flops=4 * each.numel() * spec.patches)
 
@@ -127,8 +145,8 @@ class Cases:
             yield _case("sample", shape, arguments, logits.nbytes, {"sort" if settings else "argmax": rival})
 
     def _llama_lines(self, spec: ModelSpec, lines: int) -> Iterator[Case]:
-        noise, live, dim = self._noise, ints([lines]), spec.head_dim
-        x, gains, shape = noise(lines, spec.width), noise(spec.width), f"{lines} x {spec.width}"
+        noise, live, dim = self._noise, ints([lines]), spec.layers[0].attention.head_dim
+        x, gains, shape = noise(lines, spec.hidden_size), noise(spec.hidden_size), f"{lines} x {spec.hidden_size}"
         others = {"add, rms_norm": _torch(rivals.rms_norm, x, x, gains)}
         yield _case("rms_norm", shape, (x, x, gains, 1e-5, x, live), 4 * x.nbytes + gains.nbytes, others)
 
@@ -136,15 +154,27 @@ class Cases:
         others = {"index_select": _torch(torch.index_select, x, 0, order)}
         yield _case("gather", shape, (x, order, x, live), 2 * x.nbytes, others)
 
-        gate_up, gated = noise(lines, 2 * spec.intermediate_size), noise(lines, spec.intermediate_size)
+        gate_up, gated = (
+            noise(lines, 2 * spec.layers[0].mlp.intermediate_size),
+            noise(lines, spec.layers[0].mlp.intermediate_size),
+        )
         others = {"silu, mul": _torch(rivals.silu_mul, gate_up)}
-        yield _case("silu_mul", f"{lines} x {spec.intermediate_size}", (gate_up, gated, live), 3 * gated.nbytes, others)
+        yield _case(
+            "silu_mul",
+            f"{lines} x {spec.layers[0].mlp.intermediate_size}",
+            (gate_up, gated, live),
+            3 * gated.nbytes,
+            others,
+        )
 
         _, batch, cache = self._step(spec, 1, lines, lines)
-        qkv, waves = noise(lines, spec.heads + 2 * spec.kv_heads, dim), noise(lines, 1, dim)
-        by_place = cache.view(2, -1, spec.kv_heads, dim), batch.places.long()
+        qkv, waves = (
+            noise(lines, spec.layers[0].attention.heads + 2 * spec.layers[0].attention.kv_heads, dim),
+            noise(lines, 1, dim),
+        )
+        by_place = cache.view(2, -1, spec.layers[0].attention.kv_heads, dim), batch.places.long()
         others = {"addcmul, index_copy": _torch(rivals.rotate_and_store, qkv, waves, waves, *by_place)}
-        arguments = qkv.flatten(1), None, rope_table(spec, lines), cache, batch
+        arguments = qkv.flatten(1), None, rope_table(spec.layers[0].attention, lines), cache, batch
         yield _case("rotate_and_store", f"{lines} x {qkv[0].numel()}", arguments, 2 * qkv.nbytes, others)
 
     def _moondream_lines(self, lines: int, width: int, intermediate_size: int) -> Iterator[Case]:
@@ -180,14 +210,17 @@ class Cases:
             "normalise", f"{patches} patches", (pixels, out, ints([patches])), pixels.nbytes + out.nbytes, others
         )
 
-        table = torch.from_numpy(sources(spec, GRID))
-        out, read = noise(len(table), spec.width), len(table[table >= 0].unique()) * spec.width * self._size
-        stitched = noise(spec.width, *(tiles * (spec.across - 2 * spec.margin) + 2 * spec.margin for tiles in GRID))
+        assert isinstance(spec.merge, Stitch)
+        table = torch.from_numpy(source_table(spec, GRID))
+        out, read = noise(len(table), spec.hidden_size), len(table[table >= 0].unique()) * spec.hidden_size * self._size
+        stitched = noise(
+            spec.hidden_size, *(tiles * (spec.across - 2 * spec.merge.margin) + 2 * spec.merge.margin for tiles in GRID)
+        )
         others = {"adaptive_avg_pool2d": _torch(functional.adaptive_avg_pool2d, stitched, spec.across)}
-        arguments = noise(patches, spec.width), table, out, ints([len(table)])
+        arguments = noise(patches, spec.hidden_size), table, out, ints([len(table)])
         yield _case("average", f"{patches} patches", arguments, read + out.nbytes, others)
 
-        x, order = noise(spec.tokens, self._scale.moondream.width), torch.randperm(spec.tokens)
+        x, order = noise(spec.most_tokens, self._scale.moondream.hidden_size), torch.randperm(spec.most_tokens)
         others = {"index_copy": _torch(Tensor.index_copy_, x, 0, order, x)}
         yield _case("scatter", f"{len(x)} x {x.shape[1]}", (x, order.int(), x, ints([len(x)])), 2 * x.nbytes, others)
 
@@ -217,4 +250,10 @@ class Cases:
         table.cells[:, layout.PAGES : layout.PAGES + pages] = torch.randperm(rows * pages).view(rows, pages)
         batch = replace(blank_batch(min(tokens, _MOST_ENTRIES), tokens), decode_only=count == 1)
         ReferenceKernels().prepare(packed([(row, context - count, count) for row in range(rows)]), table, batch)
-        return table, batch, self._noise(2, rows * pages, spec.kv_heads, PAGE_TOKENS, spec.head_dim)
+        return (
+            table,
+            batch,
+            self._noise(
+                2, rows * pages, spec.layers[0].attention.kv_heads, PAGE_TOKENS, spec.layers[0].attention.head_dim
+            ),
+        )

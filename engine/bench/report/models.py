@@ -14,10 +14,10 @@ from engine.bench.run import Traffic, frozen_heap
 from engine.bench.shapes import decode_bytes
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
+from engine.core.checkpoint import Checkpoint
 from engine.core.loop import Loop
 from engine.core.startup import start
 from engine.devices.interface import Device
-from engine.layers.checkpoint import Checkpoint
 from engine.layers.weights import random_weights
 from engine.protocol.spec import ModelSpec
 
@@ -52,7 +52,7 @@ def started(device: Device, spec: ModelSpec, say: Say) -> Iterator[Loop]:
     loop = start(EngineConfig("random"), progress, checkpoint=Checkpoint(spec, random_weights), device=device)
     info = loop.info
     say(
-        f"Random {info.dtype} weights, {spec.layers} layers of width {spec.width}, {info.kernels} kernels, "
+        f"Random {info.dtype} weights, {len(spec.layers)} layers of width {spec.hidden_size}, {info.kernels} kernels, "
         f"a KV cache of {info.kv_cache_tokens:,} tokens. The start took {perf_counter() - began:.0f} s."
     )
     with frozen_heap():

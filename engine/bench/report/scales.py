@@ -1,11 +1,11 @@
 """The sizes that the report measures: real ones, and small ones of the same build for the CPU."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
-from engine.bench.shapes import SHAPES
-from engine.protocol.spec import ModelSpec, RegionSpec, VisionSpec
+from engine.bench.shapes import SHAPES, moondream_spec
+from engine.protocol.spec import ModelSpec, VisionSpec, dense_spec
 
 
 @dataclass(frozen=True)
@@ -30,18 +30,19 @@ class Scale:
     @property
     def image_prompt(self) -> int:
         """The tokens of an image and a question."""
-        return self.vision.tokens + 31
+        return self.vision.most_tokens + 31
 
 
 FULL = Scale(SHAPES["llama-8b"], SHAPES["moondream2"])
 
-_DECODER = ModelSpec(
-    vocab=4096, context=512, layers=2, width=256, intermediate_size=512, heads=4, kv_heads=2, head_dim=64
-)
-_VISION = VisionSpec(84, 14, 2, 128, 256, 2, projector_width=256, margin=1, most_crops=9, bidirectional=True)
 SMALL = Scale(
-    _DECODER,
-    replace(_DECODER, kv_heads=4, forward="phi", vision=_VISION, regions=RegionSpec(intermediate_size=256)),
+    dense_spec(4096, 512, layers=2, hidden_size=256, intermediate_size=512, heads=4, kv_heads=2, head_dim=64),
+    moondream_spec(
+        text={"vocab_size": 4096, "max_context": 512, "n_layers": 2, "dim": 256, "ff_dim": 512, "n_heads": 4},
+        vision={"crop_size": 84, "overlap_margin": 1, "max_crops": 8, "proj_inner_dim": 256}
+        | {"enc_n_layers": 2, "enc_dim": 128, "enc_ff_dim": 256, "enc_n_heads": 2},
+        region={"inner_dim": 256},
+    ),
     streams=(1, 8),
     reply_tokens=24,
     steps=72,

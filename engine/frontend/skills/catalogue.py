@@ -6,10 +6,9 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from engine.errors import RequestError
-from engine.frontend.image_cache import View
 from engine.frontend.prompts import Prompter
 from engine.frontend.skills.caption import caption
-from engine.frontend.skills.context import Plan, Settings, SkillContext
+from engine.frontend.skills.context import SkillContext, SkillPrompt, SkillSettings
 from engine.frontend.skills.detect import detect
 from engine.frontend.skills.point import point
 from engine.frontend.skills.query import query
@@ -17,9 +16,9 @@ from engine.frontend.skills.reader import Reader
 from engine.frontend.skills.segment import segment
 from engine.images.picture import Picture
 from engine.protocol.request import Request, SamplingParams
-from engine.text.conversation import DETAILS
+from engine.text.conversation import DETAILS, ImagePart
 
-SKILLS: dict[str, Callable[..., Plan]] = {
+SKILLS: dict[str, Callable[..., SkillPrompt]] = {
     "caption": caption,
     "query": query,
     "point": point,
@@ -47,39 +46,39 @@ def prepare_skill(prompter: Prompter, call: Mapping[str, Any], *, id: int = 0, c
     if not isinstance(name, str) or name not in SKILLS:
         raise RequestError(f"skill is {name!r} but must be one of {', '.join(SKILLS)}", "skill")
     settings = _settings(arguments.pop("settings", {}))
-    view = _view(prompter, arguments.pop("image_url", None), arguments.pop("detail", "auto"))
+    image = _image(prompter, arguments.pop("image_url", None), arguments.pop("detail", "auto"))
     _check_names(name, arguments)
-    plan = SKILLS[name](SkillContext(prompter, view, settings), **arguments)
-    usual = 0.0 if plan.greedy else _TEMPERATURE
+    asked = SKILLS[name](SkillContext(prompter, image, settings), **arguments)
+    usual = 0.0 if asked.greedy else _TEMPERATURE
     params = SamplingParams(
-        max_tokens=plan.max_tokens,
+        max_tokens=asked.max_tokens,
         temperature=usual if settings.temperature is None else settings.temperature,
         top_p=_TOP_P if settings.top_p is None else settings.top_p,
         seed=settings.seed,
         repetition_penalty=1.0,  # digits and coordinates must be free to repeat
     )
-    return PreparedSkill(prompter.request(plan.prompt, params, id=id, cache_salt=cache_salt), plan.reader)
+    return PreparedSkill(prompter.request(asked.prompt, params, id=id, cache_salt=cache_salt), asked.reader)
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _settings(values: object) -> Settings:
-    known = [field.name for field in fields(Settings)]
+def _settings(values: object) -> SkillSettings:
+    known = [field.name for field in fields(SkillSettings)]
     if not isinstance(values, Mapping) or values.keys() - known:
         raise RequestError(f"settings must be a dict with any of {', '.join(known)}", "settings")
-    return Settings(**_given(values))
+    return SkillSettings(**_given(values))
 
 
-def _view(prompter: Prompter, image: object, detail: object) -> View | None:
+def _image(prompter: Prompter, image: object, detail: object) -> ImagePart | None:
     if detail not in DETAILS:
         raise RequestError(f"detail is {detail!r} but must be one of {', '.join(DETAILS)}", "detail")
     if image is None:
         return None
     if not prompter.info.vision:
         raise RequestError("this model takes only text; use a vision model for images", "image_url")
-    return View(Picture(image), detail == "low")
+    return ImagePart(Picture(image), detail == "low", "image_url")
 
 
 def _check_names(skill: str, arguments: Mapping[str, Any]) -> None:

@@ -1,27 +1,26 @@
 """What a skill is given: the model, the image and the settings, with checks for the arguments that skills share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
 
 from engine.errors import RequestError
-from engine.frontend.image_cache import View
-from engine.frontend.prompts import Prompt, Prompter
+from engine.frontend.prompts import Prompter
 from engine.frontend.skills.reader import Reader, Words
-from engine.models import moondream_prompts as moondream
+from engine.models.processor import NativeSkills, SpatialRefs
 from engine.protocol.request import Grammar
+from engine.text.chat import Prompt
+from engine.text.conversation import ImagePart
 from engine.text.length import Allowance
 
 MAX_OBJECTS = 500
 MAX_SPATIAL_REFS = 64
 TEXT_TOKENS = 768  # by default, in a caption or an answer
 
-SpatialRefs = Sequence[Sequence[float]]
-
 
 @dataclass(frozen=True)
-class Settings:
+class SkillSettings:
     temperature: float | None = None
     top_p: float | None = None
     max_tokens: int | None = None
@@ -36,7 +35,9 @@ class Settings:
                 raise RequestError(f"{name} is {value!r} but must be a whole number from 1 to {most:,}", name)
 
 
-class Plan(NamedTuple):
+class SkillPrompt(NamedTuple):
+    """What a skill asks of the model, and how it reads the reply."""
+
     prompt: Prompt
     max_tokens: int
     reader: Callable[[], Reader]
@@ -46,27 +47,24 @@ class Plan(NamedTuple):
 @dataclass(frozen=True)
 class SkillContext:
     prompter: Prompter
-    view: View | None
-    settings: Settings
+    image: ImagePart | None
+    settings: SkillSettings
 
     @property
-    def native(self) -> bool:
-        """Whether the model is Moondream, which has prompts of its own for the skills."""
-        return self.prompter.info.regions is not None
-
-    def tokens(self, *tokens: int) -> Prompt:
-        """On Moondream: the image, and then these."""
-        return replace(self.prompter.after_image(self.view, tokens), bans=moondream.BANS)
+    def native(self) -> NativeSkills | None:
+        """The model's own prompts for the skills, if it was trained with some."""
+        processor = self.prompter.processor
+        return processor.native_skills(self.prompter.tokenizer, self.image) if processor else None
 
     def ask(self, question: str, refs: SpatialRefs = (), pattern: str | None = None) -> Prompt:
         """A question to any model, whose answer matches the regular expression `pattern`."""
         if self.native:
-            prompt = self.tokens(*moondream.query(self.prompter.tokenizer, question, refs), moondream.ANSWER)
+            prompt = self.native.query(question, refs)
         else:
             parts: list[Any] = [_in_words(refs) + question]
-            if self.view:
-                detail = "low" if self.view.low_detail else "auto"
-                parts.insert(0, {"type": "image", "image": self.view.picture, "detail": detail})
+            if self.image:
+                detail = "low" if self.image.low_detail else "auto"
+                parts.insert(0, {"type": "image", "image": self.image.source, "detail": detail})
             messages = [{"role": "user", "content": parts}]
             prompt = self.prompter.chat(messages, chat_template_kwargs={"enable_thinking": False})
         return replace(prompt, grammar=Grammar("regex", pattern)) if pattern else prompt
@@ -79,7 +77,7 @@ class SkillContext:
         return Words(self.prompter.tokenizer, self.prompter.info.end_tokens)
 
     def need_image(self) -> None:
-        if not self.view:
+        if not self.image:
             raise RequestError("there is no image; send one", "image_url")
 
     def text(self, name: str, value: object) -> str:
@@ -91,7 +89,7 @@ class SkillContext:
     def refs(self, value: object) -> SpatialRefs:
         if not isinstance(value, list | tuple) or len(value) > MAX_SPATIAL_REFS:
             raise RequestError(f"spatial_refs must be a list of at most {MAX_SPATIAL_REFS}", "spatial_refs")
-        if value and not self.view:
+        if value and not self.image:
             raise RequestError("spatial_refs need an image to refer to; send one", "spatial_refs")
         for index, ref in enumerate(value):
             if not _is_ref(ref):

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from engine.frontend.skills.context import Plan, SkillContext
+from engine.frontend.skills.context import SkillContext, SkillPrompt
 from engine.frontend.skills.reader import Json
 from engine.frontend.skills.shapes import Shapes, box, from_digits, from_heads
 
-_OPENING = (1, 7235, 476, 2)
 
-
-def detect(context: SkillContext, object: str) -> Plan:
+def detect(context: SkillContext, object: str) -> SkillPrompt:
     context.need_image()
     name = context.text("object", object)
     if context.native:
-        return from_heads(context, "detect", _OPENING, name, (), lambda: Shapes("objects", 4, _around_centre))
+        return from_heads(
+            context, context.native.locate("detect", name, ()), lambda: Shapes("objects", 4, _around_centre)
+        )
     question = f"Give the bounding box of each {name}. Answer with a list of [x_min, y_min, x_max, y_max] boxes."
     return from_digits(context, question, (), "objects", 4, box)
 

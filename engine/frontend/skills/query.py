@@ -3,62 +3,49 @@
 from dataclasses import replace
 
 from engine.errors import RequestError
-from engine.frontend.skills.context import TEXT_TOKENS, Plan, SkillContext, SpatialRefs
+from engine.frontend.skills.context import TEXT_TOKENS, SkillContext, SkillPrompt
 from engine.frontend.skills.reader import Json, Prose, Reader, Words, chunk
 from engine.frontend.skills.shapes import groups
-from engine.models import moondream_prompts as moondream
-from engine.models.moondream_prompts import ANSWER, END, GROUND, GROUND_END, SIZE, THINK
+from engine.models.processor import NativeSkills, SpatialRefs
 from engine.protocol.automata import is_value, values_of
 from engine.protocol.request import Grammar
 
 _LABEL = "Answer:"
 
 
-def query(context: SkillContext, question: str, reasoning: bool = False, spatial_refs: SpatialRefs = ()) -> Plan:
+def query(context: SkillContext, question: str, reasoning: bool = False, spatial_refs: SpatialRefs = ()) -> SkillPrompt:
     """Reasoning gets at most half of the reply's tokens, so that an answer follows it."""
     question, refs = context.text("question", question), context.refs(spatial_refs)
     if not isinstance(reasoning, bool):
         raise RequestError(f"reasoning is {reasoning!r} but must be true or false", "reasoning")
     if not reasoning:
         prompt = context.ask(question, refs)
-        return Plan(prompt, context.limit(prompt, TEXT_TOKENS), lambda: Prose("answer", context.words()))
-    if context.native:
-        prompt = context.tokens(*moondream.query(context.prompter.tokenizer, question, refs), THINK)
+        return SkillPrompt(prompt, context.limit(prompt, TEXT_TOKENS), lambda: Prose("answer", context.words()))
+    if native := context.native:
+        prompt = native.reasoning(question, refs)
         limit = context.limit(prompt, 2 * TEXT_TOKENS)
-        grammar = _grounded_grammar(max(1, limit // 2), context.prompter.info.vocab)
-        prompt = replace(prompt, grammar=grammar, regions="free", bans={})
-        return Plan(prompt, limit, lambda: _Grounded(context.words(), context.words()))
+        prompt = replace(prompt, grammar=native.reasoning_grammar(max(1, limit // 2), context.prompter.info.vocab))
+        return SkillPrompt(prompt, limit, lambda: _Grounded(native, context.words(), context.words()))
     prompt = context.ask(f'{question}\nThink it through in one line. Then write "{_LABEL}" and your answer.', refs)
     limit = context.limit(prompt, 2 * TEXT_TOKENS)
     grammar = Grammar("regex", rf" ?[^\s\x1c-\x1f][^\n]{{0,{limit // 2}}}\n{_LABEL} (?s:.+)")
-    return Plan(replace(prompt, grammar=grammar), limit, lambda: _Spelled(context.words()))
-
-
-def _grounded_grammar(thoughts: int, vocab: int) -> Grammar:
-    """One request does what the reference does in two: no END or SIZE before ANSWER, and no ANSWER after it."""
-    before = f"{END + 1}-{ANSWER - 1}"
-    return Grammar(
-        "grammar",
-        f"start: thought{{0,{thoughts}}} <[{ANSWER}]> word*\n"
-        f"thought: <[{before},{ANSWER + 1}-{SIZE - 1},{SIZE + 1}-{vocab - 1}]>\n"
-        f"word: <[{before},{ANSWER + 1}-{vocab - 1}]>\n",
-    )
+    return SkillPrompt(replace(prompt, grammar=grammar), limit, lambda: _Spelled(context.words()))
 
 
 class _Grounded(Reader):
-    """Moondream's reasoning. GROUND and GROUND_END each begin a span, to which the points inside it belong."""
+    """A model's own reasoning, in spans to which the points inside them belong."""
 
-    def __init__(self, thought: Words, answer: Words) -> None:
-        self._thought, self._answer = thought, answer
+    def __init__(self, native: NativeSkills, thought: Words, answer: Words) -> None:
+        self._native, self._thought, self._answer = native, thought, answer
         self._spans: list[tuple[int, list[float]]] = [(0, [])]  # where each starts in the text, and its coordinates
         self._answering = False
 
     def add(self, token: int) -> list[Json]:
         if self._answering:
             return chunk(self._answer.add(token))
-        if token == ANSWER:
+        if token == self._native.answer_token:
             self._answering = True
-        elif token in (GROUND, GROUND_END):
+        elif token in self._native.span_tokens:
             self._spans.append((len(self._thought.text), []))
         elif is_value(token):
             self._spans[-1][1].extend(values_of(token))

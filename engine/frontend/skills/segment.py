@@ -5,15 +5,16 @@ The model writes shares of the image. The path is in shares of the box, as Moond
 
 from collections.abc import Sequence
 
-from engine.frontend.skills.context import Plan, SkillContext, SpatialRefs
+from engine.frontend.skills.context import SkillContext, SkillPrompt
 from engine.frontend.skills.reader import Json, Reader, Words
 from engine.frontend.skills.shapes import SCALE, box, group_pattern, group_tokens, groups, numbers_in
+from engine.models.processor import SpatialRefs
 
 MAX_CORNERS = 24
 _WHOLE_BOX = [(0.0, 0.0), (1.0, 0.0), (1.0, 1.0), (0.0, 1.0)]
 
 
-def segment(context: SkillContext, object: str, spatial_refs: SpatialRefs = ()) -> Plan:
+def segment(context: SkillContext, object: str, spatial_refs: SpatialRefs = ()) -> SkillPrompt:
     context.need_image()
     name, refs, corner = context.text("object", object), context.refs(spatial_refs), group_pattern(2)
     question = (
@@ -23,7 +24,7 @@ def segment(context: SkillContext, object: str, spatial_refs: SpatialRefs = ()) 
     pattern = rf" ?Box: {group_pattern(4)}\nOutline: \[{corner}(?:, {corner}){{2,{MAX_CORNERS - 1}}}\]"
     prompt = context.ask(question, refs, pattern)
     limit = context.limit(prompt, len(" Box: \nOutline: []") + group_tokens(4) + MAX_CORNERS * group_tokens(2))
-    return Plan(prompt, limit, lambda: _Outline(context.words()), greedy=True)
+    return SkillPrompt(prompt, limit, lambda: _Outline(context.words()), greedy=True)
 
 
 class _Outline(Reader):

@@ -1,14 +1,13 @@
-"""Lists of points and boxes: as values from Moondream's region heads, or as digits under a grammar."""
+"""Lists of points and boxes: as values from region heads, or as digits under a grammar."""
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Literal
 
-from engine.frontend.skills.context import Plan, SkillContext, SpatialRefs
+from engine.frontend.skills.context import SkillContext, SkillPrompt
 from engine.frontend.skills.reader import Json, Reader, Words
-from engine.models import moondream_prompts as moondream
+from engine.models.processor import SpatialRefs
 from engine.protocol.automata import AUTOMATA, is_value, values_of
+from engine.text.chat import Prompt
 
 SCALE = "Numbers go from 0.00 at the left or top to 1.00 at the right or bottom."
 _NUMBER = r"(?:0\.[0-9]{2}|1\.00)"  # all of one length, so a number that the limit cut is never read as another
@@ -40,28 +39,21 @@ def box(corners: Sequence[float]) -> Json:
     return {"x_min": left, "y_min": top, "x_max": right, "y_max": bottom}
 
 
-def from_heads(
-    context: SkillContext,
-    automaton: Literal["point", "detect"],
-    opening: Sequence[int],
-    name: str,
-    refs: SpatialRefs,
-    reader: Callable[[], Reader],
-) -> Plan:
-    words = moondream.words(context.prompter.tokenizer, f" {name}")
-    prompt = context.tokens(*opening, *moondream.references(refs), *words, moondream.ANSWER)
-    most = context.settings.max_objects * AUTOMATA[automaton][1]
-    return Plan(
-        replace(prompt, regions=automaton, bans={}), min(most, context.limit(prompt, most)), reader, greedy=True
-    )
+def from_heads(context: SkillContext, prompt: Prompt, reader: Callable[[], Reader]) -> SkillPrompt:
+    """The reply follows the prompt's automaton."""
+    assert prompt.regions
+    most = context.settings.max_objects * AUTOMATA[prompt.regions][1]
+    return SkillPrompt(prompt, min(most, context.limit(prompt, most)), reader, greedy=True)
 
 
-def from_digits(context: SkillContext, question: str, refs: SpatialRefs, key: str, count: int, shape: Shape) -> Plan:
+def from_digits(
+    context: SkillContext, question: str, refs: SpatialRefs, key: str, count: int, shape: Shape
+) -> SkillPrompt:
     """The reply is a JSON list of lists of `count` numbers."""
     most, group = context.settings.max_objects, group_pattern(count)
     prompt = context.ask(f"{question} {SCALE}", refs, rf" ?\[(?:{group}(?:, {group}){{0,{most - 1}}})?\]")
     limit = context.limit(prompt, most * group_tokens(count) + 2)
-    return Plan(prompt, limit, lambda: Shapes(key, count, shape, context.words()), greedy=True)
+    return SkillPrompt(prompt, limit, lambda: Shapes(key, count, shape, context.words()), greedy=True)
 
 
 class Shapes(Reader):

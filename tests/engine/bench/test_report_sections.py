@@ -22,12 +22,17 @@ from engine.devices.simulated import SimulatedDevice
 from engine.errors import DegasError
 from tests.engine.devices import fake_cuda
 from tests.engine.models.shapes import tensor_shapes
+from tests.engine.specs import varied
 
-NARROW = {"vocab": 300, "context": 128, "layers": 1, "width": 32, "intermediate_size": 48, "head_dim": 8}
+NARROW = {"vocab": 300, "context": 128, "layers": 1, "hidden_size": 32, "intermediate_size": 48, "head_dim": 8}
 TINY = replace(
     SMALL,
-    llama=replace(SMALL.llama, **NARROW),
-    moondream=replace(SMALL.moondream, **NARROW, vision=replace(SMALL.vision, side=12, patch=3, layers=1, width=16)),
+    llama=varied(SMALL.llama, **NARROW),
+    moondream=varied(
+        SMALL.moondream,
+        **NARROW,
+        vision=replace(SMALL.vision, side=12, patch=3, layers=1, hidden_size=16, most_bidirectional=17),
+    ),
     streams=(2,),
     reply_tokens=5,
     steps=12,
@@ -83,12 +88,13 @@ def test_the_simulated_device_has_a_table_but_no_bandwidth_kernels_or_tests():
         assert len(found) == 1 and "no meaning on the simulated device" in found[0]
 
 
-@pytest.mark.parametrize("spec", [FULL.llama, FULL.moondream], ids=["llama", "moondream"])
-def test_a_decode_step_reads_the_text_models_matrices_and_the_cache(spec):
+@pytest.mark.parametrize(
+    ("spec", "token"), [(FULL.llama, 128 * 1024), (FULL.moondream, 192 * 1024)], ids=["llama", "moondream"]
+)
+def test_a_decode_step_reads_the_text_models_matrices_and_the_cache(spec, token):
     unread = ("vision", "region", "wte", "embed_tokens")
     shapes = tensor_shapes(spec).items()
     weights = sum(math.prod(shape) for name, shape in shapes if len(shape) == 2 and not any(map(name.count, unread)))
-    token = {"decoder": 128 * 1024, "phi": 192 * 1024}[spec.forward]
     assert models.decode_bytes(spec, 3, 100) == 2 * weights + 300 * token
 
 

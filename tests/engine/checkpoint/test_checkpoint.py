@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.checkpoint.hub import locate
+from engine.core.checkpoint import open_checkpoint
 from engine.errors import DegasError
-from engine.layers.checkpoint import open_checkpoint
-from engine.models.preprocessor import read_preprocessor
+from engine.models.idefics3.preprocessor import read_preprocessor
 from tests.engine.models.folders import SMOLVLM, edit, save_model
 from tests.engine.models.moondreams import save_moondream
 from tests.engine.text.folders import qwen
@@ -190,8 +190,8 @@ def test_other_ways_to_prepare_pixels_are_refused_by_name(smolvlm, name, value, 
 
 
 def test_preprocessor_may_be_inside_the_processors_config(smolvlm):
-    tower = open_checkpoint(str(smolvlm), weights=False).spec.vision
-    expected, path = read_preprocessor(smolvlm, tower), smolvlm / "preprocessor_config.json"
+    vision = open_checkpoint(str(smolvlm), weights=False).spec.vision
+    expected, path = read_preprocessor(smolvlm, vision), smolvlm / "preprocessor_config.json"
     edit(smolvlm / "processor_config.json", image_processor=json.loads(path.read_text()))
     path.unlink()
-    assert read_preprocessor(smolvlm, tower) == expected
+    assert read_preprocessor(smolvlm, vision) == expected

@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from engine.config import EngineConfig
+from engine.core.checkpoint import Checkpoint
 from engine.core.startup import start
 from engine.errors import DegasError
-from engine.layers.checkpoint import Checkpoint
 from engine.protocol.request import Request, SamplingParams
 from engine.runner.buckets import decode_buckets, mixed_buckets, sampler_buckets
 from engine.scheduler.scheduler import Limits
@@ -64,7 +64,8 @@ def test_the_self_check_fails_when_graphs_and_eager_agree_on_nan():
 
 def test_the_kv_cache_takes_the_memory_that_the_device_has_left():
     device = StrictDevice(0)
-    token_bytes = SPEC.layers * 2 * SPEC.kv_heads * SPEC.head_dim * torch.float32.itemsize
+    attention = SPEC.layers[0].attention
+    token_bytes = len(SPEC.layers) * 2 * attention.kv_heads * attention.head_dim * torch.float32.itemsize
     assert tiny_loop(device, kv_cache_tokens=None).info.kv_cache_tokens == device.cache_bytes() // token_bytes
 
 

@@ -5,6 +5,8 @@ import pytest
 from engine.errors import DegasError, RequestError
 from engine.protocol.automata import coordinate_token, size_token, values_of
 from engine.protocol.layout import COORDINATE_IDS, SIZE_IDS
+from engine.protocol.request import ImageInput
+from tests.counts import usually
 from tests.engine.core.harness import blocking, strict_loop
 from tests.engine.scenarios import (
     END,
@@ -22,12 +24,14 @@ from tests.engine.vision_scenarios import (
     MOONDREAM,
     POINT_BY_MASKS,
     SMOLVLM,
+    SPANS,
     about,
+    image_input,
     vision_scenario,
-    visual,
 )
 
 both_models = pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM], ids=["moondream", "smolvlm"])
+all_models = pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM, SPANS], ids=["moondream", "smolvlm", "spans"])
 
 
 def check(spec, seed, plant=lambda loop: None):
@@ -38,13 +42,13 @@ def check(spec, seed, plant=lambda loop: None):
     return loop.stats()
 
 
-@both_models
+@all_models
 def test_a_batch_of_all_skills_gives_the_same_at_depth_two_as_at_depth_one(spec):
-    stats = [check(spec, seed) for seed in range(12)]
+    stats = [check(spec, seed) for seed in range(usually(4, full=12))]
     assert sum(each.preemptions for each in stats) and sum(each.zombie_rows for each in stats)
 
 
-@both_models
+@all_models
 @pytest.mark.parametrize("tick", [3, 9])
 def test_choices_about_an_image_that_give_their_rows_up_go_on_unchanged(spec, tick):
     many = [about(spec, [id // 2], [7], id, temperature=1, logprobs=1, max_tokens=20) for id in range(4)]
@@ -54,6 +58,38 @@ def test_choices_about_an_image_that_give_their_rows_up_go_on_unchanged(spec, ti
     assert_same(play(loop, arrivals), blocking(arrivals, spec=spec))
     assert_nothing_held(loop)
     assert loop.stats().displacements
+
+
+def with_images(*images):
+    return replace(about(SPANS, [], range(40), logprobs=0), visuals=images)
+
+
+def test_an_image_of_several_tiles_gives_what_its_tiles_give_one_by_one():
+    """The encoder packs a short image and a long one into one step, and their features lie in different pages."""
+    short, long = (replace(image_input(SPANS, *each), bidirectional=0) for each in [(3, 1), (1, 12)])
+    tiles = [
+        ImageInput(image.key + bytes([at]), image.position + 4 * at, 4, (1, 1), [crop])
+        for image in (short, long)
+        for at, crop in enumerate(image.crops)
+    ]
+    assert_same(*(play_together(strict_loop(spec=SPANS), with_images(*each)) for each in ([short, long], tiles)))
+
+
+def test_each_span_is_one_entry_that_sees_to_its_own_end():
+    loop, chunks = strict_loop(spec=SPANS, max_num_seqs=2, max_num_batched_tokens=24), []
+    launch = loop.runner.launch
+    loop.runner.launch = lambda plan: (chunks.extend(plan.chunks), launch(plan))[1]
+    play_together(loop, with_images(image_input(SPANS, 0, 4), image_input(SPANS, 1, 11), image_input(SPANS, 3, 28)))
+    entries = [(chunk.start, chunk.size, chunk.visible_until) for chunk in chunks]
+    assert entries == [(0, 3, 0), (3, 7, 8), (10, 17, 27), (27, 13, 36)]
+
+
+def test_a_page_that_has_seen_an_image_beyond_its_end_is_not_shared_with_another_image():
+    loop, (first, second) = strict_loop(spec=SPANS), (with_images(image_input(SPANS, id, 16)) for id in (0, 4))
+    play_together(loop, first)
+    replies = play_together(loop, replace(second, id=1))
+    assert replies[1].cached_tokens == 0
+    assert_same(replies, play_together(strict_loop(spec=SPANS), replace(second, id=1)))
 
 
 def test_an_encoder_that_does_not_wait_for_its_pixels_is_caught():
@@ -144,9 +180,13 @@ def test_values_survive_being_tokens():
 @pytest.mark.parametrize(
     ("spec", "bad", "cause"),
     [
-        (MOONDREAM, about(MOONDREAM, [0, 1], [1]), "one image"),
+        (SPANS, with_images(image_input(SPANS, 0, position=0)), "does not fit"),
+        (SPANS, with_images(image_input(SPANS, 0), image_input(SPANS, 0, position=5)), "does not fit"),
+        (SPANS, with_images(replace(image_input(SPANS, 0, position=20), bidirectional=18)), "not cropped"),
+        (SPANS, with_images(replace(image_input(SPANS, 0), bidirectional=3)), "not cropped"),
+        (SPANS, with_images(replace(image_input(SPANS, 0), num_tokens=5)), "not cropped"),
         (MOONDREAM, replace(about(MOONDREAM, [0], [1]), prompt=[0] * 20), "does not fit"),
-        (MOONDREAM, replace(about(MOONDREAM, [0], [1]), visuals=[visual(SMOLVLM, 0)]), "not cropped"),
+        (MOONDREAM, replace(about(MOONDREAM, [0], [1]), visuals=[image_input(SMOLVLM, 0)]), "not cropped"),
         (MOONDREAM, about(MOONDREAM, [0], [1], regions="point", presence_penalty=1), "penalties"),
         (MOONDREAM, about(MOONDREAM, [0], [float(COORDINATE_IDS)]), "token ids"),
         (SMOLVLM, about(SMOLVLM, [0], [1], regions="point"), "no region heads"),

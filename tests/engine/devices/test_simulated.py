@@ -2,11 +2,11 @@ import pytest
 
 from engine.bench.shapes import SHAPES
 from engine.config import EngineConfig
+from engine.core.checkpoint import Checkpoint
 from engine.core.startup import start
 from engine.devices.profiles import PROFILES
 from engine.devices.simulated import SimulatedDevice
 from engine.errors import DegasError
-from engine.layers.checkpoint import Checkpoint
 from engine.layers.weights import no_weights
 from tests.engine.scenarios import BLOCKING, assert_nothing_held, assert_same, play, scenario, tiny_loop, undisturbed
 

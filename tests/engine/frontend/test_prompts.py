@@ -6,8 +6,9 @@ import pytest
 
 from engine import Grammar, RequestError, SamplingParams
 from engine.checkpoint.hub import locate
-from engine.frontend.image_cache import ImageCache, View
+from engine.frontend.image_cache import ImageCache
 from engine.images.picture import Picture
+from engine.text.conversation import ImagePart
 from tests.engine.images.pictures import SMOLVLM, data_url, image_part, noise, prompter_for, saved
 from tests.engine.models.moondreams import save_moondream
 
@@ -153,14 +154,14 @@ def test_second_question_about_the_same_bytes_decodes_nothing_unless_its_salt_or
 
 def test_cache_forgets_the_least_recent_and_may_be_shared_by_threads(moondream, decoded):
     spec = moondream.info.vision
-    viewer = ImageCache(moondream.tokenizer.path.parent, spec, cache_bytes=2 * 2 * spec.patches * spec.patch_bytes)
-    views = [View(Picture(saved(noise(seed=seed)))) for seed in range(3)]
+    cache = ImageCache(moondream.processor, cache_bytes=2 * 2 * spec.patches * spec.patch_bytes)
+    parts = [ImagePart(Picture(saved(noise(seed=seed))), False, "") for seed in range(3)]
 
     def key(index):
-        return viewer.visuals([views[index]], [1])[0].key
+        return cache.placed([parts[index]], [1])[0].key
 
     keys = {index: key(index) for index in (0, 1, 0, 2, 0, 1)}
-    assert decoded == [views[index].picture for index in (0, 1, 2, 1)]
+    assert decoded == [parts[index].source for index in (0, 1, 2, 1)]
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(key, [0, 1, 2] * 20)) == [keys[0], keys[1], keys[2]] * 20
 

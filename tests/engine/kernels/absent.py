@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 
 from engine.kernels.triton import TritonKernels
-from engine.layers.forwards import FORWARDS
 from engine.layers.loader import Loader
-from engine.layers.model import Sizes
+from engine.layers.model import Model
+from engine.layers.sizes import Sizes
 from engine.layers.weights import no_weights
 from engine.runner.runner import Runner
 from engine.scheduler.scheduler import Limits
+from tests.engine.specs import varied
 
 
 class ShapesDevice:
@@ -48,6 +49,8 @@ class ShapesDevice:
 def runner_of(spec, device, dtype, rows=256, tokens=2048):
     """With two layers, which launch all that more would."""
     vision = spec.vision and replace(spec.vision, layers=2)
-    sizes = Sizes(spec.context, tokens, rows, max(vision.most_crops, 8) if vision else 0, feature_slots=300)
-    model = FORWARDS[spec.forward](replace(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
+    sizes = Sizes(
+        spec.context, tokens, rows, max(vision.most_crops, 8) * vision.patches if vision else 0, feature_pages=13_800
+    )
+    model = Model(varied(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
     return Runner(device, model, Limits(rows, tokens, spec.context))

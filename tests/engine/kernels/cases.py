@@ -1,7 +1,6 @@
 """What the Triton kernels must do. A subclass gives the fixtures `device`, `dtype` and `memory` (a torch device)."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,23 +11,25 @@ from engine.kernels.ops import noise
 from engine.kernels.trials import Draw, Trials
 from engine.protocol import layout
 from engine.protocol.layout import BANNED_UNTIL, FROM_ROW, LOGPROBS, MIN_P, TEMPERATURE, TOP_K, TOP_P
-from engine.protocol.spec import ModelSpec
+from engine.protocol.spec import dense_spec
 from engine.runner.selfcheck import check_kernels
+from tests.engine.specs import varied
 
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
 from engine.kernels.triton.noise import gumbel  # noqa: E402
 
-TINY = ModelSpec(vocab=211, context=4096, layers=1, width=72, intermediate_size=104, heads=4, kv_heads=2, head_dim=16)
-WIDE = replace(
-    TINY, vocab=9001, width=1100, intermediate_size=1100
-)  # several tiles and blocks, the last of each partial
-
+TINY = dense_spec(
+    vocab=211, context=4096, layers=1, hidden_size=72, intermediate_size=104, heads=4, kv_heads=2, head_dim=16
+)
+WIDE = varied(
+# Several tiles and blocks, the last of each partial.
+WIDE = varied(TINY, vocab=9001, hidden_size=1100, intermediate_size=1100)
 HEADS = {
     "groups of 3": {"heads": 6, "kv_heads": 2, "head_dim": 64},
-    "groups of 7, normed": {"heads": 14, "kv_heads": 2, "head_dim": 128, "head_norms": True},
-    "no groups, size 80": {"heads": 2, "kv_heads": 2, "head_dim": 80, "head_norms": True},
+    "groups of 7, normed": {"heads": 14, "kv_heads": 2, "head_dim": 128, "qk_norm": True},
+    "no groups, size 80": {"heads": 2, "kv_heads": 2, "head_dim": 80, "qk_norm": True},
     "a group of 20, size 96": {"heads": 20, "kv_heads": 1, "head_dim": 96},
 }
 
@@ -76,7 +77,7 @@ class KernelCases:
         return Trials(device, WIDE, dtype)
 
     def test_the_self_check_passes(self, device, dtype):
-        assert check_kernels(device, replace(TINY, head_norms=True), dtype) is None
+        assert check_kernels(device, varied(TINY, qk_norm=True), dtype) is None
 
     @pytest.mark.parametrize(
         ("runs", "entries", "tokens"),
@@ -93,7 +94,7 @@ class KernelCases:
         trials.prepare(runs, entries, tokens)
 
     def test_prepare_takes_more_clears_and_writes_than_it_has_threads(self, device, dtype):
-        trials = Trials(device, replace(TINY, vocab=40_000), dtype)
+        trials = Trials(device, varied(TINY, vocab=40_000), dtype)
         trials.prepare([(row, 0, 1) for row in range(56)], 56, 56)
 
     @pytest.mark.parametrize("lines", [0, 3])
@@ -104,7 +105,7 @@ class KernelCases:
     @pytest.mark.parametrize("heads", HEADS)
     def test_attention_equals_the_reference_in_a_mixed_step(self, device, dtype, heads):
         runs = [(1, 130, 1), (0, 0, 2), (2, 65, 21), (3, 0, 1)]
-        Trials(device, replace(TINY, **HEADS[heads]), dtype).attention(runs, 6, 28)
+        Trials(device, varied(TINY, **HEADS[heads]), dtype).attention(runs, 6, 28)
 
     @pytest.mark.parametrize(
         ("runs", "entries", "tokens"),
@@ -130,10 +131,10 @@ class KernelCases:
         ],
     )
     def test_attention_equals_the_reference(self, device, dtype, runs, entries, tokens):
-        Trials(device, replace(TINY, heads=2, kv_heads=1), dtype).attention(runs, entries, tokens)
+        Trials(device, varied(TINY, heads=2, kv_heads=1), dtype).attention(runs, entries, tokens)
 
     def test_a_second_step_finds_the_counters_as_the_first_left_them(self, device, dtype):
-        trials = Trials(device, replace(TINY, heads=2, kv_heads=1), dtype)
+        trials = Trials(device, varied(TINY, heads=2, kv_heads=1), dtype)
         for length in (400, 140):
             trials.attention([(0, length, 1)], 1, 1)
 

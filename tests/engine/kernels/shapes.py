@@ -1,17 +1,19 @@
 """The sizes of real models, for kernels that are compiled or checked without their weights."""
 
 from engine.bench.shapes import SHAPES as BENCHMARKED
-from engine.protocol.spec import ModelSpec, VisionSpec
+from engine.models.idefics3.config import NAMES
+from engine.protocol.merging import Shuffle
+from engine.protocol.spec import VisionSpec, dense_spec
 
-# vocab, context, layers, width, intermediate_size, heads, kv_heads, head_dim
+# vocab, context, layers, hidden_size, intermediate_size, heads, kv_heads, head_dim
 SHAPES = {
     **{name: BENCHMARKED[name] for name in ("llama-8b", "smollm2-135m", "moondream2")},
-    "qwen2.5-7b": ModelSpec(152_064, 8192, 28, 3584, 18_944, 28, 4, 128, qkv_bias=True),
-    "qwen3-0.6b": ModelSpec(151_936, 8192, 28, 1024, 3072, 16, 8, 128, head_norms=True, tied=True),
-    "smolvlm-256m": ModelSpec(
-        49_280, 8192, 30, 576, 1536, 9, 3, 64, vision=VisionSpec(512, 16, 12, 768, 3072, 12, shuffle=4)
+    "qwen2.5-7b": dense_spec(152_064, 8192, 28, 3584, 18_944, 28, 4, 128, qkv_bias=True),
+    "qwen3-0.6b": dense_spec(151_936, 8192, 28, 1024, 3072, 16, 8, 128, qk_norm=True, tied=True),
+    "smolvlm-256m": dense_spec(
+        49_280, 8192, 30, 576, 1536, 9, 3, 64, vision=VisionSpec(512, 16, 12, 768, 3072, 12, Shuffle(4)), names=NAMES
     ),
     # No model has these: nothing is a power of two, or the heads are as large as any.
-    "odd": ModelSpec(32_003, 2048, 2, 1000, 2600, 10, 2, 80, head_norms=True),
-    "large-heads": ModelSpec(32_000, 2048, 2, 2048, 4096, 8, 1, 256),
+    "odd": dense_spec(32_003, 2048, 2, 1000, 2600, 10, 2, 80, qk_norm=True),
+    "large-heads": dense_spec(32_000, 2048, 2, 2048, 4096, 8, 1, 256),
 }

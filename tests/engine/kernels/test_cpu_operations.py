@@ -11,9 +11,12 @@ from engine.kernels.comparison import run_both
 from engine.kernels.cpu.matrices import MatrixPacker
 from engine.kernels.trials import Draw, Trials, ints
 from engine.protocol import layout
-from engine.protocol.spec import ModelSpec
+from engine.protocol.spec import dense_spec
+from tests.engine.specs import varied
 
-ODD = ModelSpec(vocab=1003, context=512, layers=1, width=75, intermediate_size=41, heads=6, kv_heads=2, head_dim=64)
+ODD = dense_spec(
+    vocab=1003, context=512, layers=1, hidden_size=75, intermediate_size=41, heads=6, kv_heads=2, head_dim=64
+)
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 NAN, INF = torch.nan, torch.inf
 
@@ -28,7 +31,7 @@ def device():
 
 
 def trials(device, dtype=torch.float32, lines=3, **sizes):
-    return Trials(device, replace(ODD, **sizes), dtype, lines)
+    return Trials(device, varied(ODD, **sizes), dtype, lines)
 
 
 def seeded(*shape):
@@ -50,7 +53,7 @@ def test_prepare_equals_the_reference(device, runs):
 @pytest.mark.parametrize("operation", ["gather", "rms_norm", "silu_mul"])
 @pytest.mark.parametrize(("lines", "width"), [(0, 16), (1, 1), (3, 75), (50, 576), (2, 9000)])
 def test_elementwise_kernels_equal_the_reference(device, operation, lines, width):
-    getattr(trials(device, lines=lines, width=width, intermediate_size=width), operation)()
+    getattr(trials(device, lines=lines, hidden_size=width, intermediate_size=width), operation)()
 
 
 def test_gather_leaves_the_lines_whose_index_is_outside_the_source(device):
@@ -102,10 +105,10 @@ def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, inpu
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "head_norms"),
+    ("heads", "kv_heads", "head_dim", "qk_norm"),
     [(9, 3, 64, False), (2, 2, 2, False), (7, 1, 22, True), (4, 2, 80, False), (2, 1, 128, True), (50, 1, 16, False)],
 )
-def test_attention_equals_the_reference(device, monkeypatch, dtype, heads, kv_heads, head_dim, head_norms):
+def test_attention_equals_the_reference(device, monkeypatch, dtype, heads, kv_heads, head_dim, qk_norm):
     def with_narrow_cache(device, call, qkv, out, earlier, norms, rope, cache, *rest):
         norms = norms and replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype))
         return run_both(device, call, qkv, out, earlier, norms, rope, cache.to(dtype), *rest)
@@ -113,7 +116,7 @@ def test_attention_equals_the_reference(device, monkeypatch, dtype, heads, kv_he
     if dtype != torch.float32:  # activations stay float32, and only a rare key rounds the other way
         monkeypatch.setattr("engine.kernels.trials.run_both", with_narrow_cache)
         monkeypatch.setattr("engine.kernels.trials.rounding", lambda _: 2e-3)
-    trial = trials(device, heads=heads, kv_heads=kv_heads, head_dim=head_dim, head_norms=head_norms)
+    trial = trials(device, heads=heads, kv_heads=kv_heads, head_dim=head_dim, qk_norm=qk_norm)
     trial.attention([], 2, 2)
     trial.attention([(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 127, 1), (4, 128, 1), (5, 700, 1)], 6, 6)
     trial.attention([(1, 290, 1), (0, 101, 70), (2, 0, 33), (3, 5, 1), (3, 6, 1), (3, 7, 2)], 8, 128)

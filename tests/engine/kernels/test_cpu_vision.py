@@ -10,13 +10,16 @@ from engine.devices.cpu import CpuDevice
 from engine.kernels.cpu import tape
 from engine.kernels.trials import ints
 from engine.kernels.trials_vision import VisionTrials
+from engine.protocol.merging import Shuffle
 from engine.protocol.spec import VisionSpec
 from tests.engine.kernels.shapes import SHAPES
 from tests.engine.kernels.test_cpu_engine import replies
 from tests.engine.scenarios import assert_same, tiny_loop, undisturbed
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
 
-ODD = replace(MOONDREAM, width=75, vision=replace(MOONDREAM.vision, side=15, patch=3, width=22, intermediate_size=41))
+ODD = replace(
+    MOONDREAM, hidden_size=75, vision=replace(MOONDREAM.vision, side=15, patch=3, hidden_size=22, intermediate_size=41)
+)
 OPERATIONS = ["gather_range", "normalise", "layer_norm", "gelu", "average", "scatter", "fourier", "locate"]
 
 
@@ -37,7 +40,7 @@ def test_vision_kernels_equal_the_reference(device, operation, spec, lines):
     [(6, 2, 16, 0), (1, 1, 1, 3), (5, 3, 7, 2), (17, 1, 130, 1), (27, 2, 72, 2), (32, 2, 64, 1)],
 )
 def test_attention_within_crops_equals_the_reference(device, across, heads, head_dim, crops):
-    vision = VisionSpec(across, 1, 1, heads * head_dim, 16, heads)
+    vision = VisionSpec(across, 1, 1, heads * head_dim, 16, heads, Shuffle(1))
     VisionTrials(device, replace(ODD, vision=vision), torch.float32).attend_crops(crops)
 
 

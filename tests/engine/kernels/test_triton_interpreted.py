@@ -14,6 +14,7 @@ from tests.engine.kernels import hostile
 from tests.engine.kernels.cases import TINY, KernelCases, fill_with_noise, note_turns
 from tests.engine.kernels.cases_vision import SEEING, VisionCases
 from tests.engine.scenarios import assert_nothing_held, assert_same, play_together, tiny_loop
+from tests.engine.specs import varied
 from tests.engine.strict import StrictDevice
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, about
 
@@ -64,7 +65,7 @@ def test_the_self_check_allows_for_rounding_in_float16():
 
 def test_attention_takes_more_tiles_and_splits_than_it_has_programs():
     runs = [(row, 500 if row in (2, 9) else row, 1) for row in range(10)] + [(row, 3, 2) for row in range(10, 16)]
-    VisionTrials(interpreter(processors=1), replace(TINY, heads=1, kv_heads=1), torch.float32).attention(runs, 20, 24)
+    VisionTrials(interpreter(processors=1), varied(TINY, heads=1, kv_heads=1), torch.float32).attention(runs, 20, 24)
 
 
 @pytest.mark.parametrize("operation", ["layer_norm", "gelu", "attend_crops", "locate"])
@@ -91,7 +92,7 @@ def test_a_whole_model_gives_the_reference_kernels_tokens_and_logprobs():
 
 def same_as_the_reference(spec, requests, **limits):
     """One layer and few buckets, since the interpreter takes milliseconds for each line of each operation."""
-    spec, limits = replace(spec, layers=1), {"max_num_seqs": 2} | limits
+    spec, limits = varied(spec, layers=1), {"max_num_seqs": 2} | limits
     replies = play_together(loop := tiny_loop(interpreter(processors=1), spec, **limits), *requests)
     assert_same(replies, play_together(tiny_loop(StrictDevice(0), spec, **limits), *requests))
     assert_nothing_held(loop)
@@ -99,7 +100,7 @@ def same_as_the_reference(spec, requests, **limits):
 
 
 def test_a_whole_moondream_gives_the_reference_kernels_regions_and_logprobs():
-    spec = replace(MOONDREAM, vision=replace(MOONDREAM.vision, side=8, most_crops=2))
+    spec = replace(MOONDREAM, vision=replace(MOONDREAM.vision, side=8, most_crops=2, most_bidirectional=17))
     requests = [
         about(spec, [0], [7, 3], 0, "detect", max_tokens=4),
         about(spec, [0], [coordinate_token(0.3), size_token(0.2, 0.7)], 1, max_tokens=2, logprobs=2),

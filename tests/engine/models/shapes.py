@@ -3,9 +3,9 @@
 import torch
 
 from engine.kernels.reference import ReferenceKernels
-from engine.layers.forwards import FORWARDS
 from engine.layers.loader import Loader
-from engine.layers.model import Sizes
+from engine.layers.model import Model
+from engine.layers.sizes import Sizes
 from engine.layers.weights import no_weights
 
 
@@ -30,5 +30,9 @@ def tensor_shapes(spec):
         return no_weights(name, shape)
 
     loader = Loader(record, _Nowhere(), torch.float32)
-    FORWARDS[spec.forward](spec, loader, Sizes(context=1, tokens=1, logits=1, crops=1, feature_slots=1))
+    Model(
+        spec,
+        loader,
+        Sizes(context=1, tokens=1, logits=1, patches=spec.vision.patches if spec.vision else 0, feature_pages=1),
+    )
     return shapes

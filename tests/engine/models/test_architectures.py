@@ -3,9 +3,9 @@ import json
 import pytest
 from transformers import AutoConfig
 
+from engine.checkpoint import parameters
 from engine.errors import DegasError
-from engine.models import names
-from engine.models.architectures import ARCHITECTURES, read_spec
+from engine.models.architectures import FAMILIES, read_spec
 from engine.protocol.spec import Llama3Scaling
 from tests.engine.models.moondreams import published_shapes
 from tests.engine.models.shapes import tensor_shapes
@@ -27,11 +27,12 @@ def spec_of(tmp_path):
 def test_missing_keys_take_transformers_defaults(spec_of, tmp_path, kind, given):
     spec, config = spec_of(kind, sliding_window=None, **given), AutoConfig.from_pretrained(tmp_path)
     assert (spec.vocab, spec.context) == (config.vocab_size, config.max_position_embeddings)
-    assert (spec.width, spec.intermediate_size) == (config.hidden_size, config.intermediate_size)
-    assert (spec.heads, spec.kv_heads) == (config.num_attention_heads, config.num_key_value_heads)
-    assert spec.head_dim == getattr(config, "head_dim", spec.width // spec.heads)
-    assert (spec.layers, spec.tied) == (config.num_hidden_layers, config.tie_word_embeddings)
-    assert (spec.norm_eps, spec.rope_theta) == (config.rms_norm_eps, config.rope_parameters["rope_theta"])
+    layer, attention = spec.layers[0], spec.layers[0].attention
+    assert (spec.hidden_size, layer.mlp.intermediate_size) == (config.hidden_size, config.intermediate_size)
+    assert (attention.heads, attention.kv_heads) == (config.num_attention_heads, config.num_key_value_heads)
+    assert attention.head_dim == getattr(config, "head_dim", spec.hidden_size // attention.heads)
+    assert (len(spec.layers), spec.tied) == (config.num_hidden_layers, config.tie_word_embeddings)
+    assert (layer.norm.eps, attention.rope.theta) == (config.rms_norm_eps, config.rope_parameters["rope_theta"])
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "smolvlm"])
@@ -39,13 +40,17 @@ def test_missing_keys_of_a_tower_take_transformers_defaults(spec_of, tmp_path, k
     spec = spec_of(kind, text_config={"model_type": "llama"}, vision_config={"image_size": 256})
     config = AutoConfig.from_pretrained(tmp_path)
     ours, theirs = spec.vision, config.vision_config
-    assert (ours.patch, ours.shuffle, spec.tied) == (theirs.patch_size, config.scale_factor, config.tie_word_embeddings)
-    assert (ours.width, ours.intermediate_size) == (theirs.hidden_size, theirs.intermediate_size)
+    assert (ours.patch, ours.merge.factor, spec.tied) == (
+        theirs.patch_size,
+        config.scale_factor,
+        config.tie_word_embeddings,
+    )
+    assert (ours.hidden_size, ours.intermediate_size) == (theirs.hidden_size, theirs.intermediate_size)
     assert (ours.layers, ours.heads) == (theirs.num_hidden_layers, theirs.num_attention_heads)
-    assert (ours.norm_eps, spec.norm_eps) == (theirs.layer_norm_eps, config.text_config.rms_norm_eps)
+    assert (ours.norm_eps, spec.layers[0].norm.eps) == (theirs.layer_norm_eps, config.text_config.rms_norm_eps)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", FAMILIES)
 @pytest.mark.parametrize("options", [False, True])
 def test_tensors_that_a_checkpoint_is_checked_for_are_those_that_the_model_reads(spec_of, kind, options):
     sizes = {"num_hidden_layers": 2, "num_key_value_heads": 4, "head_dim": 48, "sliding_window": None}
@@ -53,7 +58,7 @@ def test_tensors_that_a_checkpoint_is_checked_for_are_those_that_the_model_reads
     tower = {"image_size": 256, "num_hidden_layers": 2}
     nested = {"text_config": sizes, "vision_config": tower} if kind != "moondream1" else {"config": {}}
     spec = spec_of(kind, **sizes, **nested)
-    assert names.published_shapes(spec) == tensor_shapes(spec)
+    assert parameters.published_shapes(spec) == tensor_shapes(spec)
 
 
 def test_empty_moondream_config_means_the_published_model(spec_of):
@@ -62,7 +67,12 @@ def test_empty_moondream_config_means_the_published_model(spec_of):
     vision = {"enc_dim": 1152, "enc_ff_dim": 4304, "enc_n_layers": 27, "proj_inner_dim": 8192}
     region = {"coord_feat_dim": 256, "size_feat_dim": 512, "inner_dim": 8192}
     assert tensor_shapes(spec) == published_shapes(text, vision | {"crop_size": 378, "enc_patch_size": 14}, region)
-    assert (spec.heads, spec.context, spec.vision.heads, spec.vision.tokens) == (32, 2048, 16, 729)
+    assert (spec.layers[0].attention.heads, spec.context, spec.vision.heads, spec.vision.most_tokens) == (
+        32,
+        2048,
+        16,
+        729,
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,7 +86,8 @@ def test_empty_moondream_config_means_the_published_model(spec_of):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_older_and_newer_spellings_agree(spec_of, config, encoding):
     spec = spec_of(encoding=encoding, **config)
-    assert (spec.dtype, spec.rope_theta, spec.rope_scaling) == ("float16", 5e5, Llama3Scaling(8, 1, 4, 64))
+    rope = spec.layers[0].attention.rope
+    assert (spec.dtype, rope.theta, rope.scaling) == ("float16", 5e5, Llama3Scaling(8, 1, 4, 64))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from engine import LLM, SamplingParams
 from engine.checkpoint.hub import locate
+from tests.counts import usually
 from tests.engine.models.folders import SIZES, SMOLVLM, edit, randomise
 from tests.engine.models.pictures import SHAPES, noise, picture
 
@@ -133,7 +134,11 @@ def test_smolvlm_greedy_tokens_equal_transformers_alone_and_batched():
     A picture's shape ends at its crop, and the tests above and test_crops.py have all shapes.
     The two rounds begin with different words, so the second finds the tiles' features but none of the first's KV.
     """
-    folder, pictures, length = locate(SMOLVLM, weights=True), [picture(size) for size in SHAPES[::4]], 3
+    folder, pictures, length = (
+        locate(SMOLVLM, weights=True),
+        [picture(size) for size in usually(SHAPES[:8:4], full=SHAPES[::4])],
+        3,
+    )
     oracle = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     encode_each_tile_once(oracle.model.vision_model)
     processor, params = processor_of(folder), SamplingParams(temperature=0, max_tokens=length, logprobs=0)

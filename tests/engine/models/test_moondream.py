@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,9 +10,9 @@ from transformers import PhiConfig, PhiForCausalLM, SiglipVisionConfig, SiglipVi
 
 from engine.config import EngineConfig
 from engine.core.startup import start
-from engine.models.crops import Cropper
+from engine.models.architectures import processor_of
 from engine.protocol.automata import coordinate_token, is_value, size_token, values_of
-from engine.protocol.request import ImageInput, Request, SamplingParams
+from engine.protocol.request import Request, SamplingParams
 from tests.engine.models.moondreams import REAL_CROPS, save_moondream
 from tests.engine.models.pictures import noise
 from tests.engine.models.plain_moondream import COORDINATE, END, SIZE, PlainMoondream
@@ -26,16 +27,15 @@ class Engine:
         sizes = {"max_num_seqs": 4, "kv_cache_tokens": 1024}
         self.loop = start(EngineConfig(str(folder), device="cpu", dtype=dtype, kernels=kernels, **sizes))
         self.close, self.model, self.plain = self.loop.close, self.loop.runner.model, PlainMoondream(folder)
-        self.cropper, self.ids = Cropper(folder, self.loop.info.vision), itertools.count()
+        self.processor, self.ids = processor_of(folder, self.loop.info.vision), itertools.count()
 
     def request(self, image, tokens, length=1, regions=None):
-        opening, visuals, id = [END], [], next(self.ids)
+        opening, images, id = [END], [], next(self.ids)
         if image:
-            cropped = self.cropper.crop(image)
-            opening += [END] * self.loop.info.vision.tokens
-            visuals = [ImageInput(repr(image.size).encode(), 1, cropped.crops, cropped.grid)]
+            images = [replace(each, position=1) for each in self.processor.images(image)]
+            opening += [END] * images[0].num_tokens
         params = SamplingParams(temperature=0, max_tokens=length)
-        return Request(id, opening + tokens, params, visuals=visuals, regions=regions)
+        return Request(id, opening + tokens, params, visuals=images, regions=regions)
 
     def run(self, *requests):
         """Each reply, with values in place of the tokens that carry them."""
@@ -53,7 +53,7 @@ class Engine:
         return self.model.logits[0].to(torch.float32, copy=True)
 
     def opening(self, image):
-        return self.plain.opening(image, self.cropper.grid(*image.size)) if image else self.plain.words([END])
+        return self.plain.opening(image, self.processor.layout(image.size)) if image else self.plain.words([END])
 
     def expected_logits(self, image, embedded):
         opening = self.opening(image)
@@ -146,7 +146,7 @@ def test_image_tokens_match_siglip_at_the_published_geometry(tmp_path, kernels):
 
 @pytest.mark.parametrize("size", GRIDS)
 def test_logits_match_the_plain_forward_for_each_grid(engine, size):
-    assert engine.cropper.grid(*size) == GRIDS[size]
+    assert engine.processor.layout(size) == GRIDS[size]
     image = noise(size)
     assert_close(engine.logits(image, QUESTION), engine.expected_logits(image, engine.plain.words(QUESTION)))
 
@@ -170,8 +170,8 @@ def test_points_and_boxes_equal_the_plain_forward_alone_and_batched(engine, regi
     assert any(reply[-1] == END for reply in expected if len(reply) > 1)
     kinds = {len(item) for reply in expected for item in reply if isinstance(item, list)}
     assert kinds == ({1} if regions == "point" else {1, 2})
-    assert engine.run(*(engine.protocol.request(*case, 18, regions) for case in cases)) == expected
-    assert [engine.run(engine.protocol.request(*case, 18, regions))[0] for case in cases] == expected
+    assert engine.run(*(engine.request(*case, 18, regions) for case in cases)) == expected
+    assert [engine.run(engine.request(*case, 18, regions))[0] for case in cases] == expected
 
 
 def test_bfloat16_error_is_within_twice_transformers(folder, kernels):

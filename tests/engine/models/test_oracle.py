@@ -11,6 +11,7 @@ from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
 from engine.core.startup import start
 from engine.protocol.request import Request
+from tests.counts import usually
 from tests.engine.models.folders import SMOLLM2, save_model
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -107,8 +108,9 @@ def test_smollm2_greedy_tokens_equal_transformers_alone_and_batched():
     folder, length = locate(SMOLLM2, weights=True), 16
     tokenizer = AutoTokenizer.from_pretrained(folder)
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    chosen = usually(PROMPTS[3::4], full=PROMPTS)
     expected, end = [], tokenizer.eos_token_id
-    for prompts in (PROMPTS[:-1], PROMPTS[-1:]):  # the last is long, and the others would be padded to it
+    for prompts in (chosen[:-1], chosen[-1:]):  # the last is long, and the others would be padded to it
         inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left")
         rows = oracle.generate(**inputs, max_new_tokens=length, do_sample=False)[:, inputs.input_ids.shape[1] :]
         expected += [row[: row.index(end) + 1] if end in row else row for row in rows.tolist()]
@@ -116,7 +118,7 @@ def test_smollm2_greedy_tokens_equal_transformers_alone_and_batched():
     params = SamplingParams(temperature=0, max_tokens=length)
     sizes = {"kv_cache_tokens": 2048, "max_num_seqs": 20, "max_num_batched_tokens": 64}
     with LLM(folder, device="cpu", dtype="float32", enable_prefix_caching=False, **sizes) as llm:
-        assert [llm.generate(prompt, params)[0].token_ids for prompt in PROMPTS] == expected
-        replies = llm.generate(PROMPTS, params)
+        assert [llm.generate(prompt, params)[0].token_ids for prompt in chosen] == expected
+        replies = llm.generate(chosen, params)
     assert [reply.token_ids for reply in replies] == expected
     assert [reply.text for reply in replies] == tokenizer.batch_decode(expected, skip_special_tokens=True)

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from engine.core.checkpoint import open_checkpoint
 from engine.errors import DegasError
-from engine.layers.checkpoint import open_checkpoint
 from engine.layers.rope import rope_table
 from engine.models.architectures import read_spec
 from engine.text.tokenizer import Tokenizer
@@ -138,8 +138,9 @@ def test_each_spelling_gives_transformers_dtype_and_angles(tmp_path, config):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | SIZES | config))
     spec, theirs = read_spec(tmp_path), AutoConfig.from_pretrained(tmp_path)
     assert getattr(torch, spec.dtype) == theirs.dtype
+    attention = spec.layers[0].attention
     halves = [
-        each[0, :, : spec.head_dim // 2]
+        each[0, :, : attention.head_dim // 2]
         for each in LlamaRotaryEmbedding(theirs)(torch.ones(1), torch.arange(200)[None])
     ]
-    torch.testing.assert_close(rope_table(spec, 200), torch.cat(halves, dim=1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(rope_table(attention, 200), torch.cat(halves, dim=1), atol=1e-4, rtol=0)

@@ -6,14 +6,22 @@ import torch
 from engine.errors import DegasError
 from engine.kernels.reference import ReferenceKernels
 from engine.protocol import layout
-from engine.protocol.spec import ModelSpec
+from engine.protocol.spec import dense_spec
 from engine.runner.selfcheck import check_kernels
 from tests.engine.kernels.cases_vision import SEEING
 from tests.engine.kernels.shapes import SHAPES
 from tests.engine.strict import StrictDevice
 
-SPEC = ModelSpec(
-    vocab=3000, context=512, layers=1, width=64, intermediate_size=96, heads=6, kv_heads=2, head_dim=16, head_norms=True
+SPEC = dense_spec(
+    vocab=3000,
+    context=512,
+    layers=1,
+    hidden_size=64,
+    intermediate_size=96,
+    heads=6,
+    kv_heads=2,
+    head_dim=16,
+    qk_norm=True,
 )
 SOUND = ReferenceKernels()
 

@@ -70,7 +70,7 @@ REFS = [coordinate_token(0.25), coordinate_token(1), coordinate_token(0.5), coor
 )
 def test_moondream_gets_its_own_prompts(moondream, skill, arguments, pieces, regions, bans):
     request = prepare(moondream, skill, **arguments).request
-    assert request.prompt[1 + moondream.info.vision.tokens :] == spelled(moondream, pieces)
+    assert request.prompt[1 + moondream.info.vision.most_tokens :] == spelled(moondream, pieces)
     assert (request.regions, set(request.params.logit_bias), len(request.visuals)) == (regions, bans, 1)
 
 

@@ -6,9 +6,7 @@ from pathlib import Path
 from engine.checkpoint.hub import Progress, locate, quiet
 from engine.layers.shards import Shards
 from engine.layers.weights import Weights, no_weights
-from engine.models.architectures import read_spec
-from engine.models.generation import read_generation
-from engine.models.preprocessor import read_preprocessor
+from engine.models.architectures import read_model
 from engine.protocol.spec import ModelSpec
 
 
@@ -26,11 +24,8 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Find or download a model, and check it. Raises DegasError. With `weights` false, none are read or fetched."""
     folder = locate(model, weights=weights, revision=revision, progress=progress)
-    spec = read_spec(folder)
-    end_tokens, defaults = read_generation(folder, spec)
-    if spec.vision and spec.vision.shuffle:
-        read_preprocessor(folder, spec.vision)  # refuse it now, and not at the first image
+    spec, generation = read_model(folder)
     if not weights:
-        return Checkpoint(spec, no_weights, end_tokens, defaults, folder)
+        return Checkpoint(spec, no_weights, *generation, folder)
     shards = Shards(folder, spec)
-    return Checkpoint(shards.spec, shards, end_tokens, defaults, folder)
+    return Checkpoint(shards.spec, shards, *generation, folder)

@@ -1,33 +1,34 @@
 """What the configs of Llama, Mistral and Qwen spell alike."""
 
 from dataclasses import fields, replace
+from typing import Any
 
 from engine.checkpoint.config_reader import ConfigReader
-from engine.protocol.spec import Llama3Scaling, ModelSpec
+from engine.protocol.spec import Llama3Scaling, ModelSpec, dense_spec
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
 _ROPE_KEYS |= {field.name for field in fields(Llama3Scaling)}
 
 
-def decoder_spec(config: ConfigReader) -> ModelSpec:
-    """The sizes, norms and rotation. An architecture adds its defaults before, and its biases after."""
+def decoder_spec(config: ConfigReader, **options: Any) -> ModelSpec:
+    """The sizes, norms and rotation. A family adds its defaults to `config`, and `options` of `dense_spec`."""
     config = config.with_defaults(
         hidden_size=4096, num_hidden_layers=32, num_attention_heads=32, rms_norm_eps=1e-6, rope_theta=10_000.0
     )
     _refuse_extensions(config)
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    kv_heads, head_dim = config.count("num_key_value_heads", heads), config.count("head_dim", width // heads)
+    size, heads = config.count("hidden_size"), config.count("num_attention_heads")
+    kv_heads, head_dim = config.count("num_key_value_heads", heads), config.count("head_dim", size // heads)
     if heads % kv_heads:
         raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     if head_dim % 2:
         raise config.with_defaults(head_dim=head_dim).invalid("head_dim", "even")
     theta, scaling = _rope(config)
-    return ModelSpec(
+    return dense_spec(
         vocab=config.count("vocab_size"),
         context=config.count("max_position_embeddings"),
         layers=config.count("num_hidden_layers"),
-        width=width,
+        hidden_size=size,
         intermediate_size=config.count("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
@@ -37,6 +38,7 @@ def decoder_spec(config: ConfigReader) -> ModelSpec:
         rope_scaling=scaling,
         tied=config.flag("tie_word_embeddings"),
         dtype=stored_dtype(config, "float32"),
+        **options,
     )
 
 

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from engine.checkpoint.folder import WEIGHTS_INDEX, read_json, read_text, weight_files
 from engine.errors import DegasError
-from engine.models.moondream import REVISION, TOKENIZER
+from engine.models.moondream.config import REVISION, TOKENIZER
 
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")  # they would add GPT-2's tokens
 

@@ -10,17 +10,17 @@ from engine.protocol.spec import VisionSpec
 
 
 @dataclass(frozen=True)
-class Preprocessor:
+class PreprocessorConfig:
     longest_edge: int  # every picture is first scaled to it, up or down
     tiles: bool
     resample: int  # one of Pillow's filters
 
 
-def read_preprocessor(folder: Path, spec: VisionSpec) -> Preprocessor:
+def read_preprocessor(folder: Path, spec: VisionSpec) -> PreprocessorConfig:
     """Raises DegasError, naming the key, for pixels prepared in any way that is not implemented."""
     path = folder / "processor_config.json"
     processor = ConfigReader(path, read_json(path, optional=True))
-    processor.require("image_seq_len", f"tiles of other than config.json's {spec.tokens} tokens", spec.tokens)
+    processor.require("image_seq_len", f"tiles of other than config.json's {spec.tokens(1)} tokens", spec.tokens(1))
     if processor.get("image_processor"):  # where transformers 5 saves it
         config = processor.section("image_processor")
     else:
@@ -44,4 +44,4 @@ def read_preprocessor(folder: Path, spec: VisionSpec) -> Preprocessor:
     tile = config.section("max_image_size")
     if tile.count("longest_edge") != spec.side:
         raise tile.unsupported("longest_edge", f"tiles of other than config.json's image_size ({spec.side})")
-    return Preprocessor(config.section("size").count("longest_edge"), config.flag("do_image_splitting"), resample)
+    return PreprocessorConfig(config.section("size").count("longest_edge"), config.flag("do_image_splitting"), resample)

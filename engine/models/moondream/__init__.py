@@ -1,0 +1,1 @@
+"""Moondream 2: a Phi decoder with region heads, which sees one image at the start of its prompt."""

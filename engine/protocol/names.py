@@ -1,0 +1,51 @@
+"""Where a family's checkpoints keep each part of a model. The defaults are those of most models in transformers.
+
+A norm or a linear layer is named without its `.weight` and `.bias`, and a bare tensor in full.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LayerNames:
+    """Each follows the prefix and the layer's number. Projections of one input have a name each, or one together."""
+
+    prefix: str = "model.layers"
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    qk_norms: tuple[str, str] = ("self_attn.q_norm", "self_attn.k_norm")
+    output: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+
+
+@dataclass(frozen=True)
+class VisionNames:
+    patches: str
+    positions: str
+    layers: LayerNames
+    norm: str
+    projector: tuple[str, ...]
+    convolution: bool  # the patches' weight is [hidden, 3, patch, patch]; else it is flat, and positions are [1, ...]
+
+
+@dataclass(frozen=True)
+class RegionNames:
+    """Of the head for coordinates, or of that for sizes."""
+
+    speeds: str
+    encoder: str
+    up: str
+    down: str
+
+
+@dataclass(frozen=True)
+class WeightNames:
+    embedding: str = "model.embed_tokens.weight"
+    layers: LayerNames = LayerNames()
+    norm: str = "model.norm"
+    head: str = "lm_head"
+    vision: VisionNames | None = None
+    regions: tuple[RegionNames, RegionNames] | None = None  # coordinates, then sizes
+    refused: tuple[tuple[str, str], ...] = ()  # how a tensor's name begins, and why its checkpoint cannot be served

@@ -23,7 +23,6 @@ from engine.kernels.triton.noise import gumbel  # noqa: E402
 TINY = dense_spec(
     vocab=211, context=4096, layers=1, hidden_size=72, intermediate_size=104, heads=4, kv_heads=2, head_dim=16
 )
-WIDE = varied(
 # Several tiles and blocks, the last of each partial.
 WIDE = varied(TINY, vocab=9001, hidden_size=1100, intermediate_size=1100)
 HEADS = {

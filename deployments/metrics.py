@@ -32,6 +32,11 @@ class Histogram:
         self.counts[bisect_left(BOUNDS, seconds)] += 1
         self.total += seconds
 
+    def spread(self, seconds: float, count: int) -> None:
+        """So many equal observations, which make `seconds` together."""
+        self.counts[bisect_left(BOUNDS, seconds / count)] += count
+        self.total += seconds
+
 
 @dataclass
 class RequestMetrics:
@@ -54,7 +59,7 @@ class Report:
     replica: str
     info: EngineInfo
     stats: Stats
-    tally: RequestMetrics
+    requests: RequestMetrics
     startup_seconds: float
     gpu: str | None  # as Ray numbers them on the node
     bubble: float | None  # these two are of the last seconds
@@ -80,16 +85,16 @@ class ErrorCounts:
     model: str
     gateway: str
     failovers: int = 0
-    errors: dict[str, int] = field(default_factory=lambda: dict.fromkeys(map(str, ERROR_STATUSES), 0))
+    by_status: dict[str, int] = field(default_factory=lambda: dict.fromkeys(map(str, ERROR_STATUSES), 0))
 
 
 Owned = tuple[dict[str, str], Iterable[Metric]]  # labels, and the families that get them
 
 
-def exposition(reports: Iterable[Report], scales: Iterable[Scale] = (), mishaps: Iterable[ErrorCounts] = ()) -> bytes:
+def exposition(reports: Iterable[Report], scales: Iterable[Scale] = (), errors: Iterable[ErrorCounts] = ()) -> bytes:
     owned: list[Owned] = [({"model": each.model, "replica": each.replica}, _families(each)) for each in reports]
     owned += [({"model": each.model}, _scale_families(each)) for each in scales]
-    owned += [({"model": each.model, "gateway": each.gateway}, _mishap_families(each)) for each in mishaps]
+    owned += [({"model": each.model, "gateway": each.gateway}, _error_families(each)) for each in errors]
     return generate_latest(_Merged(owned))
 
 
@@ -116,13 +121,13 @@ def _scale_families(scale: Scale) -> Iterator[Metric]:
     yield GaugeMetricFamily("degas_time_to_first_token_target_seconds", "The model's target.", scale.target_ttft)
 
 
-def _mishap_families(mishaps: ErrorCounts) -> Iterator[Metric]:
-    yield CounterMetricFamily("degas_failovers", "Requests moved off a replica that died.", mishaps.failovers)
-    yield _counters("gateway_errors", "Requests that ended in a 429 or a 5xx.", "status", mishaps.errors)
+def _error_families(counts: ErrorCounts) -> Iterator[Metric]:
+    yield CounterMetricFamily("degas_failovers", "Requests moved off a replica that died.", counts.failovers)
+    yield _counters("gateway_errors", "Requests that ended in a 429 or a 5xx.", "status", counts.by_status)
 
 
 def _families(report: Report) -> Iterator[Metric]:
-    info, stats, tally = report.info, report.stats, report.tally
+    info, stats, requests = report.info, report.stats, report.requests
     simulated = str(info.device == "simulated").lower()
     facts = {"device": info.device, "device_name": info.device_name, "kernels": info.kernels, "dtype": info.dtype}
     about = GaugeMetricFamily("degas_engine_info", "What the engine runs on. Always 1.", labels=[*facts, "simulated"])
@@ -135,21 +140,27 @@ def _families(report: Report) -> Iterator[Metric]:
     yield CounterMetricFamily("degas_steps", "Steps run.", stats.steps)
     yield CounterMetricFamily("degas_eager_steps", "Steps run without a graph.", stats.eager_steps)
     yield CounterMetricFamily("degas_zombie_rows", "Rows run for a request that had ended.", stats.zombie_rows)
-    yield CounterMetricFamily("degas_sampled_rows", "Tokens sampled, wanted or not.", tally.sampled + stats.zombie_rows)
+    yield CounterMetricFamily(
+        "degas_sampled_rows", "Tokens sampled, wanted or not.", requests.sampled + stats.zombie_rows
+    )
     yield CounterMetricFamily("degas_encoded_crops", "Crops of images run through the encoder.", stats.encoded_crops)
     yield CounterMetricFamily("degas_preemptions", "Requests set back for lack of KV pages.", stats.preemptions)
     yield CounterMetricFamily("degas_displacements", "Rows given up for another request.", stats.displacements)
     yield GaugeMetricFamily("degas_requests_running", "Sequences that hold a row.", stats.running)
     yield GaugeMetricFamily("degas_requests_waiting", "Sequences that wait for a row.", stats.waiting)
     yield _gauges("kv_pages", "Pages of the KV cache.", "state", stats.kv_pages)
-    yield CounterMetricFamily("degas_prompt_tokens", "Tokens of prompts, cached or not.", tally.prompt_tokens)
-    yield CounterMetricFamily("degas_cached_tokens", "Prompt tokens found in the prefix cache.", tally.cached_tokens)
-    yield CounterMetricFamily("degas_generation_tokens", "Tokens generated.", tally.generation_tokens)
-    yield _counters("requests", "Requests that have ended.", "outcome", tally.outcomes)
-    yield _histogram("queue_seconds", "A sequence's wait for its first step.", tally.queue)
-    yield _histogram("time_to_first_token_seconds", "From arrival at the replica to a first token.", tally.first_token)
-    yield _histogram("time_between_tokens_seconds", "From one token of a sequence to its next.", tally.between_tokens)
-    yield _histogram("request_seconds", "From arrival at the replica to a completed reply.", tally.request)
+    yield CounterMetricFamily("degas_prompt_tokens", "Tokens of prompts, cached or not.", requests.prompt_tokens)
+    yield CounterMetricFamily("degas_cached_tokens", "Prompt tokens found in the prefix cache.", requests.cached_tokens)
+    yield CounterMetricFamily("degas_generation_tokens", "Tokens generated.", requests.generation_tokens)
+    yield _counters("requests", "Requests that have ended.", "outcome", requests.outcomes)
+    yield _histogram("queue_seconds", "A sequence's wait for its first step.", requests.queue)
+    yield _histogram(
+        "time_to_first_token_seconds", "From arrival at the replica to a first token.", requests.first_token
+    )
+    yield _histogram(
+        "time_between_tokens_seconds", "From one token of a sequence to its next.", requests.between_tokens
+    )
+    yield _histogram("request_seconds", "From arrival at the replica to a completed reply.", requests.request)
 
 
 def _counters(name: str, help: str, label: str, values: dict[str, float] | dict[str, int]) -> Metric:

@@ -12,7 +12,7 @@ __all__ = ["LLM", "DegasError", "Grammar", "RequestError", "SamplingParams"]
 
 
 def __getattr__(name: str) -> Any:
-    """LLM is imported on first use: it needs torch, which a gateway should not have to load."""
+    """LLM is imported on first use: it needs tokenizers and Pillow, which a gateway should not have to load."""
     if name != "LLM":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from engine.llm import LLM

@@ -1,1 +1,1 @@
-"""The HTTP dialects. Each reads a body into a Call, and writes a reply from Deltas. No Ray."""
+"""The HTTP dialects, a folder each, without Ray. dialect.py says what one is, and routes.py lists them."""

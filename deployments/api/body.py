@@ -2,12 +2,14 @@
 
 import codecs
 import re
+from abc import ABC, abstractmethod
 from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from engine.errors import RequestError
+from engine.frontend.call import Call
 from engine.protocol.request import RANGES
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -35,7 +37,12 @@ class Refusal(NamedTuple):
     harmless: tuple[Any, ...] = ()  # values that ask for nothing
 
 
-def _complete(schema: dict[str, Any], kind: type["Part"]) -> None:
+OWN_FOLDER = "serve the fine-tuned model's own folder"
+# Moondream's client and Photon name a fine-tune at the top of a body or in its settings.
+FINE_TUNES = dict.fromkeys(("variant", "adapter"), Refusal(OWN_FOLDER, ("",)))
+
+
+def _complete(schema: dict[str, Any], kind: type["BodyPart"]) -> None:
     """Add to a JSON Schema what pydantic does not see: the engine's ranges, nulls, and the refused fields."""
     fields, null = schema["properties"], {"type": "null"}
     for name, field in fields.items():
@@ -53,7 +60,7 @@ def _complete(schema: dict[str, Any], kind: type["Part"]) -> None:
         fields[name] = {"enum": [None, *harmless], "description": f"Not supported; {advice}."}
 
 
-class Part(BaseModel):
+class BodyPart(BaseModel):
     model_config = ConfigDict(extra="ignore", allow_inf_nan=False, json_schema_extra=_complete)
 
     refused: ClassVar[dict[str, Refusal]] = {}
@@ -71,8 +78,25 @@ class Part(BaseModel):
         return given
 
 
-class Body(Part):
+class Body(BodyPart):
     model: str | None = None  # may be left out when the server has only one
+
+
+class CallBody(Body, ABC):
+    """A dialect's reader: the body of a route that generates."""
+
+    needs_vision: ClassVar[bool] = False  # so if it names no model, it gets one that sees
+
+    stream: bool = False
+    cache_salt: str = Field("", max_length=1024)
+
+    @abstractmethod
+    def to_call(self) -> Call:
+        """Raises RequestError if the fields contradict each other."""
+
+    @abstractmethod
+    def culprit(self, field: str | None) -> str | None:
+        """The field of this body that the engine knows as `field`."""
 
 
 AnyBody = TypeVar("AnyBody", bound=Body)

@@ -9,7 +9,7 @@ from ray import serve
 from autoscaling.adapter import autoscaling_config
 from deployments.cluster.placement import Capacity, surge_percent
 from deployments.config.classes import ModelConfig, ServerConfig
-from deployments.gateway.drain import DrainMiddleware
+from deployments.gateway.deployment import GatewayDeployment
 from deployments.priority import engines_go_first
 from deployments.ray_compat import internals
 from deployments.ray_compat.router import router_config
@@ -28,7 +28,7 @@ def application(config: ServerConfig, capacity: Capacity) -> serve.Application:
     """`config` has been through `place` with the same capacity."""
     handles = {model.name: _replicas(model, config, capacity) for model in config.models}
     gateway = serve.deployment(
-        serve.ingress()(DrainMiddleware),
+        serve.ingress()(GatewayDeployment),
         name="gateway",
         num_replicas=config.gateways,
         ray_actor_options={"num_cpus": 0},

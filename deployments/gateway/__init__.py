@@ -1,1 +1,1 @@
-"""The HTTP side: validation, errors, and replies in the shapes of the OpenAI API."""
+"""The HTTP side: keys, admission and failover, behind the routes of each dialect."""

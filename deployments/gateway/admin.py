@@ -10,6 +10,7 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from deployments import metrics
+from deployments.api.dialect import Route
 from deployments.api.errors import ApiError, json_response
 from deployments.gateway.model_client import ModelClient
 from deployments.metrics import ErrorCounts, Report, Scale
@@ -20,6 +21,11 @@ from engine.protocol.results import History
 
 MAX_TRACE_SECONDS = 60
 _HISTORY_WAIT = 30  # an engine answers between steps
+_TRACE_QUERY: dict[str, dict[str, Any]] = {
+    "model": {"type": "string"},
+    "replica": {"type": "string"},
+    "seconds": {"type": "number", "exclusiveMinimum": 0, "maximum": MAX_TRACE_SECONDS, "default": 1},
+}
 
 
 class AdminRoutes:
@@ -32,6 +38,14 @@ class AdminRoutes:
         """`gateways` is None if this is the only one."""
         self._models, self._find, self._gateways = models, find, gateways
 
+    def routes(self) -> list[Route]:
+        return [
+            Route("/health", self.health, "Tells whether every model can be served."),
+            Route("/metrics", self.metrics, "Gives the metrics of all replicas.", gives="text/plain"),
+            Route("/status", self.status, "Gives the state of each replica."),
+            Route("/trace", self.trace, "Gives each replica's latest steps, for Perfetto.", query=_TRACE_QUERY),
+        ]
+
     async def health(self, request: Request) -> Response:
         for model in self._models:
             if model.config.bounds[0] and not await _accepts_requests(model):
@@ -39,9 +53,9 @@ class AdminRoutes:
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        surveys, mishaps = await asyncio.gather(asyncio.gather(*map(_scale, self._models)), self._mishaps())
+        surveys, errors = await asyncio.gather(asyncio.gather(*map(_scale, self._models)), self._error_counts())
         reports = [report for _, found in surveys for report in found]
-        text = metrics.exposition(reports, [scale for scale, _ in surveys], mishaps)
+        text = metrics.exposition(reports, [scale for scale, _ in surveys], errors)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def status(self, request: Request) -> Response:
@@ -51,7 +65,7 @@ class AdminRoutes:
         name, replica = (request.query_params.get(key) or None for key in ("model", "replica"))
         seconds = _seconds(request.query_params.get("seconds") or "1")
         models = [self._find(name)] if name else self._models
-        asked = (model.link.ask_all("history", seconds, replica, seconds=_HISTORY_WAIT) for model in models)
+        asked = (model.replicas.ask_all("history", seconds, replica, seconds=_HISTORY_WAIT) for model in models)
         histories = {
             f"{model.name} {id}": history
             for model, answers in zip(models, await asyncio.gather(*asked), strict=True)
@@ -61,20 +75,20 @@ class AdminRoutes:
             raise ApiError(404, f"no ready replica is named {replica[:200]!r}; /status lists them", "replica")
         return json_response(await asyncio.to_thread(_trace, histories))
 
-    async def _mishaps(self) -> list[ErrorCounts]:
-        others = await self._gateways.ask_all("mishaps") if self._gateways else []
-        found = [*(each for answer in others for each in answer), *(model.mishaps for model in self._models)]
+    async def _error_counts(self) -> list[ErrorCounts]:
+        others = await self._gateways.ask_all("error_counts") if self._gateways else []
+        found = [*(each for answer in others for each in answer), *(model.errors for model in self._models)]
         return list({(each.model, each.gateway): each for each in found}.values())
 
 
 async def _accepts_requests(model: ModelClient) -> bool:
     """A replica that is late to answer is busy. If it hangs, Serve soon removes it."""
-    return "alive" in await model.link.ask_all("condition", late="alive")
+    return "alive" in await model.replicas.ask_all("condition", late="alive")
 
 
 async def _survey(model: ModelClient) -> tuple[Roster, list[Report]]:
     """With one report from each replica whose engine is alive, also while it drains."""
-    if not (roster := await model.link.roster()):
+    if not (roster := await model.replicas.roster()):
         reports = await model.reports()
         return Roster(max(len(reports), model.config.bounds[0]), {}), reports
     if not roster.members:
@@ -99,7 +113,7 @@ def _draining(roster: Roster) -> set[str]:
 async def _scale(model: ModelClient) -> tuple[Scale, list[Report]]:
     config = model.config
     roster, reports = await _survey(model)
-    decisions = await model.link.decisions() if config.scales else None
+    decisions = await model.replicas.decisions() if config.scales else None
     counts = decisions.counts if decisions else {}
     ready = len({report.replica for report in reports} - _draining(roster))
     return Scale(model.name, roster.wanted, ready, config.bounds, config.target_ttft, counts), reports

@@ -13,23 +13,23 @@ ROUTING_SECONDS = 1.0  # until then a request is only being routed, and a burst 
 class AdmissionQueue:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
-        self.seated: set[Ticket] = set()
+        self.queued: set[Ticket] = set()
         self._fetching = 0
 
     @property
     def full(self) -> bool:
-        return len(self.seated) >= self.config.max_queued_requests
+        return len(self.queued) >= self.config.max_queued_requests
 
     @contextlib.contextmanager
-    def visit(self, admitted: bool = False) -> Iterator["Ticket"]:
+    def ticket(self, admitted: bool = False) -> Iterator["Ticket"]:
         """One search for a replica. A request that a replica has `admitted` before is never refused for room."""
         if self.full and not admitted:
             raise _no_room(self.config)
-        visit = Ticket(self, admitted)
+        ticket = Ticket(self, admitted)
         try:
-            yield visit
+            yield ticket
         finally:
-            self.seated.discard(visit)
+            self.queued.discard(ticket)
 
     @contextlib.contextmanager
     def fetching(self) -> Iterator[None]:
@@ -46,8 +46,8 @@ class AdmissionQueue:
 
 
 class Ticket:
-    def __init__(self, lobby: AdmissionQueue, admitted: bool) -> None:
-        self._lobby, self._admitted = lobby, admitted
+    def __init__(self, queue: AdmissionQueue, admitted: bool) -> None:
+        self._queue, self._admitted = queue, admitted
         self._loop = asyncio.get_running_loop()
         self._began = self._loop.time()
         self._refused = False
@@ -55,23 +55,23 @@ class Ticket:
     @contextlib.asynccontextmanager
     async def waiting(self) -> AsyncIterator[None]:
         """Ends what it holds with an ApiError, once there is no room or no time left."""
-        config = self._lobby.config
+        config = self._queue.config
         try:
             async with asyncio.timeout_at(self._began + config.replica_timeout) as limit:
-                seating = self._loop.call_at(self._began + ROUTING_SECONDS, self._sit, limit)
+                queueing = self._loop.call_at(self._began + ROUTING_SECONDS, self._enqueue, limit)
                 try:
                     yield
                 finally:
-                    seating.cancel()
+                    queueing.cancel()
         except TimeoutError:
             if self._refused:
                 raise _no_room(config) from None
             late = f"no replica of {config.name} took the request within {config.replica_timeout:g} seconds"
             raise ApiError(503, f"{late} (--replica-timeout); send it again, and see the server's log") from None
 
-    def _sit(self, limit: asyncio.Timeout) -> None:
-        if self._admitted or self in self._lobby.seated or not self._lobby.full:
-            self._lobby.seated.add(self)
+    def _enqueue(self, limit: asyncio.Timeout) -> None:
+        if self._admitted or self in self._queue.queued or not self._queue.full:
+            self._queue.queued.add(self)
         elif not limit.expired():
             self._refused = True
             limit.reschedule(self._loop.time())

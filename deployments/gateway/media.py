@@ -2,18 +2,16 @@
 
 import asyncio
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any
 
 import aiohttp
 from yarl import URL
 
 from deployments.api.errors import ApiError
-from deployments.messages import Conversation, Prompt, Skill
 from engine.errors import DegasError, RequestError
+from engine.frontend.call import RawPrompt, Skill, image_places
 from engine.images.sources import MAX_IMAGE_BYTES, check_count
-from engine.text.conversation import IMAGE_PARTS
 
 FETCH_SECONDS = 10.0  # for one image, redirects included
 MAX_REDIRECTS = 3
@@ -37,14 +35,9 @@ class Media:
         self._seconds = seconds
         self._fetching_bytes = 0
 
-    async def fill(self, prompt: Prompt, room: Callable[[], AbstractContextManager[None]]) -> None:
+    async def fill(self, prompt: RawPrompt, room: Callable[[], AbstractContextManager[None]]) -> None:
         """Replace each image's http(s) URL with its bytes, in place. `room` is held meanwhile, and may refuse."""
-        if isinstance(prompt, Conversation):
-            places, field = list(_image_places(prompt.messages)), "messages"
-        elif isinstance(prompt, Skill):
-            places, field = [(prompt.arguments, "image_url")], "image_url"
-        else:
-            return
+        places, field = list(image_places(prompt)), "image_url" if isinstance(prompt, Skill) else "messages"
         check_count(len(places), field)
         places = [(part, key) for part, key in places if isinstance(part.get(key), str) and _WEB.match(part[key])]
         if not places:
@@ -141,13 +134,3 @@ def _host_and_port(entry: str) -> tuple[str, int | None]:
     except ValueError:
         pass
     raise DegasError(f"the allowed media domain {entry!r} must be one host, such as example.com or example.com:8443")
-
-
-def _image_places(messages: Iterable[Any]) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each dict that holds an image's URL, with its key. What is malformed is left for the replica to refuse."""
-    for message in messages:
-        content = message.get("content") if isinstance(message, dict) else None
-        for part in content if isinstance(content, list) else ():
-            if isinstance(part, dict) and part.get("type") in IMAGE_PARTS:
-                key = "image_url" if "image_url" in part else "image"
-                yield (part[key], "url") if isinstance(part.get(key), dict) else (part, key)

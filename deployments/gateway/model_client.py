@@ -15,9 +15,10 @@ from deployments.api.errors import ApiError
 from deployments.config.classes import ModelConfig
 from deployments.gateway.admission import AdmissionQueue
 from deployments.gateway.progress import Received
-from deployments.messages import Accepted, Call, Failure, Lost, Output
+from deployments.messages import Accepted, Failure, Lost, Output
 from deployments.metrics import ErrorCounts, Report
 from deployments.ray_compat.deployment_client import DeploymentClient
+from engine.frontend.call import Call
 
 MAX_FAILOVERS = 2  # the request may be what kills them
 _MOST_PAUSE = 0.5
@@ -26,10 +27,10 @@ _DEATHS = RayActorError, RpcError  # Serve passes the second on when a replica s
 
 
 class ModelClient:
-    def __init__(self, config: ModelConfig, link: DeploymentClient, gateway: str) -> None:
-        self.name, self.config, self.link = config.name, config, link
-        self.mishaps = ErrorCounts(self.name, gateway)
-        self.lobby = AdmissionQueue(config)
+    def __init__(self, config: ModelConfig, replicas: DeploymentClient, gateway: str) -> None:
+        self.name, self.config, self.replicas = config.name, config, replicas
+        self.errors = ErrorCounts(self.name, gateway)
+        self.admission = AdmissionQueue(config)
 
     async def generate(self, call: Call, hint: Hint) -> AsyncGenerator[Accepted | Output, None]:
         """Accepted, then Outputs up to the one with the usage. Raises ApiError. Closing it aborts the call."""
@@ -37,7 +38,7 @@ class ModelClient:
         accepted = done = False
         with self._errors_counted():
             for failovers in range(MAX_FAILOVERS + 1):
-                self.mishaps.failovers += bool(failovers)
+                self.errors.failovers += bool(failovers)
                 messages, ending = None, Lost("", _DIED)
                 try:
                     first, messages = await self._open(call, hint)
@@ -67,9 +68,9 @@ class ModelClient:
     async def ask(self, method: str, *arguments: Any) -> Any:
         with self._errors_counted():
             for failovers in range(MAX_FAILOVERS + 1):
-                self.mishaps.failovers += bool(failovers)
-                with contextlib.suppress(*_DEATHS), self.lobby.visit(admitted=bool(failovers)) as visit:
-                    async with visit.waiting():
+                self.errors.failovers += bool(failovers)
+                with contextlib.suppress(*_DEATHS), self.admission.ticket(admitted=bool(failovers)) as ticket:
+                    async with ticket.waiting():
                         response = await self._send(method, *arguments)
                     if isinstance(answer := await response, Failure):
                         raise ApiError(*answer)
@@ -78,14 +79,14 @@ class ModelClient:
 
     async def reports(self) -> list[Report]:
         """One from each replica whose engine is alive."""
-        return await self.link.ask_all("report")
+        return await self.replicas.ask_all("report")
 
     async def _open(self, call: Call, hint: Hint) -> tuple[Accepted, Any]:
         """A replica whose engine is gone turns calls away until Serve removes it. That counts against no call."""
         pause = 0.0
-        with self.lobby.visit(admitted=call.progress is not None) as visit:
+        with self.admission.ticket(admitted=call.progress is not None) as ticket:
             while True:
-                async with visit.waiting():
+                async with ticket.waiting():
                     if pause:
                         await asyncio.sleep(pause)
                     messages = await self._send("generate", call, hint=hint.again())
@@ -102,7 +103,7 @@ class ModelClient:
 
     async def _send(self, method: str, *arguments: Any, **keywords: Any) -> Any:
         try:
-            return await self.link.send(method, *arguments, **keywords)
+            return await self.replicas.send(method, *arguments, **keywords)
         except DeploymentUnavailableError:
             raise ApiError(503, f"{self.name} has no replica that can start; see the server's log") from None
 
@@ -111,8 +112,8 @@ class ModelClient:
         try:
             yield
         except Exception as error:
-            if (status := str(error.status if isinstance(error, ApiError) else 500)) in self.mishaps.errors:
-                self.mishaps.errors[status] += 1
+            if (status := str(error.status if isinstance(error, ApiError) else 500)) in self.errors.by_status:
+                self.errors.by_status[status] += 1
             raise
 
 

@@ -1,14 +1,16 @@
-"""A route, and the OpenAPI document of a list of them."""
+"""The OpenAPI document of a list of routes.
+
+FastAPI's `get_openapi` learns a body only from a handler that it parses for, and rounds a seed's bounds to floats.
+"""
 
 import re
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
-from typing import Any, NamedTuple
+from typing import Any
 
-from fastapi import Request, Response
 from pydantic.json_schema import models_json_schema
 
-from deployments.api.body import Body
+from deployments.api.dialect import Route
 from deployments.gateway.api_keys import OPEN_ROUTES
 
 Json = dict[str, Any]
@@ -30,19 +32,6 @@ _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "moondream": {"type": "apiKey", "in": "header", "name": "X-Moondream-Auth"},
 }
-
-
-class Route(NamedTuple):
-    path: str
-    handler: Callable[[Request], Awaitable[Response]]
-    summary: str
-    body: type[Body] | None = None
-    query: Mapping[str, Json] = {}
-    gives: str = "application/json"
-
-    @property
-    def method(self) -> str:
-        return "POST" if self.body else "GET"
 
 
 def describe(routes: Sequence[Route], keyed: bool) -> Json:

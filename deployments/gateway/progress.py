@@ -2,12 +2,14 @@
 
 from array import array
 
-from deployments.messages import Delta, Output, Progress
+from deployments.messages import Output
+from engine.frontend.call import ChoiceProgress
+from engine.frontend.delta import Delta
 
 
 class Received:
     def __init__(self) -> None:
-        self._choices: dict[int, Progress] = {}  # those with a token or a finish
+        self._choices: dict[int, ChoiceProgress] = {}  # those with a token or a finish
         # A long echo comes before its choice's first token. The next replica begins such a choice again.
         self._echoed: dict[int, tuple[int, int]] = {}  # by choice: the characters and the logprobs so far
         self._repeated: dict[int, tuple[int, int]] = {}  # and how many of them are yet to come a second time
@@ -22,12 +24,12 @@ class Received:
                 if not delta.tokens and not delta.finish:
                     self._echoed[delta.choice] = characters + len(delta.text), scores + len(delta.logprobs or ())
                     continue
-                known = self._choices[delta.choice] = Progress(array("i"), delta.cached_tokens)
+                known = self._choices[delta.choice] = ChoiceProgress(array("i"), delta.cached_tokens)
             known.tokens.extend(delta.tokens)
             known.held, known.finished = delta.held, delta.finish is not None
         return output
 
-    def resume(self) -> dict[int, Progress]:
+    def resume(self) -> dict[int, ChoiceProgress]:
         """For the call to the next replica."""
         self._repeated = dict(self._echoed)
         return self._choices

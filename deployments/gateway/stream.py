@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Any
+from collections.abc import AsyncGenerator
 
-import msgspec
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from deployments.api.dialect import Writer
 from deployments.api.errors import ApiError, explain
+from deployments.messages import Output
 
 MAX_BACKLOG_BYTES = 16 * 2**20
 
@@ -19,18 +19,14 @@ _HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-_encode = msgspec.json.Encoder().encode
 
 
 class EventStream(Response):
-    """Serve cancels the request's task when its client hangs up, which closes `messages` and so aborts the call."""
+    """Serve cancels the request's task when its client hangs up, which closes `outputs` and so aborts the call."""
 
-    def __init__(
-        self, messages: AsyncGenerator[Any, None], chunks: Callable[[Any], Iterable[Any]], says_done: bool = True
-    ) -> None:
-        """A stream that fails ends with [DONE] in any case: that alone makes Moondream's client raise."""
+    def __init__(self, outputs: AsyncGenerator[Output, None], writer: Writer) -> None:
         super().__init__()
-        self._messages, self._chunks, self._says_done = messages, chunks, says_done
+        self._outputs, self._writer = outputs, writer
         self._backlog = bytearray()
         self._more = asyncio.Event()
         self._ended = False
@@ -52,21 +48,19 @@ class EventStream(Response):
 
     async def _drain(self) -> None:
         try:
-            async with contextlib.aclosing(self._messages):
-                async for message in self._messages:
+            async with contextlib.aclosing(self._outputs):
+                async for output in self._outputs:
                     if len(self._backlog) > MAX_BACKLOG_BYTES:
                         behind = f"the client fell more than {MAX_BACKLOG_BYTES >> 20} MB behind this stream"
                         raise ApiError(408, f"{behind}; read faster, or do not stream")
-                    for chunk in self._chunks(message):
-                        self._backlog += b"data: %b\n\n" % _encode(chunk)
+                    self._backlog += self._writer.events(output)
                     if self._backlog:
                         self._more.set()
                     if len(self._backlog) > _MUCH_BYTES:
                         await asyncio.sleep(0)  # the next message may be there already
         except Exception as error:
-            self._backlog += b"data: %b\n\n" % _encode(explain(error).body())
-            self._says_done = True
-        if self._says_done:
-            self._backlog += b"data: [DONE]\n\n"
+            self._backlog += self._writer.last_event(explain(error))
+        else:
+            self._backlog += self._writer.last_event(None)
         self._ended = True
         self._more.set()

@@ -7,17 +7,15 @@ to the least loaded replica. Replicas are named by `ReplicaID.unique_id`.
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 from ray.serve.config import RequestRouterConfig
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
-from autoscaling.hint import Hint, Image, Piece, chat_pieces, estimate
+from autoscaling.hint import Hint
 from autoscaling.load import Load, report_seconds
 from autoscaling.routing import Fleet
-from deployments.messages import Call, Conversation, Prompt, Skill, Text
 
 _SINGLE_RANKS = 2
 _ALONE_SECONDS = 5  # between the reports of an only replica: there is no choice to make, and each costs CPU
@@ -33,20 +31,6 @@ def router_config(max_replicas: int) -> RequestRouterConfig:
         "request_routing_stats_timeout_s": 5 + period,
     }
     return RequestRouterConfig(**settings)
-
-
-def hint_for(call: Call) -> Hint:
-    """Make it just before the call is sent; for each further attempt take `hint.again(*replicas_to_avoid)`."""
-    return estimate([_pieces(prompt) for prompt in call.prompts], call.params.max_tokens, call.n, call.cache_salt)
-
-
-def _pieces(prompt: Prompt) -> Iterable[Piece]:
-    if isinstance(prompt, Conversation):
-        return chat_pieces(prompt.messages, prompt.tools)
-    if isinstance(prompt, Skill):
-        image, words = prompt.arguments.get("image_url"), prompt.arguments.get("question", "")
-        return [Image(image), words] if image else [words]
-    return [prompt.text if isinstance(prompt, Text) else prompt]
 
 
 class Router(RequestRouter):

@@ -4,12 +4,11 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
-from deployments.messages import Call, Delta, Failure, Lost, Output, Skill, Usage
-from deployments.replica.choice import Choice
-from deployments.replica.skill import SkillChoice
+from deployments.messages import Failure, Lost, Output, Usage
 from engine.errors import INVALID_REPLY
-
-AnyChoice = Choice | SkillChoice
+from engine.frontend.call import Call, Skill
+from engine.frontend.delta import Delta
+from engine.frontend.output import OutputProcessor
 
 # Tokens and logprobs in a message. So many take an event loop a few milliseconds, here and in the gateway.
 PIECE = 4096
@@ -21,9 +20,8 @@ _validators = ThreadPoolExecutor(4, "validators")  # each answer takes one at a 
 class Answer:
     def __init__(self, call: Call) -> None:
         self.stream = call.stream
-        self.open: dict[int, AnyChoice] = {}  # by the engine's request id
-        self.unopened = len(call.prompts) * call.n  # choices
-        self.group: int | None = None  # in the engine, if it has several
+        self.open: set[int] = set()  # the ids of its requests in the engine
+        self.unopened = call.choices
         self.usable = asyncio.Event()  # set once it is known whether its grammar compiles
         self.failure: Failure | Lost | None = None
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
@@ -33,12 +31,12 @@ class Answer:
         self._divisible = not any(isinstance(prompt, Skill) for prompt in call.prompts[:1])
         self._token_size = 1 if call.params.logprobs is None else 4 + call.params.logprobs
         self._gathered = 0  # since the last message, in PIECE's unit
-        self._changed: dict[int, AnyChoice] = {}
+        self._changed: dict[int, OutputProcessor] = {}
         self._due = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at = 0.0
 
-    def changed(self, choice: AnyChoice, now: float, gap: float) -> None:
+    def changed(self, choice: OutputProcessor, now: float, gap: float) -> None:
         """A stream sends the change once `gap` seconds have passed since its last message."""
         self.grew(choice)
         if not self.open:
@@ -49,7 +47,7 @@ class Answer:
             elif self._timer is None:
                 self._timer = asyncio.get_running_loop().call_later(wait, self._due.set)
 
-    def grew(self, choice: AnyChoice) -> None:
+    def grew(self, choice: OutputProcessor) -> None:
         """By a token, of the reply or of an echo. Streamed or not, a message leaves when it makes a piece."""
         self._changed[choice.index] = choice
         self._gathered += self._token_size
@@ -81,7 +79,7 @@ class Answer:
                 return self.failure
         return output
 
-    def _take(self) -> tuple[list[Delta], list[AnyChoice]]:
+    def _take(self) -> tuple[list[Delta], list[OutputProcessor]]:
         """The oldest changes, up to about a piece, and the choices whose finish among them awaits its check."""
         deltas, unchecked, size = [], [], 0
         for choice in list(self._changed.values()):

@@ -1,4 +1,4 @@
-"""The replica deployment. It owns one engine process and does all the work that is about text and pixels."""
+"""The replica deployment. It owns one engine process, and runs the front end of its calls."""
 
 import asyncio
 import contextlib
@@ -15,18 +15,20 @@ from autoscaling.load import Load
 from autoscaling.tracker import Tracker
 from deployments import notices, priority
 from deployments.config.classes import ModelConfig
-from deployments.messages import Accepted, Call, Conversation, Failure, Lost, Output, Prompt
+from deployments.messages import Accepted, Failure, Lost, Output, Tokenized
 from deployments.metrics import Report
 from deployments.ray_compat import internals
 from deployments.replica.answer import Answer
 from deployments.replica.dispatcher import Dispatcher
 from deployments.replica.engine_client import EngineClient
+from deployments.replica.image_leases import ImageLeases
+from deployments.replica.input_threads import InputThreads, NoRoomError
 from deployments.replica.pace import Pace
-from deployments.replica.pixels import Pixels
-from deployments.replica.prompts import NoRoomError, Prompts
-from deployments.replica.size import check_size
+from deployments.replica.size import check_reply_size
 from engine.checkpoint.hub import locate
 from engine.errors import DegasError, RequestError
+from engine.frontend.call import Call, Conversation, RawPrompt
+from engine.frontend.input import InputProcessor
 from engine.images.buffer import ImageBuffer, new_arena_file
 from engine.protocol.request import Request
 from engine.protocol.results import History, Results, Stats
@@ -38,15 +40,15 @@ class Replica:
         began, self._config, self._pace = perf_counter(), config, Pace()
         self._id, self._gpu = _identity()
         self._label = "" if config.bounds[1] == 1 else f"replica {self._id}: "
-        self._child = EngineClient(self._progress, self._deliver, self._note, self._engine_died)
-        self._board: Dispatcher | None = None
-        self._errands = 0
-        self._pixels: Pixels | None = None
+        self._engine = EngineClient(self._progress, self._deliver, self._note, self._engine_died)
+        self._dispatcher: Dispatcher | None = None
+        self._token_jobs = 0
+        self._leases: ImageLeases | None = None
         try:
             await self._start(config)
         except Exception as error:
             notices.tell("down", str(error) if isinstance(error, DegasError) else f"a replica failed: {error!r}")
-            self._child.stop()
+            self._engine.stop()
             raise
         if gives_way:
             priority.give_way()
@@ -60,34 +62,35 @@ class Replica:
             locate, config.engine.model, weights=weights, revision=config.engine.revision, progress=self._progress
         )
         self._progress("starting the engine")
-        arena = new_arena_file()
+        buffer_file = new_arena_file()
         try:
             self._info, self._tokenizer = await asyncio.gather(
-                self._child.start(replace(config.engine, model=str(folder), revision=None), arena),
+                self._engine.start(replace(config.engine, model=str(folder), revision=None), buffer_file),
                 asyncio.to_thread(Tokenizer, folder),
             )
             if self._info.vision:
-                self._pixels = Pixels(ImageBuffer(arena, self._info.vision))
+                self._leases = ImageLeases(ImageBuffer(buffer_file, self._info.vision))
         finally:
-            os.close(arena)
-        self._prompts = await asyncio.to_thread(Prompts, self._tokenizer, self._info, self._pixels)
+            os.close(buffer_file)
+        processor = await asyncio.to_thread(InputProcessor, self._tokenizer, self._info)
+        self._inputs = InputThreads(processor, self._leases)
         tracker = Tracker(
             self._info.max_num_seqs, self._info.kv_cache_tokens, time(), config.engine.enable_prefix_caching
         )
-        self._board = Dispatcher(self._tokenizer, self._info.end_tokens, tracker, self._add, self._child.abort)
+        self._dispatcher = Dispatcher(tracker, self._add, self._engine.abort)
         with contextlib.suppress(RequestError):  # the first chat compiles the template, if there is one
-            await self._prompts.tokenize(Conversation([{"role": "user", "content": "Hello"}]))
+            await self._inputs.tokenize(Conversation([{"role": "user", "content": "Hello"}]))
 
     async def generate(self, call: Call, hint: Hint | None = None) -> AsyncIterator[Accepted | Output | Failure | Lost]:
         """Serve cancels this when the caller hangs up."""
-        board, info = self._board, self._info
-        assert board
-        if self._child.death:
-            yield Lost(self._id, self._child.death)
+        dispatcher, info = self._dispatcher, self._info
+        assert dispatcher
+        if self._engine.death:
+            yield Lost(self._id, self._engine.death)
             return
         answer, outcome = Answer(call), "aborted"
         try:
-            await self._open(board, answer, call, hint)
+            await self._open(dispatcher, answer, call, hint)
             await answer.usable.wait()
             # A call that is lost once the engine has it may be the cause, and is counted only if it was accepted.
             if answer.prompt_tokens and not isinstance(answer.failure, Failure):
@@ -106,73 +109,74 @@ class Replica:
             outcome = "failed"
             raise
         finally:
-            board.close(answer)
-            board.tally.outcomes[outcome] += 1
+            dispatcher.close(answer)
+            dispatcher.metrics.outcomes[outcome] += 1
         if outcome == "completed":
-            board.tally.request.observe(perf_counter() - answer.arrived)
+            dispatcher.metrics.request.observe(perf_counter() - answer.arrived)
         yield message
 
-    async def _open(self, board: Dispatcher, answer: Answer, call: Call, hint: Hint | None) -> None:
+    async def _open(self, dispatcher: Dispatcher, answer: Answer, call: Call, hint: Hint | None) -> None:
         if call.progress is None:
-            self._check_room(board, answer.unopened)
-        board.admit(answer)
-        prompts = await self._prompts.prepare(call)
+            self._check_room(dispatcher, answer.unopened)
+        dispatcher.admit(answer)
+        choices = await self._inputs.process(call)
         try:
-            check_size(call, prompts)
-            if self._child.death:
-                answer.fail(Lost(self._id, self._child.death))
+            check_reply_size(call, choices)
+            if self._engine.death:
+                answer.fail(Lost(self._id, self._engine.death))
             else:
-                await board.open(answer, call, prompts, hint)
-                if board.has_only(answer):  # the engine is idle, and should not wait while Accepted is sent
-                    self._child.flush()
+                await dispatcher.open(answer, call, choices, hint)
+                if dispatcher.has_only(answer):  # the engine is idle, and should not wait while Accepted is sent
+                    self._engine.flush()
         finally:
-            self._prompts.release(prompts)  # each of the engine's requests holds the cells now
+            if self._leases:
+                self._leases.release(choices[0][0])  # each of the engine's requests holds the cells now
 
-    def _check_room(self, board: Dispatcher, choices: int) -> None:
+    def _check_room(self, dispatcher: Dispatcher, choices: int) -> None:
         """The choices of others keep out no call that would not wait for them, or one call could keep out all."""
         most, rows = self._config.max_queued_requests, self._info.max_num_seqs
         # If sequences wait though rows are free, it is pages or time that they lack.
-        usable = 0 if self._child.stats and self._child.stats.waiting else rows
-        if board.queued(usable) >= most:
+        usable = 0 if self._engine.stats and self._engine.stats.waiting else rows
+        if dispatcher.queued(usable) >= most:
             full = f"{most:,} requests are already queued"
-        elif choices > board.share(rows) and (queued := board.queued_choices(usable)) >= most:
+        elif choices > dispatcher.share(rows) and (queued := dispatcher.queued_choices(usable)) >= most:
             full = f"{queued:,} choices are already queued, and the queue takes {most:,}"
         else:
             return
         raise NoRoomError(f"{full} (--max-queued-requests); send this request again later")
 
-    async def tokenize(self, prompt: Prompt, with_pieces: bool) -> tuple[list[int], list[bytes], int] | Failure:
-        """The tokens, their bytes if wanted, and the context's length."""
-        if isinstance(tokens := await self._errand(self._prompts.tokenize, prompt), Failure):
+    async def tokenize(self, prompt: RawPrompt, with_pieces: bool) -> Tokenized | Failure:
+        if isinstance(tokens := await self._token_job(self._inputs.tokenize, prompt), Failure):
             return tokens
-        return tokens, list(map(self._tokenizer.token_bytes, tokens if with_pieces else ())), self._info.max_model_len
+        pieces = list(map(self._tokenizer.token_bytes, tokens if with_pieces else ()))
+        return Tokenized(tokens, pieces, self._info.max_model_len)
 
     async def detokenize(self, tokens: list[int]) -> str | Failure:
-        return await self._errand(self._prompts.detokenize, tokens)
+        return await self._token_job(self._inputs.detokenize, tokens)
 
-    async def _errand(self, work: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
+    async def _token_job(self, work: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
         """Work on text alone. It has a queue of its own, with the same bound."""
-        if self._errands > (most := self._config.max_queued_requests):
+        if self._token_jobs > (most := self._config.max_queued_requests):
             return Failure(429, f"{most:,} requests for tokens are already queued; try again later", code="queue_full")
-        self._errands += 1
+        self._token_jobs += 1
         try:
             return await work(argument)
         except RequestError as error:
             return Failure(400, str(error), error.field, error.code)
         finally:
-            self._errands -= 1
+            self._token_jobs -= 1
 
     async def condition(self) -> str:
-        return "dead" if self._child.death else "alive"
+        return "dead" if self._engine.death else "alive"
 
     async def report(self) -> Report | None:
-        if self._child.death or not self._child.stats or not self._board:
+        if self._engine.death or not self._engine.stats or not self._dispatcher:
             return None
-        about = self._config.name, self._id, self._info, self._child.stats, self._board.tally
+        about = self._config.name, self._id, self._info, self._engine.stats, self._dispatcher.metrics
         return Report(*about, self._startup_seconds, self._gpu, self._pace.bubble(), self._pace.tokens_per_second())
 
     async def history(self, seconds: float, replica: str | None) -> tuple[str, History] | None:
-        history = await self._child.history(seconds) if replica in (None, self._id) else None
+        history = await self._engine.history(seconds) if replica in (None, self._id) else None
         return (self._id, history) if history else None
 
     async def record_routing_stats(self) -> dict[str, Any]:
@@ -182,37 +186,41 @@ class Replica:
         return self._load().autoscaling_stats()
 
     async def check_health(self) -> None:
-        if self._child.death:
+        if self._engine.death:
             raise DegasError("the engine is gone")  # Serve logs each failed check, and the cause was told once
 
     def _load(self) -> Load:
-        return self._board.tracker.load(time(), not self._child.death) if self._board else Load(time(), alive=False)
+        return (
+            self._dispatcher.tracker.load(time(), not self._engine.death)
+            if self._dispatcher
+            else Load(time(), alive=False)
+        )
 
     def _note(self, stats: Stats) -> None:
-        if self._board:
-            self._board.tracker.stats(stats)
-            self._pace.add(stats, self._board.tally.generation_tokens, perf_counter())
+        if self._dispatcher:
+            self._dispatcher.tracker.stats(stats)
+            self._pace.add(stats, self._dispatcher.metrics.generation_tokens, perf_counter())
 
     def _progress(self, text: str) -> None:
         notices.tell("progress", self._label + text)
 
     def _add(self, request: Request) -> None:
-        if self._pixels and request.visuals:
-            self._pixels.lend(request.id, request.visuals)
-        self._child.add(request)
+        if self._leases:
+            self._leases.lend(request)
+        self._engine.add(request)
 
     def _deliver(self, results: Results) -> None:
-        assert self._board
-        self._board.deliver(results)
-        if self._pixels and (results.finishes or results.aborted):
-            self._pixels.take_back([*(finish.request for finish in results.finishes), *results.aborted])
+        assert self._dispatcher
+        self._dispatcher.deliver(results)
+        if self._leases and (results.finishes or results.aborted):
+            self._leases.take_back([*(finish.request for finish in results.finishes), *results.aborted])
 
     def _engine_died(self, cause: str) -> None:
         notices.tell("warning", f"{self._label}{cause}; starting another")
-        if self._board:
-            self._board.fail_all(Lost(self._id, cause))
-        if self._pixels:
-            self._pixels.take_all_back()
+        if self._dispatcher:
+            self._dispatcher.fail_all(Lost(self._id, cause))
+        if self._leases:
+            self._leases.take_all_back()
 
 
 def _identity() -> tuple[str, str | None]:

@@ -50,15 +50,15 @@ class EngineClient(asyncio.Protocol):
         self._aborts: list[int] = []
         self._histories: deque[asyncio.Future[History | None]] = deque()  # in the order asked
 
-    async def start(self, config: EngineConfig, arena: int) -> EngineInfo:
-        """`arena` is the descriptor of the memory for pixels. Raises DegasError if the engine cannot start."""
+    async def start(self, config: EngineConfig, buffer_file: int) -> EngineInfo:
+        """`buffer_file` is the descriptor of the image buffer. Raises DegasError if the engine cannot start."""
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _AHEAD_BYTES)
             # No session of its own: it must die with the replica.
-            command = [sys.executable, "-P", "-m", "engine.core.process", str(theirs.fileno()), str(arena)]
+            command = [sys.executable, "-P", "-m", "engine.core.process", str(theirs.fileno()), str(buffer_file)]
             self._process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno(), arena], env=_environment(), stdin=subprocess.DEVNULL
+                command, pass_fds=[theirs.fileno(), buffer_file], env=_environment(), stdin=subprocess.DEVNULL
             )
         await self._loop.create_unix_connection(lambda: self, sock=ours)
         self._send(config)
@@ -103,7 +103,7 @@ class EngineClient(asyncio.Protocol):
         self._take_turn()
 
     def connection_lost(self, error: Exception | None) -> None:
-        self._burial = self._loop.create_task(self._bury())
+        self._reaping = self._loop.create_task(self._reap())
 
     def _take_turn(self) -> None:
         received, transport, until = self._received, self._transport, perf_counter() + _TURN_SECONDS
@@ -149,17 +149,17 @@ class EngineClient(asyncio.Protocol):
             body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
             self._transport.write(len(body).to_bytes(4, "big") + body)
 
-    async def _watch_over(self, dog: watchdog.Watchdog) -> None:
+    async def _watch_over(self, watcher: watchdog.Watchdog) -> None:
         with contextlib.suppress(psutil.NoSuchProcess):
             process = psutil.Process(self._process.pid)
             while not self.death:
                 stopped = process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-                if cause := dog.look(sum(process.cpu_times()[:2]), stopped):
+                if cause := watcher.look(sum(process.cpu_times()[:2]), stopped):
                     self._process.kill()
                     self._die(cause)
                 await asyncio.sleep(watchdog.LOOK_SECONDS)
 
-    async def _bury(self) -> None:
+    async def _reap(self) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             await asyncio.to_thread(self._process.wait, 1)
         status = self._process.returncode

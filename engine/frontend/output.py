@@ -1,179 +1,128 @@
-"""One reply on its way from the engine's tokens to content, thinking and tool calls."""
+"""From one choice's tokens to its deltas: text, thinking, tool calls and logprobs, or a skill's frames."""
 
-import sys
-from collections import deque
-from collections.abc import Collection, Sequence
-from dataclasses import replace
-from typing import Literal
+from abc import ABC, abstractmethod
 
-from engine.protocol.request import SamplingParams
-from engine.protocol.results import Reason
-from engine.text.detokenizer import Detokenizer, StopStrings
-from engine.text.reply import Delta, ReplyFormat
-from engine.text.tokenizer import Tokenizer
+from engine.frontend.call import ChoiceProgress
+from engine.frontend.delta import Delta, FinishReason, ToolDelta, join_tools
+from engine.frontend.reply_text import ReplyText
+from engine.frontend.scores import Echo, Scores
+from engine.frontend.skills.reader import Json, Reader
+from engine.protocol.results import Logprobs, Reason
+from engine.text.reply import Fragment
 
 
-def engine_params(params: SamplingParams, format: ReplyFormat | None) -> SamplingParams:
-    """An engine cannot tell content from thinking and calls, so there the OutputProcessor finds the stop tokens."""
-    return replace(params, stop_token_ids=()) if params.stop_token_ids and format and format.parsed else params
+class OutputProcessor(ABC):
+    """Give it what the Results say of one request, in their order. What that makes gathers until it is taken."""
 
+    def __init__(self, index: int, echo: Echo | None = None, generates: bool = True) -> None:
+        self.index, self.echo = index, echo
+        self.generates = generates  # if not, the engine's one token is not to be added
+        self.reason: FinishReason | None = None
+        self.cached_tokens = 0  # set by whoever reads the Start
 
-class OutputProcessor:
-    """Call `add` for each token in the Results, and `finish` for the Finish. Each returns what to send.
+    @abstractmethod
+    def add(self, token: int, logprobs: Logprobs | None) -> None:
+        """If this sets `reason`, the text has ended the choice: abort the request, and drop its later tokens."""
 
-    If `reason` is set after `add`, the text has ended the reply: abort the request, which gets no Finish.
-    Later calls change nothing, so tokens that were already on their way need no care. Stops act on content alone.
+    @abstractmethod
+    def finish(self, reason: Reason) -> None: ...
 
-    `params` have passed `resolve`, and `end_tokens` are the EngineInfo's. Give `continues` the prompt of a
-    completion, whose reply keeps its leading space, and `ChatPrompt.continues` for a chat.
-    """
+    @abstractmethod
+    def take(self) -> Delta: ...
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        params: SamplingParams,
-        end_tokens: Collection[int],
-        continues: Sequence[int] = (),
-        format: ReplyFormat | None = None,
-    ) -> None:
-        self.tokens: list[int] = []  # all that count as generated, with the one that ended the reply
-        self.reason: Reason | Literal["tool_calls"] | None = None
-        self.cut = False  # a stop was found here, and the text ends at `shown`
-        # The engine ends the reply at these, and they add no text.
-        self.endings = {*engine_params(params, format).stop_token_ids, *(() if params.ignore_eos else end_tokens)}
-        self._stop_tokens = set(params.stop_token_ids) - self.endings
-        self._stops = StopStrings(params.stop) if params.stop else None
-        self.may_cut = bool(self._stops or self._stop_tokens)
-        # A grammar has seen every byte of the reply, so none may be taken off.
-        starts_text = not params.grammar and not any(map(tokenizer.shown_bytes, continues))
-        self._tokenizer, self._detokenizer = tokenizer, Detokenizer(tokenizer, starts_text=starts_text)
-        self._parser = format.parser() if format and format.parsed else None
-        self._min_tokens, self._calls = params.min_tokens, 0
-
-        # Places in the reply's text.
-        self._length = self._shown = 0
-        self._armed = sys.maxsize  # a stop string counts if it ends after this
-        self._marks: deque[int] = deque()  # of the stop tokens that may yet turn out to be content
-
-        answer = format.answer if format and format.answer else params.grammar
-        self._answer: list[str] | None = None
-        self._schemas = dict(format.schemas) if format else {}
-        self._claims: list[tuple[str, list[str]]] = []  # a JSON Schema, and the pieces of the text that should fit it
-        if answer and answer.kind == "json":
-            self._answer = []
-            self._claims.append((answer.source, self._answer))
-
-    @property
-    def shown(self) -> int:
-        """If `may_cut`: how many of the characters that the tokens spell can no longer be taken off by a stop."""
-        return self._shown + self._detokenizer.dropped
+    @abstractmethod
+    def replay(self, progress: ChoiceProgress) -> None:
+        """All that a choice gives depends on its tokens alone, so this leaves it where a lost one was."""
 
     @property
     def unchecked(self) -> bool:
-        """Whether the reply has ended well under a JSON Schema, and so is a success only if `fault` finds nothing."""
-        return bool(self._claims) and self.reason in ("stop", "tool_calls")
-
-    def add(self, token: int) -> list[Delta]:
-        if self.reason:
-            return []
-        self.tokens.append(token)
-        if token in self.endings:
-            return []
-        if not (self._parser or self.may_cut or self._claims):  # most replies, so it is kept cheap
-            return [Delta("content", text)] if (text := self._detokenizer.add(token)) else []
-        if self.may_cut and len(self.tokens) > self._min_tokens:
-            self._armed = min(self._armed, self._length)
-            if token in self._stop_tokens and self._tokenizer.shown_bytes(token):
-                self._marks.append(self._length)
-            elif token in self._stop_tokens and self._parser and not self._parser.inside:
-                return self._stop_here()
-        deltas = self._sorted(self._detokenizer.add(token))
-        if self._parser and self._parser.done:
-            deltas += self.finish("stop")
-        return deltas
-
-    def finish(self, reason: Reason) -> list[Delta]:
-        """What was held back."""
-        if self.reason:
-            return []
-        deltas = self._sorted(self._detokenizer.flush(), reason)
-        if not self.reason:
-            deltas += self._release()
-            self._end(reason)
-        return deltas
+        """Whether it has ended, but is a success only if `fault` finds nothing."""
+        return False
 
     def fault(self) -> str | None:
-        """How the finished reply breaks the part of its schemas that no grammar can enforce. This may be slow."""
-        if not self.unchecked:
-            return None
-        from engine.constraints.schema import reply_fault  # all else works where its libraries are not installed
+        """How it breaks its schema, if it does. Slow, so no step should wait for it."""
+        return None
 
-        return next(filter(None, (reply_fault(schema, "".join(pieces)) for schema, pieces in self._claims)), None)
 
-    def _sorted(self, text: str, ending: Reason | None = None) -> list[Delta]:
-        at = self._length
-        self._length += len(text)
-        if not self._parser:
-            deltas = [Delta("content", text, 0, at)] if text else []
-        elif ending:
-            deltas = self._parser.finish(text, cut_short=ending != "stop")
-        else:
-            deltas = self._parser.feed(text)
-        sent: list[Delta] = []
-        for delta in deltas:
-            if self.may_cut and delta.kind == "content":
-                sent += self._before_stop(delta)
-                if self.cut:
-                    break
+class TextOutput(OutputProcessor):
+    def __init__(self, index: int, text: ReplyText, echo: Echo | None = None, generates: bool = True) -> None:
+        super().__init__(index, echo, generates)
+        self._text = text
+        self._taken = 0  # tokens
+        self._content = [echo.text] if echo else []
+        self._reasoning: list[str] = []
+        self._tools: list[ToolDelta] = []
+        self._scores = None if text.params.logprobs is None else Scores(text, echo)
+
+    def add_prompt(self, logprobs: Logprobs) -> None:
+        """Those of an echo's next token."""
+        assert self._scores
+        self._scores.add_prompt(logprobs)
+
+    def add(self, token: int, logprobs: Logprobs | None) -> None:
+        self._gather(self._text.add(token))
+        if logprobs and self._scores:
+            self._scores.add(logprobs)
+
+    def finish(self, reason: Reason) -> None:
+        self._gather(self._text.finish(reason if self.generates else "length"))
+
+    def take(self) -> Delta:
+        tokens = self._text.tokens[self._taken :]
+        self._taken += len(tokens)
+        content, reasoning, tools = "".join(self._content), "".join(self._reasoning), self._tools
+        self._content, self._reasoning, self._tools = [], [], []
+        scores, held = self._scores.take() if self._scores else (None, ())
+        tools = tools and join_tools(tools)
+        return Delta(self.index, tokens, content, reasoning, tools, scores, self.reason, self.cached_tokens, held)
+
+    def replay(self, progress: ChoiceProgress) -> None:
+        for token in progress.tokens:
+            self.add(token, Logprobs(token, 0.0, []) if self._scores else None)
+        self.take()
+        if self._scores:
+            self._scores.restore(progress.held)
+
+    @property
+    def unchecked(self) -> bool:
+        return self._text.unchecked
+
+    def fault(self) -> str | None:
+        return self._text.fault()
+
+    def _gather(self, fragments: list[Fragment]) -> None:
+        self.reason = self._text.reason
+        for kind, text, call, _ in fragments:
+            if kind == "content":
+                self._content.append(text)
+            elif kind == "reasoning":
+                self._reasoning.append(text)
             else:
-                if self.may_cut:
-                    sent += self._release()  # a stop string does not reach across a call
-                self._shown = delta.at + (0 if delta.kind == "call" else len(delta.text))
-                self._note(delta)
-                sent.append(delta)
-        return sent
+                self._tools.append(ToolDelta(call, text, "") if kind == "call" else ToolDelta(call, None, text))
 
-    def _note(self, delta: Delta) -> None:
-        if delta.kind == "call":
-            self._calls += 1
-            if self._answer is not None:  # the reply is calls in place of an answer
-                self._answer, self._claims = None, []
-            if self._schemas:
-                self._claims.append((self._schemas[delta.text], []))
-        elif self._claims and delta.kind == ("arguments" if self._calls else "content"):
-            self._claims[-1][1].append(delta.text)
 
-    def _before_stop(self, content: Delta) -> list[Delta]:
-        text, at, marks = content.text, content.at, self._marks
-        while marks and marks[0] < at:
-            marks.popleft()
-        if marks and marks[0] < at + len(text):
-            text, self.cut = text[: marks[0] - at], True
-        if stops := self._stops:
-            early = max(0, self._armed - at)
-            at -= stops.held
-            text = (stops.add(text[:early], armed=False) if early else "") + stops.add(text[early:])
-            self.cut |= stops.found is not None
-            if self.cut:
-                text += stops.flush()
-        self._shown = at + len(text)
-        if self.cut:
-            self._end("stop")
-        return [Delta("content", text, 0, at)] if text else []
+class SkillOutput(OutputProcessor):
+    """Unless it is streamed, take it only once it has finished."""
 
-    def _stop_here(self) -> list[Delta]:
-        """For a stop token that has no text, and so no place in the content."""
-        deltas = self.finish("stop")
-        if not self.cut:
-            self.cut, self._shown = True, self._length
-        return deltas
+    def __init__(self, index: int, reader: Reader, stream: bool) -> None:
+        super().__init__(index)
+        self._reader, self._stream = reader, stream
+        self._tokens: list[int] = []
+        self._frames: list[Json] = []
 
-    def _release(self) -> list[Delta]:
-        """The content that looked like the start of a stop string."""
-        if not self._stops or not (text := self._stops.flush()):
-            return []
-        self._shown += len(text)
-        return [Delta("content", text, 0, self._shown - len(text))]
+    def add(self, token: int, logprobs: Logprobs | None) -> None:
+        self._tokens.append(token)
+        self._frames += self._reader.add(token)
 
-    def _end(self, reason: Reason) -> None:
-        self.reason = "tool_calls" if self._calls and reason == "stop" else reason
+    def finish(self, reason: Reason) -> None:
+        self._frames += self._reader.finish()
+        self.reason = reason
+
+    def take(self) -> Delta:
+        tokens, frames = self._tokens, self._frames if self._stream else [self._reader.result()]
+        self._tokens, self._frames = [], []
+        return Delta(self.index, tokens, "", "", [], None, self.reason, self.cached_tokens, frames=frames)
+
+    def replay(self, progress: ChoiceProgress) -> None:
+        for token in progress.tokens:
+            self._reader.add(token)

@@ -2,5 +2,5 @@
 
 In: `Tokenizer.encode` for a prompt, or `chat.prepare_chat` for a conversation.
 Out: a `Detokenizer` turns a reply's tokens into text, and a `ReplyParser` sorts a chat's text into content,
-thinking and tool calls. `engine.frontend.output` joins the two.
+thinking and tool calls. `engine.frontend.reply_text` joins the two.
 """

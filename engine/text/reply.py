@@ -1,7 +1,7 @@
 """Sorting a chat reply's text into content, thinking and tool calls, the same however the text is split."""
 
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeVar
 
@@ -28,24 +28,13 @@ T = TypeVar("T")
 _Reading = Generator[None, None, T]  # yields when it needs more text
 
 
-class Delta(NamedTuple):
+class Fragment(NamedTuple):
     """A piece of a reply. A `call` holds the function's name, and is followed by pieces of its `arguments`."""
 
     kind: Kind
     text: str
     call: int = 0  # which of the reply's calls, from 0
     at: int = 0  # where in the reply's text it begins; a call that is sent whole has the place of its opening
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str  # JSON
-
-
-class Message(NamedTuple):
-    content: str
-    reasoning: str
-    tool_calls: list[ToolCall]
 
 
 @dataclass(frozen=True)
@@ -73,19 +62,6 @@ class ReplyFormat:
         return ReplyParser(self)
 
 
-def assemble(deltas: Iterable[Delta]) -> Message:
-    """The whole reply, for a caller who does not stream."""
-    pieces: dict[str, list[str]] = {"content": [], "reasoning": []}
-    calls: list[tuple[str, list[str]]] = []
-    for kind, text, call, _ in deltas:
-        if kind == "call":
-            calls.append((text, []))
-        else:
-            (calls[call][1] if kind == "arguments" else pieces[kind]).append(text)
-    whole = [ToolCall(name, "".join(arguments)) for name, arguments in calls]
-    return Message("".join(pieces["content"]), "".join(pieces["reasoning"]), whole)
-
-
 class ReplyParser:
     """`feed` it one reply's text, then call `finish`.
 
@@ -102,17 +78,17 @@ class ReplyParser:
         self._text = ""  # not yet read
         self._read = 0  # characters before those
         self._ended = self._cut_short = False
-        self._deltas: list[Delta] = []
+        self._fragments: list[Fragment] = []
         self._reading = self._reply()
 
-    def feed(self, text: str) -> list[Delta]:
+    def feed(self, text: str) -> list[Fragment]:
         if not self.done:
             self._text += text
             next(self._reading, None)
-        deltas, self._deltas = self._deltas, []
-        return deltas
+        fragments, self._fragments = self._fragments, []
+        return fragments
 
-    def finish(self, text: str = "", *, cut_short: bool = False) -> list[Delta]:
+    def finish(self, text: str = "", *, cut_short: bool = False) -> list[Fragment]:
         """Takes the last text, if there is any, and gives up all that was held back."""
         self._ended, self._cut_short = True, cut_short
         return self.feed(text)
@@ -238,7 +214,7 @@ class ReplyParser:
         text = "".join(pieces)
         if whole and (name := self._name(text)) and (arguments := as_written(text, "".join(nested))):
             self._begin(name, at)
-            self._deltas.append(Delta("arguments", arguments, self.calls - 1, at))
+            self._fragments.append(Fragment("arguments", arguments, self.calls - 1, at))
             return True
         self._send("content", opening + text)
         return False
@@ -268,7 +244,7 @@ class ReplyParser:
     def _begin(self, name: str, at: int) -> None:
         self.calls += 1
         self._only_calls |= self._format.answer is not None
-        self._deltas.append(Delta("call", name, self.calls - 1, at))
+        self._fragments.append(Fragment("call", name, self.calls - 1, at))
 
     def _send_until(self, kind: Kind, *tags: str) -> _Reading[str]:
         """Gives the first tag with the space before it, neither of which is sent; nothing if the reply ends first."""
@@ -325,6 +301,8 @@ class ReplyParser:
         """`text` is what was read last."""
         if not text or (kind == "content" and self._only_calls):
             return
-        if self._deltas and self._deltas[-1].kind == kind:
-            text = self._deltas.pop().text + text
-        self._deltas.append(Delta(kind, text, self.calls - 1 if kind == "arguments" else 0, self._read - len(text)))
+        if self._fragments and self._fragments[-1].kind == kind:
+            text = self._fragments.pop().text + text
+        self._fragments.append(
+            Fragment(kind, text, self.calls - 1 if kind == "arguments" else 0, self._read - len(text))
+        )

@@ -11,7 +11,8 @@ from unittest.mock import patch
 from ray.exceptions import ActorDiedError
 
 from deployments.config.classes import ModelConfig, ServerConfig
-from deployments.gateway import routes
+from deployments.gateway.app import Gateway
+from deployments.gateway.model_client import ModelClient
 from deployments.messages import Output
 from deployments.ray_compat.deployment_client import Member, Roster
 from deployments.replica import deployment
@@ -32,8 +33,8 @@ async def start_replica(config):
 
 
 async def stop_replica(replica):
-    replica._child.stop()
-    await asyncio.to_thread(replica._child._process.wait)
+    replica._engine.stop()
+    await asyncio.to_thread(replica._engine._process.wait)
 
 
 async def until(look):
@@ -77,7 +78,7 @@ class Response:
         return message
 
 
-class Reply(NamedTuple):
+class HttpReply(NamedTuple):
     status: int
     headers: dict
     text: str
@@ -92,13 +93,13 @@ class Reply(NamedTuple):
 
 
 class Inline:
-    """It is also the gateway's link. `lasts` gives, for each call in turn, the Outputs before its replica dies."""
+    """Also its own DeploymentClient. `lasts` gives, for each call in turn, the Outputs before its replica dies."""
 
     def __init__(self, config, replicas, lasts=(), **settings):
         self.replicas, self.calls, self._lasts = list(replicas), 0, iter(lasts)
-        with patch.multiple(routes, own_deployment=lambda: ("g", None), DeploymentClient=lambda handle: handle):
-            gateway = routes.Gateway(ServerConfig((config,), **{"api_key": None} | settings), {config.name: self})
-        self.model, self._app = gateway._models[config.name], gateway.__serve_build_asgi_app__()
+        self.model = ModelClient(config, self, "g")
+        self.gateway = Gateway(ServerConfig((config,), **{"api_key": None} | settings), [self.model], None)
+        self._app = self.gateway.app()
 
     async def send(self, method, *arguments, hint=None):
         await until(lambda: self.replicas)
@@ -135,7 +136,9 @@ class Inline:
                 on_data()
 
         await self._app(scope | {"query_string": query.encode(), "headers": named}, receive, send)
-        return Reply(start["status"], {k.decode(): v.decode() for k, v in start["headers"]}, b"".join(parts).decode())
+        return HttpReply(
+            start["status"], {k.decode(): v.decode() for k, v in start["headers"]}, b"".join(parts).decode()
+        )
 
 
 def gathered(reply):

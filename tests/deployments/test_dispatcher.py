@@ -1,24 +1,29 @@
 """Scripted tokens through the replica's text side and the gateway's shapes, into the official client's reader."""
 
 import asyncio
+import json
+from bisect import bisect_left
 
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
 from autoscaling.tracker import Tracker
-from deployments.api.openai.generation import StreamOptions
-from deployments.api.openai.replies import ChatReply
-from deployments.messages import Accepted, Call, Failure
-from deployments.replica import dispatcher as dispatcher
+from deployments.messages import Failure
+from deployments.metrics import BOUNDS
 from deployments.replica.answer import Answer
-from deployments.replica.prompts import Prepared
-from engine.protocol.request import SamplingParams
-from engine.protocol.results import Finish, Results
+from deployments.replica.dispatcher import Dispatcher
+from engine.frontend.call import Call
+from engine.frontend.output import TextOutput
+from engine.frontend.reply_text import ReplyText
+from engine.protocol.request import Request, SamplingParams
+from engine.protocol.results import Finish, Logprobs, Results
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
+from tests.deployments.test_stream import chat_writer, chunks
 
 END, WORD = 2, 1000
+RATE = "deployments.replica.dispatcher.MESSAGES_PER_SECOND"
 CALLS = (
     "<think>\nTwo things.\n</think>\n\nLooking."
     '<tool_call>\n{"name": "a", "arguments": {"x": 1}}\n</tool_call>\n'
@@ -32,12 +37,20 @@ def tokenizer(model_folder):
 
 
 async def opened(tokenizer, *, stream=True, format=None, n=1, **params):
-    aborted, params = [], SamplingParams(seed=1, **params)
-    answer = Answer(call := Call([[1]], params, n, stream))
-    board = dispatcher.Dispatcher(tokenizer, [END], Tracker(8, 1024, 0), lambda request: None, aborted.append)
-    board.admit(answer)
-    await board.open(answer, call, [Prepared([1], params, format, (), None, True)])
-    return board, answer, aborted
+    aborted, params = [], SamplingParams(seed=1, n=n, **params)
+    answer = Answer(call := Call([[1]], params, stream))
+    dispatcher = Dispatcher(Tracker(8, 1024, 0), lambda request: None, aborted.append)
+    dispatcher.admit(answer)
+    texts = [ReplyText(tokenizer, params, [END], (), format) for _ in range(n)]
+    await dispatcher.open(
+        answer, call, [(Request(id, [1], params), TextOutput(id, text)) for id, text in enumerate(texts)]
+    )
+    return dispatcher, answer, aborted
+
+
+async def each_of(outputs):
+    for output in outputs:
+        yield output
 
 
 async def sent(answer):
@@ -49,27 +62,27 @@ async def sent(answer):
 
 @pytest.mark.parametrize("stream", [True, False])
 def test_thinking_text_and_unconstrained_calls_reach_the_client_apart(tokenizer, stream, monkeypatch):
-    monkeypatch.setattr(dispatcher, "MESSAGES_PER_SECOND", 1e9)
+    monkeypatch.setattr(RATE, 1e9)
 
     async def run():
-        board, answer, _ = await opened(
+        dispatcher, answer, _ = await opened(
             tokenizer, stream=stream, format=ReplyFormat("optional", functions=frozenset("ab"))
         )
         outputs = []
         for token in [*tokenizer.encode(CALLS), END]:
-            board.deliver(Results(requests=[0], tokens=[token], finishes=[Finish(0, "stop")] * (token == END)))
+            dispatcher.deliver(Results(requests=[0], tokens=[token], finishes=[Finish(0, "stop")] * (token == END)))
             outputs.append(await sent(answer))
         return outputs
 
-    outputs, reply = asyncio.run(run()), ChatReply("1", "m", Accepted("f", False, 1), StreamOptions())
+    outputs, writer = asyncio.run(run()), chat_writer()
     if stream:
         state = ChatCompletionStreamState()
-        for chunk in (chunk for output in outputs for chunk in reply.chunks(output)):
+        for chunk in (chunk for output in outputs for chunk in chunks(writer.events(output))):
             state.handle_chunk(ChatCompletionChunk.model_validate(chunk, strict=True))
         (choice,) = state.get_final_completion().model_dump()["choices"]
     else:
         assert not any(outputs[:-1])
-        (choice,) = reply.whole(outputs[-1])["choices"]
+        (choice,) = json.loads(asyncio.run(writer.whole(each_of(outputs[-1:]))).body)["choices"]
     message = choice["message"]
     assert (message["reasoning"], message["content"], choice["finish_reason"]) == (
         "Two things.",
@@ -81,13 +94,13 @@ def test_thinking_text_and_unconstrained_calls_reach_the_client_apart(tokenizer,
 
 
 def test_first_and_last_tokens_leave_at_once_and_those_between_wait_for_the_budget(tokenizer, monkeypatch):
-    monkeypatch.setattr(dispatcher, "MESSAGES_PER_SECOND", 0.001)
+    monkeypatch.setattr(RATE, 0.001)
 
     async def run():
-        board, answer, _ = await opened(tokenizer)
+        dispatcher, answer, _ = await opened(tokenizer)
         counts = []
         for last in (False, False, False, True):
-            board.deliver(Results(requests=[0], tokens=[WORD], finishes=[Finish(0, "length")] * last))
+            dispatcher.deliver(Results(requests=[0], tokens=[WORD], finishes=[Finish(0, "length")] * last))
             counts.append((output := await sent(answer)) and len(output.deltas[0].tokens))
         return counts
 
@@ -95,12 +108,12 @@ def test_first_and_last_tokens_leave_at_once_and_those_between_wait_for_the_budg
 
 
 def test_token_that_waits_for_the_budget_leaves_even_if_no_other_follows(tokenizer, monkeypatch):
-    monkeypatch.setattr(dispatcher, "MESSAGES_PER_SECOND", 20)
+    monkeypatch.setattr(RATE, 20)
 
     async def run():
-        board, answer, _ = await opened(tokenizer)
+        dispatcher, answer, _ = await opened(tokenizer)
         for token in (WORD, WORD + 1):
-            board.deliver(Results(requests=[0], tokens=[token]))
+            dispatcher.deliver(Results(requests=[0], tokens=[token]))
             assert (await asyncio.wait_for(answer.next(), 60)).deltas[0].tokens == [token]
 
     asyncio.run(run())
@@ -108,20 +121,54 @@ def test_token_that_waits_for_the_budget_leaves_even_if_no_other_follows(tokeniz
 
 def test_stop_string_aborts_the_request_and_tokens_in_flight_are_not_counted(tokenizer):
     async def run():
-        board, answer, aborted = await opened(tokenizer, stop=[" b"])
+        dispatcher, answer, aborted = await opened(tokenizer, stop=[" b"])
         for token in tokenizer.encode("a b c d"):
-            board.deliver(Results(requests=[0], tokens=[token]))
+            dispatcher.deliver(Results(requests=[0], tokens=[token]))
         output = await sent(answer)
         assert (output.deltas[0].text, aborted) == ("a", [0])
-        assert output.usage.completion_tokens == board.tally.generation_tokens == 2
+        assert output.usage.completion_tokens == dispatcher.metrics.generation_tokens == 2
 
     asyncio.run(run())
 
 
 def test_one_failed_choice_fails_the_call_and_aborts_the_others(tokenizer):
     async def run():
-        board, answer, aborted = await opened(tokenizer, n=3)
-        board.deliver(Results(finishes=[Finish(1, "error", "the grammar cannot go on")]))
+        dispatcher, answer, aborted = await opened(tokenizer, n=3)
+        dispatcher.deliver(Results(finishes=[Finish(1, "error", "the grammar cannot go on")]))
         assert await sent(answer) == Failure(400, "the grammar cannot go on") and {0, 2} <= set(aborted)
 
     asyncio.run(run())
+
+
+def test_stop_string_cuts_a_run_of_tokens_and_leaves_the_next_run_alone(tokenizer):
+    async def run():
+        dispatcher, answer, aborted = await opened(tokenizer, stream=False, n=2, stop=[" b"], logprobs=0)
+        tokens = tokenizer.encode("a b c d") + tokenizer.encode("e f g")
+        logprobs = {index: Logprobs(token, -index, []) for index, token in enumerate(tokens)}
+        finishes = [Finish(0, "length"), Finish(1, "length")]
+        dispatcher.deliver(Results(requests=[0] * 4 + [1] * 3, tokens=tokens, logprobs=logprobs, finishes=finishes))
+        output = await sent(answer)
+        assert [(each.text, each.finish) for each in output.deltas] == [("a", "stop"), ("e f g", "length")]
+        assert [[score.logprob for score in each.logprobs] for each in output.deltas] == [[0], [-4, -5, -6]]
+        assert (output.usage.completion_tokens, dispatcher.metrics.generation_tokens, dispatcher.metrics.sampled) == (
+            5,
+            5,
+            7,
+        )
+        assert aborted == [0]
+
+    asyncio.run(run())
+
+
+def test_tokens_of_one_step_share_the_time_since_the_last(tokenizer, monkeypatch):
+    async def run():
+        dispatcher, _, _ = await opened(tokenizer, n=2)
+        for now, requests in [(1.0, [0, 0, 1]), (1.5, [0, 0, 0, 0, 1]), (2.0, [0, 1])]:
+            monkeypatch.setattr("deployments.replica.dispatcher.perf_counter", lambda now=now: now)
+            dispatcher.deliver(Results(requests=requests, tokens=[WORD] * len(requests)))
+        return dispatcher.metrics
+
+    metrics = asyncio.run(run())
+    counts = {bucket: count for bucket, count in enumerate(metrics.between_tokens.counts) if count}
+    assert counts == {bisect_left(BOUNDS, 0.125): 4, bisect_left(BOUNDS, 0.5): 3}
+    assert (metrics.between_tokens.total, sum(metrics.first_token.counts)) == (2.0, 1)

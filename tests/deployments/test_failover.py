@@ -11,12 +11,10 @@ from unittest.mock import AsyncMock, Mock
 import pytest
 from ray.exceptions import ActorDiedError
 
-from deployments.api.openai import whole
-from deployments.gateway import admission as lobby
-from deployments.gateway import model_client as model
+from deployments.api.openai import writer
+from deployments.gateway import admission, model_client
 from deployments.ray_compat.deployment_client import DeploymentClient
-from deployments.replica import answer, deployment, watchdog
-from deployments.replica import dispatcher as dispatcher
+from deployments.replica import answer, deployment, dispatcher, watchdog
 from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
 
 ROWS = 8
@@ -67,21 +65,23 @@ def replicas(run, config):
 
 
 async def settled(replica):
-    await until(lambda: not replica._child.stats.running + replica._child.stats.waiting + len(replica._board._lines))
+    await until(
+        lambda: not replica._engine.stats.running + replica._engine.stats.waiting + len(replica._dispatcher._requests)
+    )
     load = await replica.record_routing_stats()
-    assert load["running"] == load["waiting"] == replica._board.queued(0) == 0
+    assert load["running"] == load["waiting"] == replica._dispatcher.queued(0) == 0
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_stream_that_moves_after_every_message_equals_an_undisturbed_one(run, config, replicas, case, monkeypatch):
-    monkeypatch.setattr(model, "MAX_FAILOVERS", 1000)
+    monkeypatch.setattr(model_client, "MAX_FAILOVERS", 1000)
     path, body = CASES[case]
     expected = gathered(run(Inline(config, replicas).ask(path, STREAM | body)))
     # A busy machine can join a whole reply into one message, which leaves nothing to move midway.
     for _ in range(50):
         server = Inline(config, replicas, lasts=itertools.chain([0], itertools.repeat(1)))
         assert gathered(run(server.ask(path, STREAM | body))) == expected
-        assert server.model.mishaps.failovers == server.calls - 1
+        assert server.model.errors.failovers == server.calls - 1
         if server.calls > (1 if case == "echo alone" else 2):
             return
     pytest.fail("the stream never moved midway")
@@ -141,7 +141,7 @@ def test_replica_that_is_late_to_answer_is_healthy_and_a_dead_one_is_not(run, co
 
 
 def test_requests_wait_for_the_first_replica_and_the_excess_is_refused(run, config, replicas, monkeypatch):
-    monkeypatch.setattr(lobby, "ROUTING_SECONDS", 0.01)
+    monkeypatch.setattr(admission, "ROUTING_SECONDS", 0.01)
 
     async def scene():
         server = Inline(replace(config, max_queued_requests=2), [])
@@ -169,10 +169,10 @@ def test_replica_queues_so_many_beyond_its_rows_and_still_takes_those_that_move(
         await settled(replica)
         server = Inline(config, [replica])
         asked = [asyncio.create_task(server.ask(TEXT, ENDLESS)) for _ in range(ROWS + 8)]
-        await until(lambda: sum(each.done() for each in asked) == 5 and len(replica._board._running) == ROWS)
+        await until(lambda: sum(each.done() for each in asked) == 5 and len(replica._dispatcher._running) == ROWS)
         refused = [each.result() for each in asked if each.done()]
         asked.append(asyncio.create_task(Inline(config, replicas[::-1], [0]).ask(TEXT, STREAM | ENDLESS)))
-        await until(lambda: replica._board.queued(0) == 4)
+        await until(lambda: replica._dispatcher.queued(0) == 4)
         for each in asked:
             each.cancel()
         await settled(replica)
@@ -183,14 +183,14 @@ def test_replica_queues_so_many_beyond_its_rows_and_still_takes_those_that_move(
 
 def test_choices_fill_the_queue_but_keep_out_no_request_within_its_share(run, config, replicas, monkeypatch):
     monkeypatch.setattr(dispatcher, "_OPENING_SECONDS", 0)
-    server, board = Inline(config, replicas[:1]), replicas[0]._board
+    server, first = Inline(config, replicas[:1]), replicas[0]._dispatcher
 
     async def scene():
         heavy = asyncio.create_task(server.ask(TEXT, ENDLESS | {"prompt": ["a"] * 16, "n": 128}))
-        while not board._lines:
+        while not first._requests:
             await asyncio.sleep(0)
-        assert len(board._lines) < 10, "the event loop had no turn between the choices"
-        await until(lambda: len(board._running) == ROWS and len(board._lines) == 2048)
+        assert len(first._requests) < 10, "the event loop had no turn between the choices"
+        await until(lambda: len(first._running) == ROWS and len(first._requests) == 2048)
         replies = [await server.ask(CHAT, HELLO | {"max_tokens": 8, "n": n}) for n in (1, ROWS // 2, ROWS // 2 + 1)]
         heavy.cancel()
         await settled(replicas[0])
@@ -198,8 +198,8 @@ def test_choices_fill_the_queue_but_keep_out_no_request_within_its_share(run, co
 
     one, half, more = run(scene())
     assert (one.status, half.status, more.status) == (200, 200, 429) and "choices are already queued" in more.text
-    assert board.queued_choices(0) == 0
-    run(until(lambda: replicas[0]._child.stats.displacements >= ROWS // 2))
+    assert first.queued_choices(0) == 0
+    run(until(lambda: replicas[0]._engine.stats.displacements >= ROWS // 2))
 
 
 def without_ids(reply):
@@ -243,13 +243,13 @@ def test_echo_that_moves_before_its_first_token_repeats_nothing(run, config, rep
     ],
 )
 def test_reply_that_is_sure_to_be_too_large_is_refused_before_any_work(run, config, replicas, body, words, monkeypatch):
-    monkeypatch.setattr(replicas[0]._child, "add", added := Mock())
+    monkeypatch.setattr(replicas[0]._engine, "add", added := Mock())
     error = run(Inline(config, replicas[:1]).ask(TEXT, body | {"n": 128})).json["error"]
     assert error["code"] == "reply_too_large" and words in error["message"] and not added.called
 
 
 def test_plain_reply_that_grows_too_large_is_ended_and_aborted(run, config, replicas, monkeypatch):
-    monkeypatch.setattr(whole, "MAX_REPLY_BYTES", 10_000)
+    monkeypatch.setattr(writer, "MAX_REPLY_BYTES", 10_000)
     reply = run(Inline(config, replicas[:1]).ask(CHAT, HELLO | {"logprobs": True, "top_logprobs": 20, "n": 128}))
     assert (reply.status, reply.json["error"]["code"]) == (400, "reply_too_large") and "has grown" in reply.text
     run(settled(replicas[0]))
@@ -259,7 +259,7 @@ def test_status_and_trace_show_the_work_of_each_replica(run, config, replicas):
     async def scene():
         server, first = Inline(config, replicas), replicas[0]._id
         asked = asyncio.create_task(server.ask(TEXT, ENDLESS))
-        await until(lambda: replicas[0]._child.stats.running and replicas[0]._pace.tokens_per_second())
+        await until(lambda: replicas[0]._engine.stats.running and replicas[0]._pace.tokens_per_second())
         paths = "/status", f"/trace?replica={first}&model=m", "/trace?replica=none", "/trace?seconds=nan"
         replies = [await server.ask(path) for path in paths]
         asked.cancel()
@@ -292,14 +292,14 @@ def test_stopped_engine_is_killed_and_its_streams_go_on_elsewhere(run, config, r
     told, body = [], STREAM | {"prompt": "Once", "max_tokens": 400, "n": 2}
     monkeypatch.setattr(deployment.notices, "tell", lambda kind, text: told.append(text))
     monkeypatch.setattr(watchdog, "LOOK_SECONDS", 0.1)
-    server, victim = Inline(config, replicas), replicas[0]._child._process
+    server, victim = Inline(config, replicas), replicas[0]._engine._process
     expected = gathered(run(server.ask(TEXT, body)))
     assert gathered(run(server.ask(TEXT, body, on_data=lambda: victim.send_signal(signal.SIGSTOP)))) == expected
     assert victim.wait(60) == -signal.SIGKILL and len(told) == 1 and "stopped by a signal" in told[0]
     with pytest.raises(Exception, match="engine is gone"):
         run(replicas[0].check_health())
     # Until Serve removes it, it turns calls away, and that is no failover.
-    assert gathered(run(server.ask(TEXT, body))) == expected and server.model.mishaps.failovers == 1
+    assert gathered(run(server.ask(TEXT, body))) == expected and server.model.errors.failovers == 1
     states = {each["id"]: each["state"] for each in run(server.ask("/status")).json["models"][0]["replicas"]}
     assert states == {replicas[0]._id: "dead", replicas[1]._id: "ready"}
     assert f'"{replicas[0]._id}"' not in run(server.ask("/metrics")).text

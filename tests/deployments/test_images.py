@@ -1,4 +1,4 @@
-"""Images and skills between gateway and engine, on a small random Moondream: failover, and the arena's cells."""
+"""Images and skills between gateway and engine, on a small random Moondream: failover, and the buffer's cells."""
 
 import asyncio
 import itertools
@@ -7,8 +7,8 @@ from unittest.mock import patch
 
 import pytest
 
-from deployments.gateway import model_client as model
-from deployments.replica import deployment, prompts
+from deployments.gateway import model_client
+from deployments.replica import deployment, input_threads
 from engine.images.buffer import new_arena_file
 from engine.models.architectures import read_spec
 from engine.protocol.results import Finish, Results
@@ -55,12 +55,12 @@ def replica(run, config):
 def server(run, config, replica):
     """Whatever a test does, no cell stays held."""
     yield Inline(config, [replica])
-    run(until(lambda: replica._pixels.arena.held == 0))
+    run(until(lambda: replica._leases.buffer.held == 0))
 
 
 @pytest.fixture
 def moving(config, replica, monkeypatch):
-    monkeypatch.setattr(model, "MAX_FAILOVERS", 1000)
+    monkeypatch.setattr(model_client, "MAX_FAILOVERS", 1000)
     return Inline(config, [replica], lasts=itertools.chain([0], itertools.repeat(1)))
 
 
@@ -93,11 +93,11 @@ def test_plain_skill_is_answered_after_a_death(run, config, replica, server):
 def test_image_waits_for_cells_and_is_refused_if_none_come(run, server, replica, monkeypatch):
     async def scene():
         endless = []
-        while replica._pixels.arena.held < CELLS:
+        while replica._leases.buffer.held < CELLS:
             endless.append(asyncio.create_task(server.ask(CHAT, chat(**ENDLESS))))
-            await until(lambda: len(replica._board._lines) == len(endless))
+            await until(lambda: len(replica._dispatcher._requests) == len(endless))
         with monkeypatch.context() as patched:
-            patched.setattr(prompts, "IMAGE_WAIT_SECONDS", 0.05)
+            patched.setattr(input_threads, "IMAGE_WAIT_SECONDS", 0.05)
             refused = await server.ask(CHAT, chat())
         waiting = asyncio.create_task(server.ask(CHAT, chat()))
         text = await server.ask("/v1/query", {"question": "Why?", "settings": {"max_tokens": 2}})
@@ -110,9 +110,9 @@ def test_image_waits_for_cells_and_is_refused_if_none_come(run, server, replica,
 
 
 def test_cells_are_held_until_the_engine_is_done_with_every_choice(run, server, replica, monkeypatch):
-    requests, aborts, arena = [], [], replica._pixels.arena
-    monkeypatch.setattr(replica._child, "add", requests.append)
-    monkeypatch.setattr(replica._board, "_abort", aborts.append)
+    requests, aborts, buffer = [], [], replica._leases.buffer
+    monkeypatch.setattr(replica._engine, "add", requests.append)
+    monkeypatch.setattr(replica._dispatcher, "_abort", aborts.append)
 
     async def scene():
         asked = asyncio.create_task(server.ask(CHAT, chat(n=2)))
@@ -122,9 +122,9 @@ def test_cells_are_held_until_the_engine_is_done_with_every_choice(run, server, 
         first, second = aborts
         replica._deliver(Results(finishes=[Finish(first, "length")]))
         replica._deliver(Results(aborted=[first]))
-        assert arena.held > 0
+        assert buffer.held > 0
         replica._deliver(Results(aborted=[second]))
-        assert arena.held == 0
+        assert buffer.held == 0
 
     run(scene())
 

@@ -12,8 +12,8 @@ import pytest
 from deployments.api.errors import ApiError
 from deployments.gateway import media
 from deployments.gateway.media import Media
-from deployments.messages import Conversation, Skill
 from engine.errors import DegasError, RequestError
+from engine.frontend.call import Conversation, Skill
 from tests.deployments.inline import Inline, model_config, until
 
 
@@ -156,7 +156,7 @@ def test_request_without_room_is_refused_before_its_image_is_fetched(allowed):
             each.cancel()
         await asyncio.wait(slow)
         waiting = [ask("/say/b"), ask("/say/b")]
-        await until(lambda: server.model.lobby.full)
+        await until(lambda: server.model.admission.full)
         behind_waiters = await ask("/say/a")
         assert not any(each.done() for each in waiting)
         return behind_fetches, behind_waiters

@@ -10,8 +10,9 @@ from ray.serve.request_router import PendingRequest, ReplicaID
 
 from autoscaling.hint import Hint
 from autoscaling.tracker import Tracker
-from deployments.messages import Call, Conversation, Text
-from deployments.ray_compat.router import hint_for, router_config
+from deployments.gateway.hints import hint_for
+from deployments.ray_compat.router import router_config
+from engine.frontend.call import Call, Conversation, Text
 from engine.protocol.request import SamplingParams
 
 DEPLOYMENT = DeploymentID("model-0", "app")
@@ -116,7 +117,7 @@ def test_a_fault_in_the_decision_does_not_strand_the_request():
 
 
 def test_a_calls_hint_covers_all_its_prompts_and_its_salt():
-    call = Call([Text("x" * 400), [1, 2, 3]], SamplingParams(max_tokens=9), n=2)
+    call = Call([Text("x" * 400), [1, 2, 3]], SamplingParams(max_tokens=9, n=2))
     hint = hint_for(call)
     assert (hint.prompt_tokens, hint.max_tokens, hint.replies) == (103, 9, 4)
     assert hint_for(Call(call.prompts, call.params, cache_salt="tenant")).marks != hint.marks

@@ -102,7 +102,7 @@ def test_what_cannot_be_honoured_is_refused_by_its_field(fields, field):
     ],
 )
 def test_reasoning_reaches_the_template(reasoning, variables):
-    assert call(ChatBody, BODIES[0][2] | {"reasoning": reasoning}).prompts[0].template_kwargs == variables
+    assert call(ChatBody, BODIES[0][2] | {"reasoning": reasoning}).prompts[0].chat_template_kwargs == variables
 
 
 def test_engines_complaint_is_laid_to_the_name_that_the_client_used():

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from deployments.api.body import parse
-from deployments.api.moondream import bodies as skills
 from deployments.api.moondream.bodies import SKILL_BODIES
 from engine.errors import RequestError
-from engine.frontend.skills import context as context
+from engine.frontend import call
+from engine.frontend.skills import context
 from engine.frontend.skills.catalogue import SKILLS, prepare_skill
 from tests.engine.images.pictures import data_url, noise, prompter_for, saved
 from tests.engine.models.moondreams import save_moondream
@@ -28,7 +28,7 @@ def body(skill, **changes):
 def test_each_skill_has_a_body_that_the_engine_accepts(tmp_path):
     prompter = prompter_for(save_moondream(tmp_path))
     assert SKILL_BODIES.keys() == SKILLS.keys()
-    assert (skills.MAX_OBJECTS, skills.MAX_SPATIAL_REFS) == (context.MAX_OBJECTS, context.MAX_SPATIAL_REFS)
+    assert (call.MAX_OBJECTS, call.MAX_SPATIAL_REFS) == (context.MAX_OBJECTS, context.MAX_SPATIAL_REFS)
     assert {prepare_skill(prompter, body(skill).to_skill()).request.params.max_tokens for skill in SKILLS} == {6}
 
 

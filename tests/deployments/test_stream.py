@@ -6,13 +6,22 @@ import json
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletionChunk
 
-from deployments.api.openai.generation import StreamOptions
-from deployments.api.openai.replies import ChatReply
+from deployments.api.dialect import event
+from deployments.api.openai.chat import ChatBody, ChatWriter
 from deployments.gateway.stream import MAX_BACKLOG_BYTES, EventStream
-from deployments.messages import Accepted, Delta, Output
+from deployments.messages import Accepted, Output
 from engine.errors import RequestError
+from engine.frontend.delta import Delta
 
 PIECE = "x" * 2**20
+
+
+def chat_writer():
+    return ChatWriter(ChatBody(messages=[{}]), "1", "m", Accepted("f", False, 1))
+
+
+def chunks(events):
+    return [json.loads(each.removeprefix(b"data: ")) for each in events.split(b"\n\n") if each]
 
 
 def read_after_the_source_has_ended(count, error=None):
@@ -37,12 +46,14 @@ def read_after_the_source_has_ended(count, error=None):
             await closed.wait()
             received.extend(message.get("body", b""))
 
-        await asyncio.wait_for(EventStream(source(), lambda message: [message])({}, None, send), 60)
+        writer = chat_writer()
+        writer.events = event
+        await asyncio.wait_for(EventStream(source(), writer)({}, None, send), 60)
 
     asyncio.run(run())
     *events, done, _ = received.decode().split("\n\n")
     assert done == "data: [DONE]"
-    return [json.loads(event.removeprefix("data: ")) for event in events], len(taken)
+    return [json.loads(each.removeprefix("data: ")) for each in events], len(taken)
 
 
 def test_source_is_drained_while_the_client_stalls_and_nothing_is_lost():
@@ -61,9 +72,9 @@ def test_unexpected_failure_ends_the_stream_with_an_error_that_hides_its_details
 
 
 def test_openais_client_joins_choices_that_begin_out_of_order():
-    reply, state = ChatReply("1", "m", Accepted("", False, 1), StreamOptions()), ChatCompletionStreamState()
+    writer, state = chat_writer(), ChatCompletionStreamState()
     for index in (2, 0, 1):
-        for chunk in reply.chunks(Output([Delta(index, [7], f"reply {index}", "", [], None, "stop")], None)):
+        for chunk in chunks(writer.events(Output([Delta(index, [7], f"reply {index}", "", [], None, "stop")], None))):
             state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
     assert [each.message.content for each in state.get_final_completion().choices] == ["reply 0", "reply 1", "reply 2"]
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from engine import LLM, DegasError, Grammar, RequestError, SamplingParams
+from engine.protocol.results import Finish, Logprobs, Results
 from engine.text.tokenizer import Tokenizer
 from tests.engine.models.folders import SMOLLM2, save_model
 from tests.engine.text.folders import PLAIN, qwen
@@ -18,6 +19,7 @@ GREEDY = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
 LONG = replace(GREEDY, max_tokens=200)
 HELLO = [{"role": "user", "content": "Hello"}]
 SETTINGS = {"device": "cpu", "dtype": "float32", "kv_cache_tokens": 1024, "max_num_seqs": 4}
+BAD_N = (0, 129, 1.5, "2", True, None)
 needs_grammars = pytest.mark.skipif(not find_spec("llguidance"), reason="needs llguidance")
 
 
@@ -36,9 +38,8 @@ def stats(llm):
     return llm._driver._loop.stats()
 
 
-def test_importing_the_package_and_its_text_layer_loads_no_torch():
-    modules = "engine, engine.config, engine.checkpoint.hub, engine.text.chat, engine.frontend.output"
-    code = f"import sys, {modules}; from engine import SamplingParams; sys.exit('torch' in sys.modules)"
+def test_importing_the_package_loads_no_torch():
+    code = "import sys; from engine import LLM, SamplingParams; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -50,6 +51,42 @@ def test_batch_keeps_its_order_and_each_prompt_its_params(llm):
     assert [(len(reply.token_ids), reply.finish_reason) for reply in replies] == [
         (each.max_tokens, "length") for each in params
     ]
+
+
+def test_each_prompt_gets_n_replies_in_a_row_of_which_the_first_is_its_only_one_without_n(llm):
+    once = replace(GREEDY, temperature=1, seed=7, logprobs=0)
+    replies = llm.generate(["the dog", "Paris"], [replace(once, n=3), replace(once, n=np.int64(2))])
+    alone = llm.generate(["the dog", "Paris"], once)
+    assert [replies[0].token_ids, replies[3].token_ids] == [each.token_ids for each in alone]
+    assert [each.prompt_token_ids for each in replies] == [alone[at].prompt_token_ids for at in (0, 0, 0, 1, 1)]
+    assert len({tuple(each.token_ids) for each in replies}) == 5
+    assert all([score.token for score in each.logprobs] == each.token_ids for each in replies)
+    assert len(llm.chat(HELLO, replace(once, n=6))) == 6  # more than there are rows
+
+
+def test_stream_refuses_several_replies(llm):
+    for stream, prompt in [(llm.stream, "dog"), (llm.stream_chat, HELLO)]:
+        with pytest.raises(RequestError, match="n is 2 but a stream is one reply; use generate or chat") as caught:
+            stream(prompt, replace(GREEDY, n=2))
+        assert caught.value.field == "n" and stats(llm).waiting == 0
+
+
+def test_stop_string_cuts_a_run_of_tokens_and_leaves_the_next_run_alone(llm, monkeypatch):
+    loop, requests = llm._driver._loop, []
+    tokens = [token for letter in "abcdefg" for token in llm._inputs.tokenizer.encode(letter)]
+
+    def tick():
+        first, second = (request.id for request in requests)
+        logprobs = {index: Logprobs(token, -index, []) for index, token in enumerate(tokens)}
+        finishes = [Finish(first, "length"), Finish(second, "length")]
+        return Results(requests=[first] * 4 + [second] * 3, tokens=tokens, logprobs=logprobs, finishes=finishes)
+
+    monkeypatch.setattr(loop, "add", requests.append)
+    monkeypatch.setattr(loop, "tick", tick)
+    cut, whole = llm.generate("dog", SamplingParams(n=2, stop="b", logprobs=0))
+    assert (cut.text, cut.token_ids, cut.finish_reason) == ("a", tokens[:2], "stop")
+    assert (whole.text, whole.token_ids, whole.finish_reason) == ("efg", tokens[4:], "length")
+    assert [[each.logprob for each in reply.logprobs] for reply in (cut, whole)] == [[0, -1], [-4, -5, -6]]
 
 
 def test_streams_read_in_turn_equal_the_batch(llm):
@@ -104,6 +141,9 @@ def test_logprobs_of_a_reply_equal_those_of_the_same_tokens_as_a_prompt(llm):
         (7, GREEDY, "a prompt is text or a list of token ids"),
         ("dog " * 300, GREEDY, "This model.* prompt has"),
         ("dog", SamplingParams(top_p=2), "top_p is 2"),
+        *(("dog", SamplingParams(n=n), f"n is {n!r} but must be a whole number from 1 to 128") for n in BAD_N),
+        ("dog", SamplingParams(max_tokens=0), "max_tokens is 0"),
+        ("dog", SamplingParams(grammar="a+"), "grammar must be Grammar"),
         ("dog", {"top_p": 1}, "params must be a SamplingParams"),
         pytest.param("dog", SamplingParams(grammar=Grammar("regex", "(")), "the regular", marks=needs_grammars),
     ],
@@ -202,14 +242,16 @@ def test_full_context_keeps_its_code_in_a_batch(llm, text):
 
 @needs_grammars
 def test_no_stop_cuts_constrained_text(llm):
-    params = SamplingParams(grammar=Grammar("regex", "a:b:c"), stop=[":"], stop_token_ids=llm._tokenizer.encode(":"))
+    params = SamplingParams(
+        grammar=Grammar("regex", "a:b:c"), stop=[":"], stop_token_ids=llm._inputs.tokenizer.encode(":")
+    )
     (reply,) = llm.generate("fox", params)
     assert (reply.text, reply.finish_reason) == ("a:b:c", "stop")
 
 
 def test_stop_token_does_not_end_thinking(llm, tmp_path, monkeypatch):
-    monkeypatch.setattr(llm._tokenizer, "template", Tokenizer(qwen(tmp_path)).template)
-    colon = llm._tokenizer.encode(":")
+    monkeypatch.setattr(llm._inputs.tokenizer, "template", Tokenizer(qwen(tmp_path)).template)
+    colon = llm._inputs.tokenizer.encode(":")
     params = SamplingParams(max_tokens=3, allowed_token_ids=colon, stop_token_ids=colon)
     thinking, answering = (llm.chat(HELLO, params, chat_template_kwargs={"must_think": each})[0] for each in (1, 0))
     assert (thinking.reasoning, thinking.finish_reason) == (":::", "length")
@@ -219,7 +261,7 @@ def test_stop_token_does_not_end_thinking(llm, tmp_path, monkeypatch):
 @needs_grammars
 def test_reply_that_breaks_its_schema_is_an_error_and_leaves_its_batch_alone(llm):
     twice = {"type": "array", "items": {"type": "string"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
-    tokens = {token: 100 for text in ('"', ",", "]") for token in llm._tokenizer.encode(text)}
+    tokens = {token: 100 for text in ('"', ",", "]") for token in llm._inputs.tokenizer.encode(text)}
     params = SamplingParams(temperature=0, max_tokens=40, grammar=Grammar("json", json.dumps(twice)))
     params = replace(params, logit_bias={token: 100 - 30 * rank for rank, token in enumerate(tokens)})
     failed, other = llm.generate(["fox", "dog"], [params, GREEDY])

@@ -9,8 +9,8 @@ import pytest
 
 import engine
 from engine.config import EngineConfig
-from engine.drafts import Reply
-from engine.llm import Stream
+from engine.llm.reply import Reply
+from engine.llm.stream import Stream
 from engine.protocol.results import EngineInfo
 
 PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text()

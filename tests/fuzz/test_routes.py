@@ -14,6 +14,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from engine.checkpoint.hub import locate
+from tests.counts import usually
 from tests.deployments.inline import Inline, model_config, start_replica, stop_replica, until
 from tests.engine.images.pictures import SMOLVLM
 from tests.engine.models.moondreams import save_moondream
@@ -22,7 +23,7 @@ from tests.fuzz.requests import HELLO, body_schema, requests
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MODELS = ["text", "moondream", *["smolvlm"] * (odd.SCALE > 1)]
-EXAMPLES = {CHAT: 120, TEXT: 60}  # and 15 for any other route with a body
+EXAMPLES = {CHAT: usually(60, full=120), TEXT: usually(30, full=60)}  # and 15 for any other route with a body
 HEADROOM = 2**30  # of which a grammar's compiler takes half, as a stack that it seldom touches
 
 
@@ -55,10 +56,10 @@ async def check_sound(server):
     """An ordinary request is served, and nothing stays held."""
     (replica,) = server.replicas
     assert (await server.ask(CHAT, {"messages": [HELLO], "max_tokens": 2})).status == 200
-    earlier = replica._child.stats
-    await until(lambda: (stats := replica._child.stats) is not earlier and not stats.running + stats.waiting)
-    await until(lambda: not replica._child.stats.kv_pages["held"])
-    assert not replica._board._lines and not (replica._pixels and replica._pixels.arena.held)
+    earlier = replica._engine.stats
+    await until(lambda: (stats := replica._engine.stats) is not earlier and not stats.running + stats.waiting)
+    await until(lambda: not replica._engine.stats.kv_pages["held"])
+    assert not replica._dispatcher._requests and not (replica._leases and replica._leases.buffer.held)
 
 
 def check_reply(document, path, reply):

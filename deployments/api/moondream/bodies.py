@@ -4,15 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, StrictFloat
 
-from deployments.api.body import Body, Items, Part, Refusal
-from deployments.api.openai.generation import Number, ReplyLimit, Whole
-from deployments.api.openai.refusals import FINE_TUNES
+from deployments.api.body import FINE_TUNES, BodyPart, CallBody, Items, Refusal
+from deployments.api.numbers import Number, ReplyLimit, Whole
 from deployments.api.shapes import SPATIAL_REF, URL
-from deployments.messages import Call, Skill
+from engine.frontend.call import MAX_OBJECTS, MAX_SPATIAL_REFS, Call, Skill
 from engine.protocol.request import SamplingParams
-
-# As in engine.frontend.skills.context, which would bring tokenizers and Pillow into a gateway.
-MAX_OBJECTS, MAX_SPATIAL_REFS = 500, 64
 
 _UNSTREAMED = {"stream": Refusal("this route answers in one piece", (False,))}
 
@@ -20,7 +16,7 @@ _Url = Annotated[str, URL]
 _SpatialRefs = Annotated[Items[Annotated[Items[StrictFloat], SPATIAL_REF]], Field(max_length=MAX_SPATIAL_REFS)]
 
 
-class SkillSettings(Part):
+class SkillSettings(BodyPart):
     refused: ClassVar[dict[str, Refusal]] = FINE_TUNES
 
     temperature: Number | None = None
@@ -30,16 +26,15 @@ class SkillSettings(Part):
     seed: Whole | None = None
 
 
-class SkillBody(Body):
+class SkillBody(CallBody):
     """A subclass in SKILL_BODIES is a route, and its docstring is that route's summary."""
 
     skill: ClassVar[str]
+    needs_vision: ClassVar[bool] = True  # Moondream's client names no model
     refused: ClassVar[dict[str, Refusal]] = FINE_TUNES
 
     detail: Literal["auto", "low", "high", "original"] = "auto"
     settings: SkillSettings = Field(default_factory=SkillSettings)
-    stream: bool = False
-    cache_salt: str = Field("", max_length=1024)
 
     def to_skill(self) -> dict[str, Any]:
         """For engine.frontend.skills.catalogue.prepare_skill. Plain data, so it crosses to a replica as it is."""
@@ -51,7 +46,6 @@ class SkillBody(Body):
         return Call([Skill(self.to_skill())], params, stream=self.stream, cache_salt=self.cache_salt)
 
     def culprit(self, field: str | None) -> str | None:
-        """The field of this body that an error of the engine's is about."""
         if field in SkillSettings.model_fields:
             return f"settings.{field}"
         return field if field in type(self).model_fields else None

@@ -1,15 +1,20 @@
-"""The body of /v1/chat/completions."""
+"""/v1/chat/completions: its body, and the writer of its reply."""
 
+import secrets
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
 from pydantic import AliasChoices, Field, field_validator
 
-from deployments.api.body import Body, Items, Part, Refusal
-from deployments.api.openai.generation import Generation, ReplyLimit, Whole
+from deployments.api.body import Body, BodyPart, Items, Refusal
+from deployments.api.numbers import ReplyLimit, Whole
+from deployments.api.openai.generation import Generation
 from deployments.api.openai.refusals import OF_A_CHAT, OF_A_DIALOGUE
+from deployments.api.openai.writer import GenerationWriter, Json, token_text
 from deployments.api.shapes import MESSAGE, TOOL, TOOL_CHOICE
-from deployments.messages import Call, Conversation
 from engine.errors import RequestError
+from engine.frontend.call import Call, Conversation
+from engine.frontend.delta import Delta, Scored, ToolDelta
 from engine.protocol.layout import MAX_LOGPROBS
 
 MAX_MESSAGES = 8192
@@ -18,7 +23,7 @@ MAX_TOOLS = 1024
 Messages = Items[Annotated[dict[str, Any], MESSAGE]]
 
 
-class Reasoning(Part):
+class Reasoning(BodyPart):
     """SGLang's way to say what `reasoning_effort` says."""
 
     refused: ClassVar[dict[str, Refusal]] = {
@@ -90,3 +95,56 @@ class ChatBody(Generation, Dialogue):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         return self._call([self.conversation()], logprobs=self.top_logprobs if self.logprobs else None)
+
+
+class ChatWriter(GenerationWriter):
+    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _begun = 0  # choices
+
+    def choice(self, delta: Delta) -> Json:
+        content = delta.text or (None if delta.tools else "")
+        message = {"role": "assistant", "content": content, "refusal": None} | _reasoning(delta)
+        if delta.tools:
+            message["tool_calls"] = [_tool_call(each) for each in delta.tools]
+        logprobs = self.logprobs(delta.logprobs)
+        return {"index": delta.choice, "message": message, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def logprobs(self, scores: list[Scored] | None) -> Json | None:
+        if scores is None:
+            return None
+        content = [
+            _entry(each.piece, each.logprob) | {"top_logprobs": [_entry(*top) for top in each.top]} for each in scores
+        ]
+        return {"content": content, "refusal": None}
+
+    def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
+        index = delta.choice
+        while self._begun <= index:  # OpenAI's client files choices in the order in which they begin
+            opening = {"role": "assistant", "content": ""}
+            yield {"index": self._begun, "delta": opening, "logprobs": None, "finish_reason": None}
+            self._begun += 1
+        change: Json = {"content": delta.text} if delta.text else {}
+        if delta.reasoning:
+            change |= _reasoning(delta)
+        if delta.tools:
+            change["tool_calls"] = [{"index": each.number} | _tool_call(each) for each in delta.tools]
+        if change or delta.logprobs:
+            yield {"index": index, "delta": change, "logprobs": self.logprobs(delta.logprobs), "finish_reason": None}
+        if delta.finish:
+            yield {"index": index, "delta": {}, "logprobs": None, "finish_reason": delta.finish}
+
+
+def _entry(piece: bytes, logprob: float | None) -> Json:
+    return {"token": token_text(piece), "logprob": logprob, "bytes": list(piece)}
+
+
+def _reasoning(delta: Delta) -> Json:
+    """Under both of the names that clients look for."""
+    return {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning} if delta.reasoning else {}
+
+
+def _tool_call(delta: ToolDelta) -> Json:
+    if delta.name is None:
+        return {"function": {"arguments": delta.arguments}}
+    function = {"name": delta.name, "arguments": delta.arguments}
+    return {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}

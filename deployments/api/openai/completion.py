@@ -1,14 +1,17 @@
-"""The body of /v1/completions."""
+"""/v1/completions: its body, and the writer of its reply."""
 
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 
 from deployments.api.body import Refusal
-from deployments.api.openai.generation import Generation, Whole
+from deployments.api.numbers import Whole
+from deployments.api.openai.generation import Generation
+from deployments.api.openai.writer import GenerationWriter, Json, token_text
 from deployments.api.shapes import PROMPT
-from deployments.messages import Call, Text
 from engine.errors import RequestError
+from engine.frontend.call import Call, Text
+from engine.frontend.delta import Delta, Scored
 from engine.protocol.layout import MAX_LOGPROBS
 
 
@@ -46,3 +49,29 @@ class CompletionBody(Generation):
             raise RequestError(f"{name} is 0, which asks for nothing without echo", name)
         prompts = [Text(each, self.add_special_tokens) if isinstance(each, str) else each for each in self.prompt]
         return self._call(prompts, logprobs=self.logprobs, echo=self.echo)
+
+
+class CompletionWriter(GenerationWriter):
+    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def choice(self, delta: Delta) -> Json:
+        logprobs = self.logprobs(delta.logprobs)
+        return {"index": delta.choice, "text": delta.text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def logprobs(self, scores: list[Scored] | None) -> Json | None:
+        if scores is None:
+            return None
+        return {
+            "tokens": [token_text(each.piece) for each in scores],
+            "token_logprobs": [each.logprob for each in scores],
+            "top_logprobs": [None if each.logprob is None else _top_by_text(each) for each in scores],
+            "text_offset": [each.offset for each in scores],
+        }
+
+
+def _top_by_text(scored: Scored) -> Json:
+    """The likeliest tokens, and the chosen one whether or not it is among them."""
+    top: Json = {}
+    for piece, logprob in [*scored.top, (scored.piece, scored.logprob)]:
+        top.setdefault(token_text(piece), logprob)
+    return top

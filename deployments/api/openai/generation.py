@@ -1,19 +1,21 @@
 """The fields that chat and text completions share. The engine checks the ranges of those it reads."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictInt
 
-from deployments.api.body import Body, Items, Part, Refusal, few
+from deployments.api.body import BodyPart, CallBody, Items, Refusal, few
+from deployments.api.numbers import Number, TokenLimit, Whole
 from deployments.api.openai.refusals import OF_ANY_GENERATION
-from deployments.api.openai.structure import ANY_OBJECT, MAX_GRAMMAR_CHARACTERS, ResponseFormat, StructuredOutputs
-from deployments.messages import Call, Prompt
+from deployments.api.openai.structure import ANY_OBJECT, ResponseFormat, StructuredOutputs
+from engine.constraints.limits import MAX_GRAMMAR_CHARACTERS
 from engine.errors import RequestError
+from engine.frontend.call import Call, RawPrompt
 from engine.protocol.layout import MAX_BIASES
-from engine.protocol.request import Grammar, SamplingParams
+from engine.protocol.request import RANGES, Grammar, SamplingParams
 
-MAX_N = 128
+MAX_N = RANGES["n"][1]
 MAX_CHOICES = 2048
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
@@ -28,44 +30,26 @@ _NAMES = {
 _SHORTHANDS = {"json_schema": "json", "regex": "regex", "grammar": "grammar", "ebnf": "grammar"}
 
 
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("Input should be a number, not true or false")
-    return value
-
-
-def _unlimited(value: Any) -> Any:
-    return None if _not_boolean(value) == -1 else value
-
-
 def _listed(value: Any) -> Any:
     return ([value] if value else []) if isinstance(value, str) else value
 
 
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
-# Bounded here, since the router reads it before the engine has checked it. -1 is llama.cpp's word for no limit.
-_Count = Annotated[int, Field(ge=0, le=2**31 - 1)]
-_Positive = Annotated[int, Field(ge=1, le=2**31 - 1)]
-TokenLimit = Annotated[_Count | None, BeforeValidator(_unlimited, json_schema_input_type=_Count | Literal[-1])]
-ReplyLimit = Annotated[_Positive | None, BeforeValidator(_unlimited, json_schema_input_type=_Positive | Literal[-1])]
-Number = Annotated[float, BeforeValidator(_not_boolean)]
 _Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 _Stops = Annotated[Items[_Stop], Field(max_length=MAX_STOPS)]
 _BY_TOKEN: dict[str, Any] = {"propertyNames": {"pattern": "^[0-9]+$"}, "maxProperties": MAX_BIASES}
 
 
-class StreamOptions(Part):
+class StreamOptions(BodyPart):
     model_config = ConfigDict(frozen=True)  # or pydantic copies the default for each request
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Generation(Body):
+class Generation(CallBody):
     refused: ClassVar[dict[str, Refusal]] = OF_ANY_GENERATION
 
     n: Whole = Field(1, ge=1, le=MAX_N)
-    stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     max_tokens: TokenLimit = None
     max_completion_tokens: TokenLimit = None
@@ -89,7 +73,6 @@ class Generation(Body):
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
-    cache_salt: str = Field("", max_length=1024)
     # As SGLang and llama.cpp name some of the above.
     json_schema: Any = None
     regex: str = ""
@@ -99,12 +82,7 @@ class Generation(Body):
     n_cmpl: Whole | None = Field(None, ge=1, le=MAX_N)
     repeat_penalty: Number | None = None
 
-    def to_call(self) -> Call:
-        """Raises RequestError if the fields contradict each other."""
-        raise NotImplementedError
-
     def culprit(self, field: str | None) -> str | None:
-        """The field of this body that the engine knows as `field`."""
         if field == "grammar":
             return next(iter(self._constraints()), "response_format")
         return self._winner(field) if field in _NAMES else field
@@ -115,13 +93,14 @@ class Generation(Body):
     def _setting(self, field: str) -> Any:
         return getattr(self, self._winner(field))
 
-    def _call(self, prompts: Sequence[Prompt], *, logprobs: int | None, echo: bool = False) -> Call:
+    def _call(self, prompts: Sequence[RawPrompt], *, logprobs: int | None, echo: bool = False) -> Call:
         n = self._setting("n")
         if (choices := len(prompts) * n) > MAX_CHOICES:
             raise RequestError(
                 f"the request asks for {choices:,} choices but may have {MAX_CHOICES:,}; split it", "prompt"
             )
         params = SamplingParams(
+            n=n,
             max_tokens=self._setting("max_tokens"),
             min_tokens=self.min_tokens,
             temperature=self.temperature,
@@ -141,7 +120,7 @@ class Generation(Body):
             logprobs=logprobs,
             prompt_logprobs=echo and logprobs is not None,
         )
-        return Call(prompts, params, n, self.stream, echo, self.cache_salt)
+        return Call(prompts, params, self.stream, echo, self.cache_salt)
 
     def _constraints(self) -> list[str]:
         """The fields that ask for one."""

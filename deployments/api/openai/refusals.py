@@ -3,7 +3,7 @@
 A field that only tunes one of these (`dry_base`, `mirostat_tau`, `truncation_side`) does nothing alone, and is ignored.
 """
 
-from deployments.api.body import Refusal
+from deployments.api.body import FINE_TUNES, OWN_FOLDER, Refusal
 
 _OFF, _NONE = (False,), (dict[str, object](),)
 _SAMPLE = "sample with temperature, top_k, top_p and min_p"
@@ -12,7 +12,6 @@ _LLAMA_SAMPLERS = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p",
 _NO_BUDGET = Refusal("bound the whole reply with max_tokens, or set reasoning_effort to none", (-1,))
 _NO_INSIDES = Refusal("a reply has only text and logprobs", _OFF)
 _NO_WATERMARK = "replies carry no watermark"
-_OWN_FOLDER = "serve the fine-tuned model's own folder"
 _OWN_TILES = Refusal("use an image's detail", _NONE)
 
 _VLLM = {
@@ -46,7 +45,7 @@ _VLLM = {
 _SGLANG = {
     "stop_regex": Refusal("use stop", ("", [])),
     "no_stop_trim": _VLLM["include_stop_str_in_output"],
-    "lora_path": Refusal(_OWN_FOLDER, ("", [])),
+    "lora_path": Refusal(OWN_FOLDER, ("", [])),
     "session_params": Refusal("send the whole prompt; its start is cached", _NONE),
     "custom_logit_processor": Refusal("use logit_bias or structured_outputs", ("", [])),
     "custom_params": Refusal("Degas runs no extensions", _NONE),
@@ -75,11 +74,8 @@ _LLAMA_CPP = {
     "post_sampling_probs": Refusal("use logprobs", _OFF),
     "return_tokens": Refusal(_TOKENIZE, _OFF),
     "response_fields": Refusal("a reply has all its fields", ([],)),
-    "lora": Refusal(_OWN_FOLDER, ([],)),
+    "lora": Refusal(OWN_FOLDER, ([],)),
 }
-
-# Moondream's client and Photon name a fine-tune at the top of a body or in its settings.
-FINE_TUNES = dict.fromkeys(("variant", "adapter"), Refusal(_OWN_FOLDER, ("",)))
 
 OF_ANY_GENERATION = _VLLM | _SGLANG | _LLAMA_CPP | FINE_TUNES
 

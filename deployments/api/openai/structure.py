@@ -5,22 +5,22 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from deployments.api.body import Items, Part, Refusal
+from deployments.api.body import BodyPart, Items, Refusal
+from engine.constraints.limits import MAX_GRAMMAR_CHARACTERS
 from engine.errors import RequestError
 from engine.protocol.request import Grammar
 
-MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_CHOICE_CHARACTERS = 2**17
 
 ANY_OBJECT = Grammar("json", '{"type": "object"}')
 _WRAPPER_KEYS = {"schema", "name", "description", "strict"}
 
 
-class JsonSchema(Part):
+class JsonSchema(BodyPart):
     definition: dict[str, Any] | None = Field(None, alias="schema")
 
 
-class ResponseFormat(Part):
+class ResponseFormat(BodyPart):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")  # where llama.cpp takes it
@@ -39,7 +39,7 @@ class ResponseFormat(Part):
         return _of_schema(schema) if schema or self.type == "json_schema" else ANY_OBJECT
 
 
-class StructuredOutputs(Part):
+class StructuredOutputs(BodyPart):
     # An unknown key here is a constraint that would not hold.
     model_config = ConfigDict(extra="forbid")
     refused: ClassVar[dict[str, Refusal]] = dict.fromkeys(

@@ -1,11 +1,15 @@
-"""The bodies of /tokenize and /detokenize, as vLLM has them."""
+"""/tokenize and /detokenize, as vLLM has them."""
 
+from fastapi import Request, Response
 from pydantic import Field, StrictInt
 
 from deployments.api.body import Body, Items
+from deployments.api.dialect import Backend
+from deployments.api.errors import json_response
 from deployments.api.openai.chat import MAX_MESSAGES, Dialogue, Messages
-from deployments.messages import Prompt, Text
+from deployments.api.openai.writer import token_text
 from engine.errors import RequestError
+from engine.frontend.call import RawPrompt, Text
 
 
 class TokenizeBody(Dialogue):
@@ -14,7 +18,7 @@ class TokenizeBody(Dialogue):
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
-    def to_prompt(self) -> Prompt:
+    def to_prompt(self) -> RawPrompt:
         if (self.prompt is None) == (not self.messages):
             raise RequestError("give either prompt or messages", "prompt")
         return self.conversation() if self.prompt is None else Text(self.prompt, self.add_special_tokens)
@@ -22,3 +26,13 @@ class TokenizeBody(Dialogue):
 
 class DetokenizeBody(Body):
     tokens: Items[StrictInt]
+
+
+async def tokenize(backend: Backend, request: Request, body: TokenizeBody) -> Response:
+    tokens, pieces, context = await backend.tokenize(body.model, body.to_prompt(), body.return_token_strs)
+    texts = [token_text(piece) for piece in pieces] if body.return_token_strs else None
+    return json_response({"count": len(tokens), "max_model_len": context, "tokens": tokens, "token_strs": texts})
+
+
+async def detokenize(backend: Backend, request: Request, body: DetokenizeBody) -> Response:
+    return json_response({"prompt": await backend.detokenize(body.model, body.tokens)})

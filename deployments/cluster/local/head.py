@@ -75,7 +75,7 @@ async def _drain(gateways: Any, number: int) -> None:
 
     waited = False
     while True:
-        answers = await DeploymentClient(gateways).ask_all("close_door", seconds=_ANSWER_SECONDS)
+        answers = await DeploymentClient(gateways).ask_all("start_draining", seconds=_ANSWER_SECONDS)
         running = sum(answers)
         if len(answers) >= number and not running:
             break

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from engine.errors import RequestError
-from engine.frontend.output import OutputProcessor
+from engine.frontend.reply_text import ReplyText
 from engine.protocol.layout import mask_words
 from engine.protocol.request import Grammar, SamplingParams
 from engine.text.chat import prepare_chat
-from engine.text.reply import assemble
+from tests.engine.text.test_reply import assemble
 
 jsonschema = pytest.importorskip("jsonschema")
 grammars = pytest.importorskip("engine.constraints.grammar")
@@ -74,12 +74,12 @@ def test_any_path_through_a_required_grammar_parses_into_valid_calls(load, kind,
     names, counts = set(), set()
     for seed in range(25):
         choose, constraint = random.Random(seed).choice, compiler(tokenizer).compile(prompt.grammar).start()
-        params, deltas = SamplingParams(grammar=prompt.grammar), []
-        output = OutputProcessor(tokenizer, params, [end_token(tokenizer)], (), prompt.format)
+        params, parts = SamplingParams(grammar=prompt.grammar), []
+        output = ReplyText(tokenizer, params, [end_token(tokenizer)], (), prompt.format)
         while (token := choose(allowed(tokenizer, constraint))) != end_token(tokenizer):
             constraint.advance(token)
-            deltas += output.add(token)
-        message = assemble(deltas + output.finish("stop"))
+            parts += output.add(token)
+        message = assemble(parts + output.finish("stop"))
         assert message.content == ""
         counts.add(len(message.tool_calls))
         for name, arguments in message.tool_calls:

@@ -1,12 +1,14 @@
 import json
 from dataclasses import replace
+from typing import NamedTuple
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from engine.protocol.request import Grammar
-from engine.text.reply import Message, ReplyFormat, assemble
+from engine.text.reply import ReplyFormat
+from tests.counts import usually
 
 NAMES = frozenset({"f", "g"})
 TAGGED, BARE = ReplyFormat("optional", "tagged", NAMES), ReplyFormat("never", "bare", NAMES)
@@ -15,7 +17,21 @@ CALL_F, CALL_G = ("f", '{"x": [1, "}\\"</tool_call>"]}'), ("g", "{}")
 ANY_JSON = Grammar("json", "{}")
 RAW = '{"name": "f", "arguments": {"code": "a\n\tb"}}'
 DESCRIBED = '{"name": "g", "description": "Goes.", "parameters": {}}'
-seeded = settings(derandomize=True, deadline=None, max_examples=400)
+seeded = settings(derandomize=True, deadline=None, max_examples=usually(150, full=400))
+
+
+class Message(NamedTuple):
+    content: str
+    reasoning: str
+    tool_calls: list
+
+
+def assemble(parts):
+    def text(kind, call=0):
+        return "".join(part.text for part in parts if (part.kind, part.call) == (kind, call))
+
+    calls = [(part.text, text("arguments", part.call)) for part in parts if part.kind == "call"]
+    return Message(text("content"), text("reasoning"), calls)
 
 
 def tagged(body):
@@ -24,10 +40,10 @@ def tagged(body):
 
 def parse(format, pieces, cut_short=False):
     parser, text = format.parser(), "".join(pieces)
-    deltas = [delta for piece in pieces for delta in parser.feed(piece)] + parser.finish(cut_short=cut_short)
-    assert all(text.startswith(delta.text, delta.at) for delta in deltas if delta.kind in ("content", "reasoning"))
-    assert all(delta.text for delta in deltas)
-    message = assemble(deltas)
+    parts = [part for piece in pieces for part in parser.feed(piece)] + parser.finish(cut_short=cut_short)
+    assert all(text.startswith(part.text, part.at) for part in parts if part.kind in ("content", "reasoning"))
+    assert all(part.text for part in parts)
+    message = assemble(parts)
     assert parser.calls == len(message.tool_calls)
     return message
 
@@ -121,7 +137,7 @@ def test_constrained_call_cut_anywhere_leaves_no_content(format, text):
 
 
 def fed(parser, text):
-    return [delta[:3] for delta in parser.feed(text)]
+    return [part[:3] for part in parser.feed(text)]
 
 
 def test_constrained_call_streams_its_name_and_then_its_arguments():

@@ -1,51 +1,16 @@
-"""Stops and schemas in a replica's choices, and what a client sees of them."""
+"""Stops and schemas in a replica, and what a client sees of them."""
 
 import asyncio
 import json
 
 import pytest
 
-from deployments.messages import Progress
-from deployments.replica.choice import Choice
-from deployments.replica.prompts import Prepared
-from engine.protocol.request import SamplingParams
-from engine.protocol.results import Logprobs
-from engine.text.reply import ReplyFormat
-from engine.text.tokenizer import Tokenizer
 from tests.deployments.inline import Inline, model_config, start_replica, stop_replica
-from tests.engine.text import folders
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 # Once it has begun to answer, a random model cannot think instead.
 BEGUN = {"messages": [*HELLO["messages"], {"role": "assistant", "content": "So"}], "continue_final_message": True}
-KEPT = '<think>a: b</think>So<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>the end'
-
-
-@pytest.mark.parametrize("by_token", [False, True])
-@pytest.mark.parametrize("maker", [folders.qwen, folders.pieces])
-def test_choice_that_moves_after_any_token_sends_the_same_text_and_logprobs(tmp_path, maker, by_token):
-    tokenizer = Tokenizer(maker(tmp_path))
-    tokens = tokenizer.encode(KEPT + ": more", add_special_tokens=False)
-    colons = [token for token in tokens if tokenizer.token_bytes(token).startswith(b":")]
-    params = SamplingParams(logprobs=0, **{"stop_token_ids": colons} if by_token else {"stop": [": "]})
-    prompt = Prepared([1], params, ReplyFormat("optional", functions=frozenset("f")), (), None, True)
-    for move in range(len(tokens)):
-        choice, deltas = Choice(0, prompt, tokenizer, []), []
-        for count, token in enumerate(tokens):
-            if choice.finish:
-                break
-            if count == move and deltas:
-                choice = Choice(0, prompt, tokenizer, [])
-                choice.replay(Progress(tokens[:count], 0, deltas[-1].held))
-            choice.add(token, Logprobs(token, -count, []))
-            deltas.append(choice.take())
-        assert ["".join(each.text for each in deltas), choice.finish] == ["Sothe end", "tool_calls"]
-        assert "".join(each.reasoning for each in deltas) == "a: b"
-        assert [tool.arguments for each in deltas for tool in each.tools] == ['{"a": 1}']
-        scores = [score for each in deltas for score in each.logprobs]
-        assert b"".join(score.piece for score in scores).decode().lstrip() == KEPT
-        assert [score.logprob for score in scores] == [-count for count in range(len(scores))]
 
 
 @pytest.fixture(scope="module")

@@ -1,42 +1,44 @@
 """Drives a loop from its callers' own threads, for the Python API."""
 
-import itertools
 import signal
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from engine.core.loop import Loop
-from engine.drafts import AnyDraft, Draft
 from engine.errors import DegasError
+from engine.llm.reply import PendingReply
+from engine.protocol.request import Request
 from engine.protocol.results import Results
+
+if TYPE_CHECKING:
+    from engine.core.loop import Loop
 
 
 class Driver:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: "Loop") -> None:
         self.info = loop.info
-        self.ids = itertools.count()
-        self.abandoned: list[AnyDraft] = []  # aborted at the next step, as the garbage collector may run inside one
+        self.abandoned: list[PendingReply] = []  # aborted at the next step: the garbage collector may run inside one
         self._loop: Loop | None = loop
-        self._drafts: dict[int, AnyDraft] = {}
+        self._pending: dict[int, PendingReply] = {}
         self._lock = threading.Lock()
 
-    def check(self, draft: AnyDraft) -> None:
+    def check(self, request: Request) -> None:
         """Raise RequestError if its grammar cannot be used. That can be slow, so other threads go on stepping."""
-        if grammar := draft.request.params.grammar:
+        if grammar := request.params.grammar:
             self._open_loop().grammars.compiler.check(grammar)
 
-    def add(self, drafts: Iterable[AnyDraft]) -> None:
+    def add(self, batch: Iterable[PendingReply]) -> None:
         with self._turn():
             loop = self._open_loop()
-            for draft in drafts:
-                loop.add(draft.request)
-                self._drafts[draft.request.id] = draft
+            for pending in batch:
+                loop.add(pending.request)
+                self._pending[pending.request.id] = pending
 
-    def abort(self, drafts: Iterable[AnyDraft]) -> None:
+    def abort(self, batch: Iterable[PendingReply]) -> None:
         with self._turn():
-            for draft in drafts:
-                self._drop(draft)
+            for pending in batch:
+                self._drop(pending)
 
     def step(self) -> None:
         with self._turn():
@@ -54,21 +56,23 @@ class Driver:
 
     def _deliver(self, results: Results) -> None:
         for request, logprobs in results.prompt_logprobs:
-            if isinstance(draft := self._drafts.get(request), Draft):
-                draft.prompt_logprobs.append(logprobs)
+            if pending := self._pending.get(request):
+                pending.prompt_logprobs.append(logprobs)
         for index, (request, token) in enumerate(zip(results.requests, results.tokens, strict=True)):
-            if (draft := self._drafts.get(request)) and draft.add(token, results.logprobs.get(index)):
-                self._drop(draft)
-                draft.finish("stop")
+            if pending := self._pending.get(request):
+                pending.add(token, results.logprobs.get(index))
+                if pending.output.reason:  # a stop in the text, which drops the rest of this step's tokens too
+                    self._drop(pending)
+                    pending.finish("stop")
         for request, reason, error in results.finishes:
-            if draft := self._drafts.pop(request, None):
-                draft.finish(reason, error)
+            if pending := self._pending.pop(request, None):
+                pending.finish(reason, error)
 
-    def _drop(self, draft: AnyDraft) -> None:
-        if self._drafts.pop(draft.request.id, None) and self._loop:
-            self._loop.abort(draft.request.id)
+    def _drop(self, pending: PendingReply) -> None:
+        if self._pending.pop(pending.request.id, None) and self._loop:
+            self._loop.abort(pending.request.id)
 
-    def _open_loop(self) -> Loop:
+    def _open_loop(self) -> "Loop":
         if not self._loop:
             raise DegasError("this LLM is closed; make a new one")
         return self._loop

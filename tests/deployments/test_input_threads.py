@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 from dataclasses import replace
 
-from deployments.messages import Call, Text
-from deployments.replica.prompts import Prompts
+from deployments.replica.input_threads import InputThreads
+from engine.frontend.call import Call, Text
+from engine.frontend.input import InputProcessor
 from engine.protocol.request import SamplingParams
 from engine.text.tokenizer import Tokenizer
 from tests.engine.core.harness import strict_loop
@@ -16,17 +17,19 @@ def test_a_list_keeps_its_order_and_is_read_no_further_once_its_client_has_left(
     tokenizer = Tokenizer(folders.pieces(tmp_path))
     with contextlib.closing(strict_loop()) as loop:
         info = replace(loop.info, vocab=len(tokenizer))
-    prompts, encode, read = Prompts(tokenizer, info, None), tokenizer.encode, []
+    threads, encode, read = InputThreads(InputProcessor(tokenizer, info), None), tokenizer.encode, []
     call = Call([Text(str(number)) for number in range(100)], SamplingParams(max_tokens=1))
-    assert [each.tokens for each in asyncio.run(prompts.prepare(call))] == [encode(each.text) for each in call.prompts]
+    assert [list(request.prompt) for request, _ in asyncio.run(threads.process(call))] == [
+        encode(each.text) for each in call.prompts
+    ]
 
     async def leave_at_once():
-        task = asyncio.create_task(prompts.prepare(call))
+        task = asyncio.create_task(threads.process(call))
         await asyncio.sleep(0)
         task.cancel()
         await asyncio.wait([task])
 
     monkeypatch.setattr(tokenizer, "encode", lambda text, **options: read.append(text) or encode(text, **options))
     asyncio.run(leave_at_once())
-    prompts._readers.shutdown()
+    threads._prompt_threads.shutdown()
     assert len(read) <= 16

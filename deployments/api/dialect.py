@@ -1,0 +1,72 @@
+"""What a dialect is: routes, each with a reader of its body (`CallBody.to_call`) and a Writer of its Deltas."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import msgspec
+from fastapi import Request, Response
+
+from deployments.api.body import Body, CallBody
+from deployments.api.errors import ApiError
+from deployments.messages import Accepted, Output, Tokenized
+from engine.frontend.call import RawPrompt
+
+DONE = b"data: [DONE]\n\n"
+
+encode = msgspec.json.Encoder().encode
+
+
+def event(data: object) -> bytes:
+    """One server-sent event."""
+    return b"data: %b\n\n" % encode(data)
+
+
+class Writer(ABC):
+    """Writes one reply: by `events` and then `last_event` if it is streamed, else by `whole`."""
+
+    @abstractmethod
+    def __init__(self, body: Any, request_id: str, model: str, accepted: Accepted) -> None: ...
+
+    @abstractmethod
+    def events(self, output: Output) -> bytes: ...
+
+    @abstractmethod
+    def last_event(self, error: ApiError | None) -> bytes: ...
+
+    @abstractmethod
+    async def whole(self, outputs: AsyncIterator[Output]) -> Response:
+        """Reads them to their end. To raise ApiError aborts the call."""
+
+
+class ModelCard(NamedTuple):
+    name: str  # its first, whichever was asked for
+    created: int
+    max_model_len: int | None  # None while it has no replica
+
+
+class Backend(Protocol):
+    """What a gateway does for a dialect. A model's name may be None if there is only one. All raise ApiError."""
+
+    model_names: Sequence[str]
+
+    async def generate(self, writer: type[Writer], request: Request, body: CallBody) -> Response: ...
+
+    async def tokenize(self, model: str | None, prompt: RawPrompt, with_pieces: bool) -> Tokenized: ...
+
+    async def detokenize(self, model: str | None, tokens: list[int]) -> str: ...
+
+    async def describe(self, model: str | None) -> ModelCard: ...
+
+
+class Route(NamedTuple):
+    path: str
+    handler: Callable[..., Awaitable[Response]]  # takes the request, and the parsed body if the route has one
+    summary: str
+    body: type[Body] | None = None
+    query: Mapping[str, dict[str, Any]] = {}  # each parameter's JSON Schema
+    gives: str = "application/json"
+
+    @property
+    def method(self) -> str:
+        return "POST" if self.body else "GET"

@@ -1,0 +1,40 @@
+"""OpenAI's routes, with vLLM's two for tokens."""
+
+import asyncio
+from functools import partial
+
+from fastapi import Request, Response
+
+from deployments.api.dialect import Backend, Route
+from deployments.api.errors import json_response
+from deployments.api.openai.chat import ChatBody, ChatWriter
+from deployments.api.openai.completion import CompletionBody, CompletionWriter
+from deployments.api.openai.tokens import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from deployments.api.openai.writer import Json
+
+
+def routes(backend: Backend) -> list[Route]:
+    chat, complete = partial(backend.generate, ChatWriter), partial(backend.generate, CompletionWriter)
+    return [
+        Route("/v1/chat/completions", chat, "Answers a conversation.", ChatBody),
+        Route("/v1/completions", complete, "Continues texts or lists of token ids.", CompletionBody),
+        Route("/v1/models", partial(_list_models, backend), "Lists the served models."),
+        Route("/v1/models/{name:path}", partial(_describe_model, backend), "Describes one model."),
+        Route("/tokenize", partial(tokenize, backend), "Gives the tokens of a text or a conversation.", TokenizeBody),
+        Route("/detokenize", partial(detokenize, backend), "Gives the text of tokens.", DetokenizeBody),
+    ]
+
+
+async def _list_models(backend: Backend, request: Request) -> Response:
+    cards = await asyncio.gather(*(_card(backend, name) for name in backend.model_names))
+    return json_response({"object": "list", "data": cards})
+
+
+async def _describe_model(backend: Backend, request: Request) -> Response:
+    return json_response(await _card(backend, request.path_params["name"]))
+
+
+async def _card(backend: Backend, name: str) -> Json:
+    model = await backend.describe(name)
+    card = {"id": name or model.name, "object": "model", "created": model.created, "owned_by": "degas"}
+    return card | {"root": model.name, "max_model_len": model.max_model_len}

@@ -1,0 +1,179 @@
+"""What the replies of chat and text completions share: chunks for a stream, or one body."""
+
+import asyncio
+import time
+from abc import abstractmethod
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import Any, ClassVar
+
+from fastapi import Response
+from starlette.types import Receive, Scope, Send
+
+from deployments.api.dialect import DONE, Writer, encode, event
+from deployments.api.errors import ApiError, json_response
+from deployments.api.openai.generation import Generation
+from deployments.messages import Accepted, Output, Usage
+from engine.frontend.delta import Delta, Scored, join
+
+MAX_REPLY_BYTES = 256 * 2**20
+
+_SEND_BYTES = 2**18
+
+Json = dict[str, Any]
+
+
+class GenerationWriter(Writer):
+    prefix: ClassVar[str]
+    whole_kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+
+    def __init__(self, body: Generation, request_id: str, model: str, accepted: Accepted) -> None:
+        self._options = body.stream_options
+        self._prompt_tokens, self._completion_tokens = accepted.prompt_tokens, 0
+        self._head: Json = {
+            "id": f"{self.prefix}-{request_id}",
+            "object": self.chunk_kind,
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": accepted.fingerprint,
+        }
+        if accepted.simulated:
+            self._head["simulated"] = True
+        if self._options.include_usage:
+            self._head["usage"] = None
+
+    def events(self, output: Output) -> bytes:
+        chunks = []
+        for delta in output.deltas:
+            self._completion_tokens += len(delta.tokens)
+            for choice in self._chunk_choices(delta):
+                chunks.append({**self._head, "choices": [choice]})
+                if self._options.continuous_usage_stats:
+                    chunks[-1]["usage"] = _counts(self._prompt_tokens, self._completion_tokens)
+        if output.usage:
+            if self._options.include_usage:
+                chunks.append({**self._head, "choices": [], "usage": _usage(output.usage)})
+            chunks[-1]["timings"] = _timings(output.usage)
+        return b"".join(map(event, chunks))
+
+    def last_event(self, error: ApiError | None) -> bytes:
+        return event(error.body()) + DONE if error else DONE
+
+    async def whole(self, outputs: AsyncIterator[Output]) -> Response:
+        large = _LargeBody(self)
+        async for output in outputs:
+            if output.usage and not large.begun:
+                choices = [self.choice(delta) for delta in sorted(output.deltas, key=lambda delta: delta.choice)]
+                response = json_response(self._head | {"choices": choices} | self._envelope(output.usage))
+                continue
+            large.add(output.deltas)
+            if output.usage:
+                response = _PiecesResponse(large.pieces(self._envelope(output.usage)))
+            await asyncio.sleep(0)  # the next message may be there already
+        return response
+
+    @abstractmethod
+    def choice(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def logprobs(self, scores: list[Scored] | None) -> Json | None:
+        """Each value is None, or a list with an item for each score."""
+
+    def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
+        yield self.choice(delta)
+
+    def _envelope(self, usage: Usage) -> Json:
+        """All of a whole reply but its choices."""
+        return self._head | {"object": self.whole_kind, "usage": _usage(usage), "timings": _timings(usage)}
+
+
+def token_text(piece: bytes) -> str:
+    """A token that is not whole UTF-8 is spelled as OpenAI spells it, so that two such tokens stay apart."""
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+def _usage(usage: Usage) -> Json:
+    details = {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+    return _counts(usage.prompt_tokens, usage.completion_tokens) | details
+
+
+def _timings(usage: Usage) -> Json:
+    seconds = {"queue_ms": usage.queue_seconds, "prefill_ms": usage.prefill_seconds, "decode_ms": usage.decode_seconds}
+    return {name: round(value * 1000, 2) for name, value in seconds.items()}
+
+
+class _LargeBody:
+    """A reply that is not streamed but comes in pieces. They are encoded as they come, and sent in pieces too."""
+
+    def __init__(self, writer: GenerationWriter) -> None:
+        self._writer = writer
+        self._size = 0  # bytes, or characters where they are not encoded yet
+        # By choice. For each list in its logprobs, a column holds the items as JSON and the commas between.
+        self._open: dict[int, tuple[list[Delta], dict[str, list[bytes]]]] = {}
+        self._finished: dict[int, list[bytes]] = {}
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._open or self._finished)
+
+    def add(self, deltas: list[Delta]) -> None:
+        """Raises ApiError if the reply outgrows its limit."""
+        for delta in deltas:
+            earlier, columns = self._open.setdefault(delta.choice, ([], {}))
+            earlier.append(delta._replace(tokens=[], logprobs=None, held=()))
+            self._size += len(delta.text) + 2 * len(delta.reasoning) + sum(len(call.arguments) for call in delta.tools)
+            for name, items in (self._writer.logprobs(delta.logprobs) or {}).items():
+                if items:
+                    column = columns.setdefault(name, [])
+                    column += b"," if column else b"[", encode(items)[1:-1]
+                    self._size += len(column[-1])
+            if delta.finish:
+                del self._open[delta.choice]
+                scored = delta.logprobs is not None
+                self._finished[delta.choice] = list(self._encoded(join(earlier), columns if scored else None))
+        if self._size > MAX_REPLY_BYTES:
+            large = f"the reply has grown past {MAX_REPLY_BYTES >> 20} MiB"
+            advice = "stream it, or ask for fewer choices, tokens or logprobs"
+            raise ApiError(400, f"{large}; {advice}", code="reply_too_large")
+
+    def pieces(self, envelope: Json) -> deque[bytes]:
+        pieces = deque([encode(envelope)[:-1] + b',"choices":['])
+        for at, index in enumerate(sorted(self._finished)):
+            pieces += b"," if at else b"", *self._finished.pop(index)
+        pieces.append(b"]}")
+        return pieces
+
+    def _encoded(self, whole: Delta, columns: dict[str, list[bytes]] | None) -> Iterator[bytes]:
+        shape = self._writer.choice(whole)
+        if columns is None:
+            yield encode(shape)
+            return
+        del shape["logprobs"]
+        yield encode(shape)[:-1] + b',"logprobs":'
+        for at, (name, nothing) in enumerate((self._writer.logprobs([]) or {}).items()):
+            yield (b"," if at else b"{") + encode(name) + b":"
+            yield from (*columns[name], b"]") if name in columns else (encode(nothing),)
+        yield b"}}"
+
+
+class _PiecesResponse(Response):
+    def __init__(self, pieces: deque[bytes]) -> None:
+        super().__init__(headers={"content-length": str(sum(map(len, pieces)))}, media_type="application/json")
+        self._pieces = pieces
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        while self._pieces:
+            part = bytearray()
+            while self._pieces and len(part) < _SEND_BYTES:
+                part += self._pieces.popleft()
+            await send({"type": "http.response.body", "body": bytes(part), "more_body": bool(self._pieces)})
+            await asyncio.sleep(0)

@@ -1,0 +1,43 @@
+"""The gateway deployment: a Gateway, joined to Serve."""
+
+import os
+from dataclasses import replace
+
+from fastapi import FastAPI
+from ray.serve.handle import DeploymentHandle
+
+from deployments import priority
+from deployments.config.classes import ServerConfig
+from deployments.gateway.app import Gateway
+from deployments.gateway.model_client import ModelClient
+from deployments.metrics import ErrorCounts
+from deployments.ray_compat import internals
+from deployments.ray_compat.deployment_client import DeploymentClient, own_deployment
+from deployments.variables import HOST_VARIABLE
+
+
+class GatewayDeployment:
+    def __init__(self, config: ServerConfig, handles: dict[str, DeploymentHandle]) -> None:
+        config, (name, gateways) = replace(config, host=_public_host()), own_deployment()
+        self._models = [ModelClient(each, DeploymentClient(handles[each.name]), name) for each in config.models]
+        self._gateway = Gateway(config, self._models, gateways if config.gateways > 1 else None)
+        if priority.engines_go_first(config):
+            priority.give_way()
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return self._gateway.app()
+
+    async def error_counts(self) -> list[ErrorCounts]:
+        """For the gateway that answers a scrape."""
+        return [model.errors for model in self._models]
+
+    async def start_draining(self) -> int:
+        """Refuse new requests from now on. Returns the number still running."""
+        self._gateway.drain.started = True
+        return self._gateway.drain.running
+
+
+def _public_host() -> str:
+    """Where the server listens in fact. On a cluster that Degas did not start, the config has no say in that."""
+    address = internals.serve_address()
+    return os.environ.get(HOST_VARIABLE) or (address and address[0]) or "0.0.0.0"

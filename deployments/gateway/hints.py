@@ -1,0 +1,21 @@
+"""What the router is told of a call, which it never sees."""
+
+from collections.abc import Iterable
+
+from autoscaling.hint import Hint, Image, Piece, chat_pieces, estimate
+from engine.frontend.call import Call, Conversation, RawPrompt, Skill, Text
+
+
+def hint_for(call: Call) -> Hint:
+    """Make it just before the call is sent; for each further attempt take `hint.again(*replicas_to_avoid)`."""
+    prompts = [_pieces(prompt) for prompt in call.prompts]
+    return estimate(prompts, call.params.max_tokens, call.params.n, call.cache_salt)
+
+
+def _pieces(prompt: RawPrompt) -> Iterable[Piece]:
+    if isinstance(prompt, Conversation):
+        return chat_pieces(prompt.messages, prompt.tools)
+    if isinstance(prompt, Skill):
+        image, words = prompt.arguments.get("image_url"), prompt.arguments.get("question", "")
+        return [Image(image), words] if image else [words]
+    return [prompt.text if isinstance(prompt, Text) else prompt]

@@ -1,0 +1,180 @@
+"""The text of one reply: its tokens become content, thinking and tool calls, up to the first stop."""
+
+import sys
+from collections import deque
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from engine.frontend.delta import FinishReason
+from engine.protocol.request import SamplingParams
+from engine.protocol.results import Reason
+from engine.text.detokenizer import Detokenizer, StopStrings
+from engine.text.reply import Fragment, ReplyFormat
+from engine.text.tokenizer import Tokenizer
+
+
+def engine_params(params: SamplingParams, format: ReplyFormat | None) -> SamplingParams:
+    """An engine cannot tell content from thinking and calls, so there ReplyText finds the stop tokens."""
+    return replace(params, stop_token_ids=()) if params.stop_token_ids and format and format.parsed else params
+
+
+class ReplyText:
+    """Call `add` for each token in the Results, and `finish` for the Finish. Each returns what to send.
+
+    If `reason` is set after `add`, the text has ended the reply: abort the request, which gets no Finish.
+    Later calls change nothing, so tokens that were already on their way need no care. Stops act on content alone.
+
+    `params` have passed `resolve`, and `end_tokens` are the EngineInfo's. `continues` is the prompt if the reply
+    goes on with its text, and so keeps its leading space. Only a chat has a `format`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        params: SamplingParams,
+        end_tokens: Collection[int],
+        continues: Sequence[int] = (),
+        format: ReplyFormat | None = None,
+    ) -> None:
+        self.tokenizer, self.params, self.format = tokenizer, params, format
+        self.tokens: list[int] = []  # all that count as generated, with the one that ended the reply
+        self.reason: FinishReason | None = None
+        self.cut = False  # a stop was found here, and the text ends at `shown`
+        # The engine ends the reply at these, and they add no text.
+        self.endings = {*engine_params(params, format).stop_token_ids, *(() if params.ignore_eos else end_tokens)}
+        self._stop_tokens = set(params.stop_token_ids) - self.endings
+        self._stops = StopStrings(params.stop) if params.stop else None
+        self.may_cut = bool(self._stops or self._stop_tokens)
+        # A grammar has seen every byte of the reply, so none may be taken off.
+        starts_text = not params.grammar and not any(map(tokenizer.shown_bytes, continues))
+        self._detokenizer = Detokenizer(tokenizer, starts_text=starts_text)
+        self._parser = format.parser() if format and format.parsed else None
+        self._min_tokens, self._calls = params.min_tokens, 0
+
+        # Places in the reply's text.
+        self._length = self._shown = 0
+        self._armed = sys.maxsize  # a stop string counts if it ends after this
+        self._marks: deque[int] = deque()  # of the stop tokens that may yet turn out to be content
+
+        answer = format.answer if format and format.answer else params.grammar
+        self._answer: list[str] | None = None
+        self._schemas = dict(format.schemas) if format else {}
+        self._claims: list[tuple[str, list[str]]] = []  # a JSON Schema, and the pieces of the text that should fit it
+        if answer and answer.kind == "json":
+            self._answer = []
+            self._claims.append((answer.source, self._answer))
+
+    @property
+    def shown(self) -> int:
+        """If `may_cut`: how many of the characters that the tokens spell can no longer be taken off by a stop."""
+        return self._shown + self._detokenizer.dropped
+
+    @property
+    def unchecked(self) -> bool:
+        """Whether the reply has ended well under a JSON Schema, and so is a success only if `fault` finds nothing."""
+        return bool(self._claims) and self.reason in ("stop", "tool_calls")
+
+    def add(self, token: int) -> list[Fragment]:
+        if self.reason:
+            return []
+        self.tokens.append(token)
+        if token in self.endings:
+            return []
+        if not (self._parser or self.may_cut or self._claims):  # most replies, so it is kept cheap
+            return [Fragment("content", text)] if (text := self._detokenizer.add(token)) else []
+        if self.may_cut and len(self.tokens) > self._min_tokens:
+            self._armed = min(self._armed, self._length)
+            if token in self._stop_tokens and self.tokenizer.shown_bytes(token):
+                self._marks.append(self._length)
+            elif token in self._stop_tokens and self._parser and not self._parser.inside:
+                return self._stop_here()
+        fragments = self._sorted(self._detokenizer.add(token))
+        if self._parser and self._parser.done:
+            fragments += self.finish("stop")
+        return fragments
+
+    def finish(self, reason: Reason) -> list[Fragment]:
+        """What was held back."""
+        if self.reason:
+            return []
+        fragments = self._sorted(self._detokenizer.flush(), reason)
+        if not self.reason:
+            fragments += self._release()
+            self._end(reason)
+        return fragments
+
+    def fault(self) -> str | None:
+        """How the finished reply breaks the part of its schemas that no grammar can enforce. This may be slow."""
+        if not self.unchecked:
+            return None
+        from engine.constraints.schema import reply_fault  # all else works where its libraries are not installed
+
+        return next(filter(None, (reply_fault(schema, "".join(pieces)) for schema, pieces in self._claims)), None)
+
+    def _sorted(self, text: str, ending: Reason | None = None) -> list[Fragment]:
+        at = self._length
+        self._length += len(text)
+        if not self._parser:
+            fragments = [Fragment("content", text, 0, at)] if text else []
+        elif ending:
+            fragments = self._parser.finish(text, cut_short=ending != "stop")
+        else:
+            fragments = self._parser.feed(text)
+        sent: list[Fragment] = []
+        for fragment in fragments:
+            if self.may_cut and fragment.kind == "content":
+                sent += self._before_stop(fragment)
+                if self.cut:
+                    break
+            else:
+                if self.may_cut:
+                    sent += self._release()  # a stop string does not reach across a call
+                self._shown = fragment.at + (0 if fragment.kind == "call" else len(fragment.text))
+                self._note(fragment)
+                sent.append(fragment)
+        return sent
+
+    def _note(self, fragment: Fragment) -> None:
+        if fragment.kind == "call":
+            self._calls += 1
+            if self._answer is not None:  # the reply is calls in place of an answer
+                self._answer, self._claims = None, []
+            if self._schemas:
+                self._claims.append((self._schemas[fragment.text], []))
+        elif self._claims and fragment.kind == ("arguments" if self._calls else "content"):
+            self._claims[-1][1].append(fragment.text)
+
+    def _before_stop(self, content: Fragment) -> list[Fragment]:
+        text, at, marks = content.text, content.at, self._marks
+        while marks and marks[0] < at:
+            marks.popleft()
+        if marks and marks[0] < at + len(text):
+            text, self.cut = text[: marks[0] - at], True
+        if stops := self._stops:
+            early = max(0, self._armed - at)
+            at -= stops.held
+            text = (stops.add(text[:early], armed=False) if early else "") + stops.add(text[early:])
+            self.cut |= stops.found is not None
+            if self.cut:
+                text += stops.flush()
+        self._shown = at + len(text)
+        if self.cut:
+            self._end("stop")
+        return [Fragment("content", text, 0, at)] if text else []
+
+    def _stop_here(self) -> list[Fragment]:
+        """For a stop token that has no text, and so no place in the content."""
+        fragments = self.finish("stop")
+        if not self.cut:
+            self.cut, self._shown = True, self._length
+        return fragments
+
+    def _release(self) -> list[Fragment]:
+        """The content that looked like the start of a stop string."""
+        if not self._stops or not (text := self._stops.flush()):
+            return []
+        self._shown += len(text)
+        return [Fragment("content", text, 0, self._shown - len(text))]
+
+    def _end(self, reason: Reason) -> None:
+        self.reason = "tool_calls" if self._calls and reason == "stop" else reason

@@ -1,0 +1,1 @@
+from tests.engine.text.conftest import load, oracle  # noqa: F401

@@ -52,7 +52,7 @@ class RequestMetrics:
 
 
 @dataclass(frozen=True)
-class Report:
+class ReplicaReport:
     """A replica's account of itself."""
 
     model: str
@@ -91,7 +91,9 @@ class ErrorCounts:
 Owned = tuple[dict[str, str], Iterable[Metric]]  # labels, and the families that get them
 
 
-def exposition(reports: Iterable[Report], scales: Iterable[Scale] = (), errors: Iterable[ErrorCounts] = ()) -> bytes:
+def exposition(
+    reports: Iterable[ReplicaReport], scales: Iterable[Scale] = (), errors: Iterable[ErrorCounts] = ()
+) -> bytes:
     owned: list[Owned] = [({"model": each.model, "replica": each.replica}, _families(each)) for each in reports]
     owned += [({"model": each.model}, _scale_families(each)) for each in scales]
     owned += [({"model": each.model, "gateway": each.gateway}, _error_families(each)) for each in errors]
@@ -126,7 +128,7 @@ def _error_families(counts: ErrorCounts) -> Iterator[Metric]:
     yield _counters("gateway_errors", "Requests that ended in a 429 or a 5xx.", "status", counts.by_status)
 
 
-def _families(report: Report) -> Iterator[Metric]:
+def _families(report: ReplicaReport) -> Iterator[Metric]:
     info, stats, requests = report.info, report.stats, report.requests
     simulated = str(info.device == "simulated").lower()
     facts = {"device": info.device, "device_name": info.device_name, "kernels": info.kernels, "dtype": info.dtype}

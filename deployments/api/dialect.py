@@ -39,7 +39,7 @@ class Writer(ABC):
         """Reads them to their end. To raise ApiError aborts the call."""
 
 
-class ModelCard(NamedTuple):
+class ServedModel(NamedTuple):
     name: str  # its first, whichever was asked for
     created: int
     max_model_len: int | None  # None while it has no replica
@@ -56,7 +56,7 @@ class Backend(Protocol):
 
     async def detokenize(self, model: str | None, tokens: list[int]) -> str: ...
 
-    async def describe(self, model: str | None) -> ModelCard: ...
+    async def describe(self, model: str | None) -> ServedModel: ...
 
 
 class Route(NamedTuple):

@@ -13,7 +13,7 @@ from deployments import metrics
 from deployments.api.dialect import Route
 from deployments.api.errors import ApiError, json_response
 from deployments.gateway.model_client import ModelClient
-from deployments.metrics import ErrorCounts, Report, Scale
+from deployments.metrics import ErrorCounts, ReplicaReport, Scale
 from deployments.ray_compat import internals
 from deployments.ray_compat.deployment_client import ANSWER_SECONDS, DeploymentClient, Member, Roster
 from engine.core.trace import spans, trace_events
@@ -86,7 +86,7 @@ async def _accepts_requests(model: ModelClient) -> bool:
     return "alive" in await model.replicas.ask_all("condition", late="alive")
 
 
-async def _survey(model: ModelClient) -> tuple[Roster, list[Report]]:
+async def _survey(model: ModelClient) -> tuple[Roster, list[ReplicaReport]]:
     """With one report from each replica whose engine is alive, also while it drains."""
     if not (roster := await model.replicas.roster()):
         reports = await model.reports()
@@ -98,7 +98,7 @@ async def _survey(model: ModelClient) -> tuple[Roster, list[Report]]:
     return roster, list({report.replica: report for reports in found for report in reports}.values())
 
 
-async def _last_report(model: ModelClient, replica: str) -> list[Report]:
+async def _last_report(model: ModelClient, replica: str) -> list[ReplicaReport]:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(ANSWER_SECONDS):
             if report := await internals.ask_replica(model.config.deployment, replica, "report"):
@@ -110,7 +110,7 @@ def _draining(roster: Roster) -> set[str]:
     return {replica for replica, member in roster.members.items() if member.state == "draining"}
 
 
-async def _scale(model: ModelClient) -> tuple[Scale, list[Report]]:
+async def _scale(model: ModelClient) -> tuple[Scale, list[ReplicaReport]]:
     config = model.config
     roster, reports = await _survey(model)
     decisions = await model.replicas.decisions() if config.scales else None
@@ -128,7 +128,7 @@ async def _status(model: ModelClient) -> dict[str, Any]:
     return {"name": model.name, "wanted": roster.wanted, **bounds, "replicas": replicas}
 
 
-def _replica(id: str, member: Member | None, report: Report | None) -> dict[str, Any]:
+def _replica(id: str, member: Member | None, report: ReplicaReport | None) -> dict[str, Any]:
     """One that Serve takes for ready, but whose engine gives no account of itself, is dead."""
     state, node = member or Member("ready", None)
     return {

@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import Request, Response
 
 from deployments.api.body import CallBody
-from deployments.api.dialect import Backend, ModelCard, Writer
+from deployments.api.dialect import Backend, ServedModel, Writer
 from deployments.api.errors import ApiError
 from deployments.config.classes import ServerConfig
 from deployments.gateway.hints import hint_for
@@ -58,10 +58,10 @@ class GatewayBackend(Backend):
     async def detokenize(self, model: str | None, tokens: list[int]) -> str:
         return await self.find(model).ask("detokenize", tokens)
 
-    async def describe(self, model: str | None) -> ModelCard:
+    async def describe(self, model: str | None) -> ServedModel:
         found = self.find(model)
         context = min((report.info.max_model_len for report in await found.reports()), default=None)
-        return ModelCard(found.name, self._created, context)
+        return ServedModel(found.name, self._created, context)
 
     def find(self, name: str | None) -> ModelClient:
         if not name and len(self._models) == 1:

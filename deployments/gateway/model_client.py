@@ -16,7 +16,7 @@ from deployments.config.classes import ModelConfig
 from deployments.gateway.admission import AdmissionQueue
 from deployments.gateway.progress import Received
 from deployments.messages import Accepted, Failure, Lost, Output
-from deployments.metrics import ErrorCounts, Report
+from deployments.metrics import ErrorCounts, ReplicaReport
 from deployments.ray_compat.deployment_client import DeploymentClient
 from engine.frontend.call import Call
 
@@ -77,7 +77,7 @@ class ModelClient:
                     return answer
             raise _deadly(_DIED)
 
-    async def reports(self) -> list[Report]:
+    async def reports(self) -> list[ReplicaReport]:
         """One from each replica whose engine is alive."""
         return await self.replicas.ask_all("report")
 

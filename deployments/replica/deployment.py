@@ -16,7 +16,7 @@ from autoscaling.tracker import Tracker
 from deployments import notices, priority
 from deployments.config.classes import ModelConfig
 from deployments.messages import Accepted, Failure, Lost, Output, Tokenized
-from deployments.metrics import Report
+from deployments.metrics import ReplicaReport
 from deployments.ray_compat import internals
 from deployments.replica.answer import Answer
 from deployments.replica.dispatcher import Dispatcher
@@ -169,11 +169,13 @@ class Replica:
     async def condition(self) -> str:
         return "dead" if self._engine.death else "alive"
 
-    async def report(self) -> Report | None:
+    async def report(self) -> ReplicaReport | None:
         if self._engine.death or not self._engine.stats or not self._dispatcher:
             return None
         about = self._config.name, self._id, self._info, self._engine.stats, self._dispatcher.metrics
-        return Report(*about, self._startup_seconds, self._gpu, self._pace.bubble(), self._pace.tokens_per_second())
+        return ReplicaReport(
+            *about, self._startup_seconds, self._gpu, self._pace.bubble(), self._pace.tokens_per_second()
+        )
 
     async def history(self, seconds: float, replica: str | None) -> tuple[str, History] | None:
         history = await self._engine.history(seconds) if replica in (None, self._id) else None

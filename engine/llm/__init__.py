@@ -16,7 +16,7 @@ from engine.frontend.input import InputProcessor
 from engine.llm.driver import Driver
 from engine.llm.plain import plain, plain_params
 from engine.llm.reply import PendingReply, Reply
-from engine.llm.stream import Stream
+from engine.llm.stream import ReplyStream
 from engine.protocol.request import SamplingParams
 
 TextOrTokens = str | Sequence[int]
@@ -68,11 +68,11 @@ class LLM:
         each = calls if isinstance(calls, list | tuple) else [calls]
         return [ended.skill_result for ended in self._run(map(_skill, each), len(each))]
 
-    def stream(self, prompt: TextOrTokens, params: SamplingParams | None = None) -> Stream:
+    def stream(self, prompt: TextOrTokens, params: SamplingParams | None = None) -> ReplyStream:
         """Continue one prompt, piece by piece."""
         return self._stream(_completion(prompt, params))
 
-    def stream_chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> Stream:
+    def stream_chat(self, messages: Messages, params: SamplingParams | None = None, **options: Any) -> ReplyStream:
         """Answer one conversation, piece by piece. Thinking and tool calls are in the stream's `reply`."""
         return self._stream(_chat(messages, params, **options))
 
@@ -112,11 +112,11 @@ class LLM:
             self._driver.abort(batch)
         return batch
 
-    def _stream(self, call: Call) -> Stream:
+    def _stream(self, call: Call) -> ReplyStream:
         first, *others = self._process(replace(call, stream=True))
         if others:
             raise RequestError(f"n is {call.params.n} but a stream is one reply; use generate or chat for more", "n")
-        return Stream(self._driver, first, owner=self)
+        return ReplyStream(self._driver, first, owner=self)
 
     def _process(self, call: Call) -> list[PendingReply]:
         choices = [PendingReply(request, output, call.stream) for request, output in self._inputs.process(call)]

@@ -8,7 +8,7 @@ from engine.llm.driver import Driver
 from engine.llm.reply import PendingReply, Reply
 
 
-class Stream(Iterator[str]):
+class ReplyStream(Iterator[str]):
     """The pieces of one reply's text. Closing or dropping it before its end aborts the request."""
 
     def __init__(self, driver: Driver, pending: PendingReply, owner: object) -> None:

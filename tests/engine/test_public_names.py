@@ -10,7 +10,7 @@ import pytest
 import engine
 from engine.config import EngineConfig
 from engine.llm.reply import Reply
-from engine.llm.stream import Stream
+from engine.llm.stream import ReplyStream
 from engine.protocol.results import EngineInfo
 
 PAGE = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
@@ -37,7 +37,7 @@ def members(kind):
         ("LLM", members(engine.LLM)),
         ("SamplingParams", field_names(engine.SamplingParams)),
         ("Replies", field_names(Reply)),
-        ("Streams", members(Stream)),
+        ("Streams", members(ReplyStream)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, field_validator
 
 from deployments.api.body import Body, BodyPart, Items, Refusal
 from deployments.api.numbers import ReplyLimit, Whole
-from deployments.api.openai.generation import Generation
+from deployments.api.openai.generation import GenerationBody
 from deployments.api.openai.refusals import OF_A_CHAT, OF_A_DIALOGUE
 from deployments.api.openai.writer import GenerationWriter, Json, token_text
 from deployments.api.shapes import MESSAGE, TOOL, TOOL_CHOICE
@@ -27,7 +27,7 @@ class Reasoning(BodyPart):
     """SGLang's way to say what `reasoning_effort` says."""
 
     refused: ClassVar[dict[str, Refusal]] = {
-        "max_tokens": Generation.refused["thinking_token_budget"],
+        "max_tokens": GenerationBody.refused["thinking_token_budget"],
         "exclude": Refusal(OF_A_CHAT["include_reasoning"].advice, (False,)),
     }
 
@@ -77,8 +77,8 @@ class Dialogue(Body):
         )
 
 
-class ChatBody(Generation, Dialogue):
-    refused: ClassVar[dict[str, Refusal]] = Generation.refused | Dialogue.refused | OF_A_CHAT
+class ChatBody(GenerationBody, Dialogue):
+    refused: ClassVar[dict[str, Refusal]] = GenerationBody.refused | Dialogue.refused | OF_A_CHAT
 
     max_tokens: ReplyLimit = None
     max_completion_tokens: ReplyLimit = None

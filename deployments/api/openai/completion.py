@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from deployments.api.body import Refusal
 from deployments.api.numbers import Whole
-from deployments.api.openai.generation import Generation
+from deployments.api.openai.generation import GenerationBody
 from deployments.api.openai.writer import GenerationWriter, Json, token_text
 from deployments.api.shapes import PROMPT
 from engine.errors import RequestError
@@ -15,8 +15,8 @@ from engine.frontend.delta import Delta, Scored
 from engine.protocol.layout import MAX_LOGPROBS
 
 
-class CompletionBody(Generation):
-    refused: ClassVar[dict[str, Refusal]] = Generation.refused | {
+class CompletionBody(GenerationBody):
+    refused: ClassVar[dict[str, Refusal]] = GenerationBody.refused | {
         "suffix": Refusal("write the model's fill-in-the-middle tokens into the prompt", ("",)),
     }
 

@@ -46,7 +46,7 @@ class StreamOptions(BodyPart):
     continuous_usage_stats: bool = False
 
 
-class Generation(CallBody):
+class GenerationBody(CallBody):
     refused: ClassVar[dict[str, Refusal]] = OF_ANY_GENERATION
 
     n: Whole = Field(1, ge=1, le=MAX_N)

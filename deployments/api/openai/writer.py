@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.api.dialect import DONE, Writer, encode, event
 from deployments.api.errors import ApiError, json_response
-from deployments.api.openai.generation import Generation
+from deployments.api.openai.generation import GenerationBody
 from deployments.messages import Accepted, Output, Usage
 from engine.frontend.delta import Delta, Scored, join
 
@@ -28,7 +28,7 @@ class GenerationWriter(Writer):
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, body: Generation, request_id: str, model: str, accepted: Accepted) -> None:
+    def __init__(self, body: GenerationBody, request_id: str, model: str, accepted: Accepted) -> None:
         self._options = body.stream_options
         self._prompt_tokens, self._completion_tokens = accepted.prompt_tokens, 0
         self._head: Json = {

@@ -34,8 +34,8 @@ def site(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def seer(site, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("seer")
+def server(site, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vision")
     small = {"device": "cpu", "kv_cache_tokens": 4096, "max_num_seqs": 8}
     moondream = save_moondream(folder / "moondream", favour={0: -9, 3: 3, 5: 6.5, 7: 4, 9: 4})
     models = [
@@ -48,10 +48,10 @@ def seer(site, tmp_path_factory):
 
 
 @pytest.fixture
-def moondream(seer, monkeypatch):
+def moondream(server, monkeypatch):
     module = pytest.importorskip("moondream", reason="`./install.sh test` brings Moondream's client")
     monkeypatch.setenv("no_proxy", "*")
-    return module.vl(api_key=KEY, endpoint=f"http://{seer.address}/v1")
+    return module.vl(api_key=KEY, endpoint=f"http://{server.address}/v1")
 
 
 def test_moondreams_client_captions_and_asks_plain_and_streamed(moondream):
@@ -83,40 +83,40 @@ def test_moondreams_client_is_refused_with_a_wrong_key(moondream):
         moondream.caption(noise(1200, 1200))
 
 
-def test_smolvlm_names_the_colour_of_a_fetched_image_and_knows_it_again_as_data(seer, site):
+def test_smolvlm_names_the_colour_of_a_fetched_image_and_knows_it_again_as_data(server, site):
     def ask(url, **fields):
         content = [image_part(url, detail="low"), {"type": "text", "text": "What colour is this image?"}]
         messages = [{"role": "user", "content": content}]
-        create = seer.client.with_options(api_key=KEY).chat.completions.create
+        create = server.client.with_options(api_key=KEY).chat.completions.create
         return create(model="smol", messages=messages, temperature=0, max_tokens=12, **fields)
 
     assert "red" in ask(f"http://{site}/a.png").choices[0].message.content.lower()
     choice = {"structured_outputs": {"choice": [" Blue", " Red", " Green"]}}
     again = ask(data_url(saved(Image.new("RGB", (64, 64), "red"))), extra_body=choice)
     assert again.choices[0].message.content == " Red" and again.usage.prompt_tokens_details.cached_tokens >= 64
-    assert seer.total("degas_encoded_crops_total", model="smol") == 1
+    assert server.total("degas_encoded_crops_total", model="smol") == 1
 
 
 @pytest.mark.parametrize("path", ["/v1/models", "/status", "/trace", "/tokenize", "/v1/query", "/health/", "/nowhere"])
 @pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer é"}, {"Authorization": f"Basic {KEY}"}])
-def test_route_without_the_key_gives_401(seer, path, headers):
-    status, body = seer.ask(path, headers=headers)
+def test_route_without_the_key_gives_401(server, path, headers):
+    status, body = server.ask(path, headers=headers)
     assert (status, body["error"]["code"]) == (401, "invalid_api_key")
 
 
-def test_either_header_carries_the_key_and_probes_need_none(seer):
+def test_either_header_carries_the_key_and_probes_need_none(server):
     for headers in (BEARER, {"authorization": f"bearer {KEY}"}, {"X-Moondream-Auth": KEY}):
-        assert seer.ask("/status", headers=headers)[0] == 200
-    assert seer.ask("/health")[0] == seer.ask("/metrics")[0] == 200
+        assert server.ask("/status", headers=headers)[0] == 200
+    assert server.ask("/health")[0] == server.ask("/metrics")[0] == 200
 
 
-def test_each_scrape_has_the_series_of_both_gateways_once(seer):
+def test_each_scrape_has_the_series_of_both_gateways_once(server):
     for _ in range(4):
-        owners = [tuple(each.labels.values()) for each in seer.samples() if each.name == "degas_failovers_total"]
+        owners = [tuple(each.labels.values()) for each in server.samples() if each.name == "degas_failovers_total"]
         assert len(owners) == len(set(owners)) == 4
 
 
-def test_no_port_of_the_server_answers_a_question_without_the_key(seer):
+def test_no_port_of_the_server_answers_a_question_without_the_key(server):
     def answer(address, headers):
         connection = http.client.HTTPConnection(*address, timeout=10)
         try:
@@ -128,7 +128,7 @@ def test_no_port_of_the_server_answers_a_question_without_the_key(seer):
         finally:
             connection.close()
 
-    sockets = [each for process in seer.processes() for each in process.net_connections("tcp")]
+    sockets = [each for process in server.processes() for each in process.net_connections("tcp")]
     listening = {
         (each.laddr.ip.removeprefix("::ffff:"), each.laddr.port) for each in sockets if each.status == "LISTEN"
     }
@@ -139,11 +139,11 @@ def test_no_port_of_the_server_answers_a_question_without_the_key(seer):
     assert len(doors) >= 3  # the proxy's, and each gateway's own
 
 
-def test_keys_and_prompts_stay_out_of_the_logs_and_metrics(seer):
-    assert seer.ask("/v1/query", QUERY, headers=BEARER)[0] == 200
-    assert seer.ask("/v1/query", QUERY | {"model": SECRET}, headers=BEARER)[0] == 404
-    assert seer.ask("/v1/query", QUERY | {"image_url": SECRET}, headers=BEARER)[0] == 400
-    (head,) = seer.named("deployments.cluster.local.head")
+def test_keys_and_prompts_stay_out_of_the_logs_and_metrics(server):
+    assert server.ask("/v1/query", QUERY, headers=BEARER)[0] == 200
+    assert server.ask("/v1/query", QUERY | {"model": SECRET}, headers=BEARER)[0] == 404
+    assert server.ask("/v1/query", QUERY | {"image_url": SECRET}, headers=BEARER)[0] == 400
+    (head,) = server.named("deployments.cluster.local.head")
     logs = [path.read_text(errors="replace") for path in Path(head.cwd()).glob("**/logs/**/*") if path.is_file()]
-    written = "".join([seer.output, seer.ask("/metrics")[1], *logs])
+    written = "".join([server.output, server.ask("/metrics")[1], *logs])
     assert len(logs) > 10 and KEY not in written and SECRET not in written

@@ -1,14 +1,13 @@
 """Kernels without arithmetic. They keep the rows' positions, pick tokens at random, and charge a card's time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from engine.devices.profiles import Profile
-from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
+from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable, Samples
+from engine.kernels.op import Op
 from engine.protocol import layout
 
 _OBJECTS = 13  # an automaton takes its way out once in so many chances
@@ -17,37 +16,43 @@ _HEADS_SHARE = 0.045  # of a forward at one stream: the region heads' weights ov
 Effect = Callable[[], float]  # does a kernel's bookkeeping, and returns its seconds
 
 
-class SimulatedKernels:
+class Costs(Protocol):
+    """A card's times, as a profile of the simulated device gives them."""
+
+    @property
+    def crop_ms(self) -> float: ...
+
+    def forward_seconds(self, entries: int, tokens: int) -> float: ...
+
+    def sampling_seconds(self, entries: int) -> float: ...
+
+
+class SimulatedKernels(Kernels):
     """A call appends its effect to `effects`. A token depends on its seed, its position and its mask alone."""
 
     name = "simulated"
 
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, costs: Costs) -> None:
         self.effects: list[Effect] = []
-        self._profile = profile
+        self._costs = costs
         self._lines = 0  # of logits, in the step that was prepared last
         self._first_lines: list[int] = []  # of its entries
         self._draws: list[list[int]] = []  # as its sampler found them
 
-    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
-        return weights
-
-    def pack(self, weight: Tensor) -> Tensor:
-        return weight
+    def implementation(self, op: Op[...]) -> Callable[..., None]:
+        """The method named after the operation, if it has any effect."""
+        return getattr(self, f"_{op.name}", self._arithmetic)
 
     def _arithmetic(self, *args: Any, **kwargs: Any) -> None:
         """Its time is part of the forward's, which `prepare` charges."""
 
-    gather = rms_norm = linear = silu_mul = rotate_and_store = attend = _arithmetic
-    normalise = layer_norm = average = scatter = fourier = _arithmetic
-
-    def attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
+    def _attend_crops(self, qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
         """A program's first call is charged for the whole encoder."""
         if not self.effects:
             lines = live.numpy()
-            self.effects.append(lambda: int(lines[0]) / patches * self._profile.crop_ms / 1000)
+            self.effects.append(lambda: int(lines[0]) / patches * self._costs.crop_ms / 1000)
 
-    def prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
+    def _prepare(self, inputs: Tensor, rows: RowTable, batch: Batch) -> None:
         """Of the batch, only the draws are filled."""
         words, table, draws = inputs.numpy(), rows.cells.numpy().reshape(-1), batch.draws.numpy().reshape(-1)
         cells, width = table.data, rows.cells.shape[1]
@@ -66,11 +71,11 @@ class SimulatedKernels:
                     mask += mask != layout.NO_MASK
                 found += row, after, action, mask, layout.NO_DRAFT
             draws[: len(found)], self._first_lines = found, packed[:, layout.LOGITS_OFFSET].tolist()
-            return self._profile.forward_seconds(entries, tokens) if entries else 0
+            return self._costs.forward_seconds(entries, tokens) if entries else 0
 
         self.effects.append(effect)
 
-    def sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
+    def _sample(self, logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         vocab, width = logits.shape[1], rows.cells.shape[1]
         cells, mask_lines, draws = rows.cells.numpy().reshape(-1).data, masks.numpy(), batch.draws.numpy()
         tokens, logprobs = out.tokens.numpy().data, out.logprobs.numpy()
@@ -90,11 +95,11 @@ class SimulatedKernels:
                 if cells[row * width + layout.LOGPROBS] >= 0:
                     logprobs[line, :, 0] = (token + np.arange(-1, layout.MAX_LOGPROBS).clip(0)) % vocab
                     logprobs[line, :, 1] = uniform
-            return self._profile.sampling_seconds(self._lines) if self._lines else 0
+            return self._costs.sampling_seconds(self._lines) if self._lines else 0
 
         self.effects.append(effect)
 
-    def locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
+    def _locate(self, scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
         width, cells = rows.cells.shape[1], rows.cells.numpy().reshape(-1).data
         edges, tokens, states = automata.tolist(), out.tokens.numpy().data, out.states.numpy().data
 
@@ -110,11 +115,11 @@ class SimulatedKernels:
                 elif token == scores.size_token:
                     token = layout.SIZE_IDS + (bits >> 8) % layout.BINS**2
                 tokens[line], states[line] = token, state
-            return _HEADS_SHARE * self._profile.forward_seconds(1, 1) if self._draws else 0
+            return _HEADS_SHARE * self._costs.forward_seconds(1, 1) if self._draws else 0
 
         self.effects.append(effect)
 
-    def advance(self, out: Samples, rows: RowTable, batch: Batch) -> None:
+    def _advance(self, out: Samples, rows: RowTable, batch: Batch) -> None:
         width, cells = rows.cells.shape[1], rows.cells.numpy().reshape(-1).data
         tokens, states, counts = (each.numpy().data for each in (out.tokens, out.states, out.counts))
 

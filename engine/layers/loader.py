@@ -34,8 +34,3 @@ class Loader:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]
-
-
-def aligned(size: int) -> int:
-    """A matrix product is fastest when its lines are multiples of 16."""
-    return -(-size // 16) * 16

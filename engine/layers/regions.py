@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint.parameters import RegionParameters
-from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable, Samples
+from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable, Samples, aligned
 from engine.layers.formats import joined
 from engine.layers.linear import Linear
-from engine.layers.loader import Loader, aligned
+from engine.layers.loader import Loader
 from engine.layers.mlp import Mlp
 from engine.layers.sizes import Sizes
 from engine.protocol.automata import automata_table

@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.checkpoint.parameters import LayerParameters, VisionParameters
-from engine.kernels.interface import Kernels
+from engine.kernels.interface import Kernels, aligned
 from engine.layers.linear import Linear
-from engine.layers.loader import Loader, aligned
+from engine.layers.loader import Loader
 from engine.layers.mlp import Mlp
 from engine.layers.norm import Norm
 from engine.protocol.spec import LayerSpec, VisionSpec

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from engine.devices.cuda import CudaDevice
-from engine.kernels.trials import Trials
-from engine.kernels.trials_vision import VisionTrials
-from engine.runner.selfcheck import check_kernels
+from engine.kernels.operands import Operands
+from engine.kernels.ops.attention import crops_case
+from engine.runner.selfcheck import check, check_kernels
 from tests.engine.kernels.cases import KernelCases
 from tests.engine.kernels.cases_vision import VisionCases
+from tests.engine.kernels.checks import check_attention
 from tests.engine.kernels.shapes import SHAPES
 
 pytestmark = pytest.mark.gpu
@@ -34,23 +35,24 @@ class TestOnTheCard(KernelCases, VisionCases):
     @pytest.mark.parametrize("shape", ["llama-8b", "qwen2.5-7b", "smollm2-135m"])
     def test_attention_equals_the_reference_in_a_step_that_fills_the_card(self, device, dtype, shape):
         runs = [(row, 29 * row, 1) for row in range(100)] + [(100, 7000, 1), (101, 1500, 700), (102, 0, 1000)]
-        Trials(device, SHAPES[shape], dtype).attention(runs, 256, 2048)
+        check_attention(device, SHAPES[shape], dtype, runs, 256, 2048)
 
     def test_attention_takes_more_tiles_and_splits_than_it_has_programs(self, device, dtype):
         runs = [(row, 9000 if row % 50 == 7 else row, 1) for row in range(150)] + [
             (row, row, 5) for row in range(150, 250)
         ]
-        Trials(device, SHAPES["llama-8b"], dtype).attention(runs, 256, 768)
+        check_attention(device, SHAPES["llama-8b"], dtype, runs, 256, 768)
 
     @pytest.mark.parametrize("shape", ["llama-8b", "qwen2.5-7b", "smollm2-135m"])
     def test_short_chunks_after_long_prefixes_equal_the_reference(self, device, dtype, shape):
         runs = [(0, 8000, 32), (1, 3000, 1), (2, 5001, 45), (3, 100, 2)]
-        Trials(device, SHAPES[shape], dtype).attention(runs, 128, 128)
+        check_attention(device, SHAPES[shape], dtype, runs, 128, 128)
 
     def test_image_prefixes_attend_bidirectionally_beside_decode_rows(self, device, dtype):
         runs = [(0, 0, 740), (2, 400, 335), (4, 720, 10), (1, 0, 800)] + [(row, 730 + row, 1) for row in range(5, 60)]
-        Trials(device, SHAPES["moondream2"], dtype).attention(runs, 256, 2048, visible_until=730)
+        check_attention(device, SHAPES["moondream2"], dtype, runs, 256, 2048, visible_until=730)
 
     @pytest.mark.parametrize("shape", ["moondream2", "smolvlm-256m"])
     def test_attention_within_crops_equals_the_reference_in_a_step_that_fills_the_card(self, device, dtype, shape):
-        VisionTrials(device, SHAPES[shape], dtype).attend_crops(13)
+        vision = SHAPES[shape].vision
+        check(device, crops_case(Operands(dtype), vision.heads, vision.layer.attention.head_dim, vision.patches, 13))

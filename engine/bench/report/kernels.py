@@ -2,15 +2,19 @@
 
 import gc
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
-from engine.bench.report.cases import Cases
 from engine.bench.report.document import Say
 from engine.bench.report.scales import Scale
 from engine.bench.report.stopwatch import Stopwatch
+from engine.bench.workloads import GRID
 from engine.config import EngineConfig
 from engine.devices.choice import open_device
 from engine.devices.interface import Device
+from engine.kernels.interface import OPS
+from engine.kernels.op import Op, Timing
+from engine.kernels.operands import Noise, Workload
 
 
 def compare(device: Device, scale: Scale, say: Say) -> None:
@@ -32,25 +36,31 @@ def compare(device: Device, scale: Scale, say: Say) -> None:
             "keys that are not paged."
         )
         refused: dict[tuple[str, str], list[str]] = defaultdict(list)
-        for case in Cases(device, scale, ours.noise).all():
-            seconds, rivals = ours.seconds(case.ours), {}
-            for name, call in case.rivals.items():
+        for op, timing in _timings(device.kind, scale, ours.noise):
+            seconds, rivals = ours.seconds(op.call, timing.arguments), {}
+            for name, rival in timing.rivals.items():
                 try:
-                    rivals[name] = theirs.seconds(call)
+                    rivals[name] = theirs.rival_seconds(rival)
                 except RuntimeError as error:  # each of SDPA's backends has shapes and cards that it refuses
-                    refused[name, str(error).partition("\n")[0]].append(case.shape)
+                    refused[name, str(error).partition("\n")[0]].append(timing.shape)
             best = min(rivals, key=rivals.__getitem__, default=None)
             say(
                 {
-                    "kernel": case.kernel,
-                    "shape": case.shape,
+                    "kernel": op.name,
+                    "shape": timing.shape,
                     "µs": 1e6 * seconds,
                     "torch µs": 1e6 * rivals[best] if best else None,
                     "torch's way": best,
-                    "limit µs": 1e6 * case.moved / bandwidth,
-                    "% of bandwidth": 100 * case.moved / bandwidth / seconds,
-                    "TFLOP/s": case.flops / seconds / 1e12 if case.flops else None,
+                    "limit µs": 1e6 * timing.moved / bandwidth,
+                    "% of bandwidth": 100 * timing.moved / bandwidth / seconds,
+                    "TFLOP/s": timing.flops / seconds / 1e12 if timing.flops else None,
                 }
             )
     for (name, cause), shapes in refused.items():
         say({"could not run": name, "because": cause[:200], "shapes": "; ".join(shapes)})
+
+
+def _timings(device: str, scale: Scale, noise: Noise) -> Iterator[tuple[Op[...], Timing]]:
+    models = scale.llama, scale.moondream, scale.vision
+    work = Workload(device, noise, *models, scale.streams[-1], scale.prefill_tokens, scale.image_prompt, GRID)
+    return ((op, timing) for op in reversed(OPS) for timing in op.timings(work))

@@ -1,43 +1,20 @@
 """Times calls in a graph, by the device's own events, on inputs that no cache holds."""
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import partial
 from statistics import median
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from engine.bench.report.scales import Scale
 from engine.devices.interface import Device
-from engine.kernels.comparison import mapped
 from engine.kernels.interface import Kernels
-from engine.kernels.trials import ints
+from engine.kernels.operands import Noise, Unpacked, ints, mapped
 
 _REPLAYS = 5
 _MOST_COPIES = 32
 _SWEEP_WIDTH = 4096
-_DRAWN = 1_000_003  # a prime, so that the lines of a larger tensor differ as it repeats
-
-
-@dataclass(frozen=True)
-class Call:
-    function: Callable[..., object]  # takes the kernels, then the arguments
-    arguments: tuple[Any, ...]  # on the host
-    matrix: int | None = None  # the argument that is to be packed
-
-
-class Noise:
-    """Normal values in any amount, without the time to draw them all. The tensors share their memory."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._values = torch.randn(_DRAWN, generator=torch.Generator().manual_seed(0)).to(dtype)
-
-    def __call__(self, *shape: int) -> Tensor:
-        if (size := math.prod(shape)) > len(self._values):
-            self._values = self._values[:_DRAWN].repeat(-(-size // _DRAWN))
-        return self._values[:size].view(shape)
 
 
 class Stopwatch:
@@ -46,8 +23,8 @@ class Stopwatch:
         self._device, self._sweep_bytes = device, scale.sweep_bytes
         self._events = device.event(timed=True), device.event(timed=True)
         lines = scale.sweep_bytes // (_SWEEP_WIDTH * scale.kernel_dtype.itemsize)
-        product = (noise(1, _SWEEP_WIDTH), noise(lines, _SWEEP_WIDTH), None, noise(1, lines), ints([1]))
-        self._product = self._placed(product, matrix=1)
+        product = (noise(1, _SWEEP_WIDTH), Unpacked(noise(lines, _SWEEP_WIDTH)), None, noise(1, lines), ints([1]))
+        self._product = self._placed(product)
 
     def bandwidth(self) -> float:
         """Bytes a second: the best seen in reading a large matrix, or in copying as much with both ways counted."""
@@ -56,20 +33,23 @@ class Stopwatch:
         copying = min(self._times(lambda: self._device.compute.copy(target, source)))
         return self._sweep_bytes / min(*self._times(self._sweep), copying / 2)
 
-    def seconds(self, call: Call) -> float:
-        """One graph makes the call on each of several copies of its arguments."""
+    def seconds(self, call: Callable[..., object], arguments: tuple[Any, ...]) -> float:
+        """One graph makes the call on each of several copies of the host's arguments. It takes the kernels first."""
         tensors: list[Tensor] = []
-        mapped(call.arguments, tensors.append)
+        mapped(arguments, tensors.append, pack=lambda weight: weight)
         count = self._sweep_bytes // 4 // sum(tensor.nbytes for tensor in tensors)
-        copies = [self._placed(call.arguments, call.matrix) for _ in range(min(max(count, 2), _MOST_COPIES))]
+        copies = [self._placed(arguments) for _ in range(min(max(count, 2), _MOST_COPIES))]
 
         def program(kernels: Kernels) -> None:
             # A result that was dropped at once would leave its memory, still in the cache, to the next.
-            results = [call.function(kernels, *arguments) for arguments in copies]
+            results = [call(kernels, *each) for each in copies]
             results.clear()
 
         (graph,) = self._device.capture([program])
         return median(self._times(graph.replay)) / len(copies)
+
+    def rival_seconds(self, rival: partial[Any]) -> float:
+        return self.seconds(lambda kernels, *arguments: rival.func(*arguments), rival.args)
 
     def _times(self, launch: Callable[[], None]) -> list[float]:
         (began, ended), stream, times = self._events, self._device.compute, []
@@ -85,11 +65,8 @@ class Stopwatch:
     def _sweep(self) -> None:
         self._device.run(lambda kernels: kernels.linear(*self._product))
 
-    def _placed(self, arguments: tuple[Any, ...], matrix: int | None) -> list[Any]:
-        placed = list(mapped(arguments, self._place))
-        if matrix is not None:
-            placed[matrix] = self._device.kernels.pack(placed[matrix])
-        return placed
+    def _placed(self, arguments: tuple[Any, ...]) -> Any:
+        return mapped(arguments, self._place, self._device.kernels.pack)
 
     def _place(self, tensor: Tensor) -> Tensor:
         placed = self._device.place(tensor)

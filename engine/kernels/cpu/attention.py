@@ -6,12 +6,16 @@ stored as `tile.place` says, so that the two products of attention read them whe
 
 import math
 
+from torch import Tensor
+
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
-from engine.kernels.cpu.elementwise import copy, normalise
+from engine.kernels.cpu.elementwise import copy, rms_normalise
 from engine.kernels.cpu.pointers import Pointer, item_bytes, load, move, pointer_like, prefetch, store
+from engine.kernels.cpu.tape import Calls, KernelCall, optional
 from engine.kernels.cpu.tile import multiply, place
 from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, total, where
+from engine.kernels.interface import Batch, HeadNorms, RowTable
 from engine.protocol import layout
 from engine.protocol.layout import ENTRY, PAGE_TOKENS
 
@@ -21,7 +25,16 @@ SPAN = 4 * PAGE_TOKENS  # positions whose scores are held at once, and the colum
 TASK_LINES = 48  # about this many queries share each pass over the pages
 
 
-def rotate_and_store(
+def rotate_and_store(qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> Calls:
+    kv_heads, _, head_dim = heads = _heads(qkv, cache)
+    absent = optional(None, cache)
+    norm = (norms.query, norms.key, float(norms.eps)) if norms else (absent, absent, 0.0)
+    arguments = qkv, *norm, rope, batch.rope_positions, batch.places, cache[0], cache[1], *heads
+    live, scratch = batch.live_tokens, 3 * head_dim
+    yield KernelCall(_rotate_and_store, arguments, live, len(qkv), PAGE_TOKENS, kv_heads, scratch)
+
+
+def _rotate_and_store(
     first: int,
     last: int,
     kv_head: int,
@@ -47,7 +60,7 @@ def rotate_and_store(
         for member in range(group + 1):
             head = heads + (kv_head * group + member) * head_dim if member < group else key
             if key_norm:
-                normalise(head, query_norm if member < group else key_norm, eps_bits, head, head_dim)
+                rms_normalise(head, query_norm if member < group else key_norm, eps_bits, head, head_dim)
             for at in range(0, half, LANES):
                 left = half - at
                 cos, sin = load(cosines + at, left), load(cosines + half + at, left)
@@ -65,16 +78,30 @@ def rotate_and_store(
             move(rounded + (head_dim + at), values + (page + place(values, head_dim, offset, at)))
 
 
-def task_tokens(group: int) -> int:
+def _heads(qkv: Tensor, cache: Tensor) -> tuple[int, int, int]:
+    """The KV heads, the query heads for each of them, and head_dim."""
+    _, _, kv_heads, _, head_dim = cache.shape
+    return kv_heads, qkv.shape[1] // (kv_heads * head_dim) - 2, head_dim
+
+
+def _task_tokens(group: int) -> int:
     return max(1, TASK_LINES // group)
 
 
-def attend_scratch(group: int, head_dim: int) -> int:
+def _attend_scratch(group: int, head_dim: int) -> int:
     padded = head_dim + SPAN
-    return task_tokens(group) * group * (2 * padded + SPAN + 2 * LANES) + PAGE_TOKENS * padded
+    return _task_tokens(group) * group * (2 * padded + SPAN + 2 * LANES) + PAGE_TOKENS * padded
 
 
-def attend(
+def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> Calls:
+    kv_heads, group, head_dim = heads = _heads(qkv, cache)
+    pages = cache[0], cache[1], rows.cells, rows.cells.shape[1]
+    arguments = qkv, *pages, batch.entries, batch.live_entries, out, *heads, _task_tokens(group)
+    scratch = _attend_scratch(group, head_dim)
+    yield KernelCall(_attend, arguments, batch.live_tokens, len(qkv), parts=kv_heads, scratch=scratch)
+
+
+def _attend(
     token: int,
     last: int,
     kv_head: int,

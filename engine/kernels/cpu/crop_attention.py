@@ -6,10 +6,13 @@ rows of `tile.multiply`, which may be of any number, and the softmax never sums 
 
 import math
 
+from torch import Tensor
+
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
 from engine.kernels.cpu.elementwise import copy
 from engine.kernels.cpu.pointers import Pointer, load, prefetch, store
+from engine.kernels.cpu.tape import Calls, KernelCall
 from engine.kernels.cpu.tile import multiply
 from engine.kernels.cpu.vectors import LANES, floats
 
@@ -19,16 +22,22 @@ SPAN = 96  # keys whose scores are held at once
 LEAD = 8  # the lines by which prefetches lead
 
 
-def shares(patches: int) -> int:
+def _shares(patches: int) -> int:
     """The tasks for one head of one crop."""
     return -(-patches // TASK_QUERIES)
 
 
-def scratch_size(head_dim: int) -> int:
+def _scratch_size(head_dim: int) -> int:
     return SPAN * (COLUMNS + 2 * head_dim) + TASK_QUERIES * 2 * (head_dim + 1)
 
 
-def attend_crops(
+def attend_crops(qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> Calls:
+    head_dim, parts = out.shape[1] // heads, heads * _shares(patches)
+    arguments, scratch = (qkv, out, heads, head_dim), _scratch_size(head_dim)
+    yield KernelCall(_attend_crops, arguments, live, len(out), patches, parts, scratch)
+
+
+def _attend_crops(
     first: int, last: int, part: int, scores: Pointer, qkv: Pointer, out: Pointer, heads: int, head_dim: int
 ) -> None:
     patches, width, size = last - first, heads * head_dim, head_dim * COLUMNS

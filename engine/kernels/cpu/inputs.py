@@ -1,11 +1,23 @@
 """Unpacking a step's inputs. It is one task, and takes microseconds."""
 
+from torch import Tensor
+
 from engine.kernels.cpu.pointers import Pointer
+from engine.kernels.cpu.tape import Calls, KernelCall
+from engine.kernels.interface import Batch, RowTable
 from engine.protocol import layout
 from engine.protocol.layout import ENTRY, PAGE_TOKENS
 
 
-def prepare(
+def prepare(inputs: Tensor, rows: RowTable, batch: Batch) -> Calls:
+    table = rows.cells, rows.cells.shape[1], rows.counts_column
+    entries = batch.live_entries, batch.entries, len(batch.entries)
+    tokens = batch.live_tokens, batch.ids, batch.rope_positions, batch.places, len(batch.ids)
+    logits = batch.live_logits, batch.logits_indices, batch.draws, len(batch.draws)
+    yield KernelCall(_prepare, (inputs, *table, *entries, *tokens, *logits))
+
+
+def _prepare(
     first: int,
     last: int,
     part: int,

@@ -1,18 +1,34 @@
 """The product of a step's tokens with packed weights. A task is some rows times one block."""
 
+import torch
+from torch import Tensor
+
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.expansion import expand_chunk
-from engine.kernels.cpu.matrices import CHUNK, COLUMNS, DEPTH, PANELS, PLANE_WORDS
+from engine.kernels.cpu.matrices import CHUNK, COLUMNS, DEPTH, PANELS, PLANE_WORDS, Packed
 from engine.kernels.cpu.pointers import Pointer, as_words, item_bytes, load, pointer_like, prefetch, store
+from engine.kernels.cpu.tape import Calls, KernelCall, by_line, optional
 from engine.kernels.cpu.tile import interleaved, multiply, place
 from engine.kernels.cpu.vectors import LANES
+from engine.kernels.cpu.vision import apply_gelu
 
 TASK_ROWS = 96  # their inputs stay in the second-level cache while the weights pass
 FEW_ROWS = 16  # more than these repay widening a chunk once, rather than in each tile
 SCRATCH = CHUNK + TASK_ROWS * COLUMNS
 
 
-def linear(
+def linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False) -> Calls:
+    if (x.dtype, x.shape[1], out.shape[1]) != (torch.float32, weight.inputs, weight.outputs):
+        raise ValueError(f"linear takes float32 lines of {weight.inputs} and gives lines of {weight.outputs}")
+    matrix = weight.stored, weight.patches, weight.patch_starts
+    arguments = x, *matrix, optional(bias, weight.stored), out, weight.inputs, weight.outputs
+    blocks = -(-weight.outputs // COLUMNS)
+    yield KernelCall(_linear, arguments, live, len(out), TASK_ROWS, blocks, SCRATCH)
+    if gelu:
+        yield by_line(apply_gelu, (out,), out, live)
+
+
+def _linear(
     first: int,
     last: int,
     block: int,

@@ -2,16 +2,25 @@
 
 import math
 
+from torch import Tensor
+
 from engine.kernels.cpu.pointers import Pointer, store
 from engine.kernels.cpu.selection import best
+from engine.kernels.cpu.tape import Calls, KernelCall, by_line
 from engine.kernels.cpu.vectors import LANES, floats
+from engine.kernels.interface import Batch, RegionScores, RowTable, Samples
 from engine.protocol import layout
 from engine.protocol.layout import BINS, COORDINATE_IDS, SIZE_IDS
 
 assert BINS % LANES == 0, "`best` reads whole vectors"
 
 
-def fourier(
+def fourier(ids: Tensor, coordinate_speeds: Tensor, size_speeds: Tensor, out: Tensor, live: Tensor) -> Calls:
+    speeds = coordinate_speeds, coordinate_speeds.shape[1], size_speeds, size_speeds.shape[1]
+    yield by_line(_fourier, (ids, *speeds, out), out, live)
+
+
+def _fourier(
     first: int,
     last: int,
     part: int,
@@ -42,7 +51,14 @@ def fourier(
             waves[flags] = 1
 
 
-def locate(
+def locate(scores: RegionScores, automata: Tensor, rows: RowTable, batch: Batch, out: Samples) -> Calls:
+    heads = scores.coordinates, scores.sizes, scores.coordinate_token, scores.size_token
+    table = rows.cells, rows.cells.shape[1]
+    arguments = scores.logits, scores.logits.shape[1], *heads, automata, *table, batch.draws, out.tokens, out.states
+    yield KernelCall(_locate, arguments, batch.live_logits, len(batch.draws), grain=len(batch.draws))
+
+
+def _locate(
     first: int,
     last: int,
     part: int,

@@ -3,23 +3,33 @@
 import math
 
 from numba import float64
+from torch import Tensor
 
 from engine.kernels.cpu.compiler import inline, routine
 from engine.kernels.cpu.elementary import LN2, log, log1p
 from engine.kernels.cpu.pointers import Pointer, load, pointer_like, store
 from engine.kernels.cpu.selection import best, mass, rank, top_k_floor
+from engine.kernels.cpu.tape import Calls, KernelCall
 from engine.kernels.cpu.vectors import LANES, Vector, flag_bits, floats, fma, lanes, largest, reinterpret, where
+from engine.kernels.interface import Batch, RowTable, Samples
 from engine.kernels.ops.noise import GOLDEN, LARGEST_UNIFORM, MIX_FIRST, MIX_SECOND
 from engine.protocol import layout
 
 LARGEST_NOISE = 23  # the smallest uniform, 2**-33, gives 22.9
 
 
-def sample_scratch(vocab: int) -> int:
+def _sample_scratch(vocab: int) -> int:
     return 2 * (vocab + 2 * LANES)
 
 
-def sample(
+def sample(logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> Calls:
+    lines, vocab = logits.shape
+    table = rows.cells, rows.cells.shape[1], rows.counts_column
+    arguments = logits, vocab, masks, masks.shape[1], *table, batch.draws, out.tokens, out.logprobs
+    yield KernelCall(_sample, arguments, batch.live_logits, lines, scratch=_sample_scratch(vocab))
+
+
+def _sample(
     index: int,
     last: int,
     part: int,
@@ -64,7 +74,13 @@ def sample(
             report[at + 1] = reinterpret(scores[report[at]] - peak - log_mass)
 
 
-def advance(
+def advance(out: Samples, rows: RowTable, batch: Batch) -> Calls:
+    table, entries = (rows.cells, rows.cells.shape[1], rows.counts_column), len(batch.entries)
+    arguments = *table, batch.entries, batch.draws, out.tokens, out.states, out.counts
+    yield KernelCall(_advance, arguments, batch.live_entries, entries, grain=entries)
+
+
+def _advance(
     first: int,
     last: int,
     part: int,

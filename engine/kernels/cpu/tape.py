@@ -6,7 +6,7 @@ int as itself and a float as its float32 bits. `scratch` points to floats that b
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,11 +19,13 @@ KERNEL, LIVE, LINES, GRAIN, PARTS, ARGUMENTS = range(6)
 MOST_ARGUMENTS = 16
 WIDTH = ARGUMENTS + MOST_ARGUMENTS
 
+TASK_ELEMENTS = 8192  # a few microseconds of elementwise work, enough to repay handing it out
+
 Argument = Tensor | int | float
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     kernel: Callable[..., None]
     arguments: Sequence[Argument]
     live: Tensor | None = None  # how many of the lines to run, read when the tape is played; None runs them all
@@ -33,8 +35,22 @@ class Call:
     scratch: int = 0  # floats
 
 
+Calls = Iterator[KernelCall]
+
+
+def by_line(kernel: Callable[..., None], arguments: Sequence[Argument], like: Tensor, live: Tensor) -> KernelCall:
+    """For a kernel that treats each line of `like` on its own. Its last argument is their width."""
+    lines, width = like.shape
+    return KernelCall(kernel, (*arguments, width), live, lines, grain=max(1, TASK_ELEMENTS // width))
+
+
+def optional(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """An absent tensor is a null pointer of the usual dtype, so that one compiled kernel serves both cases."""
+    return like.new_empty(0) if tensor is None else tensor
+
+
 class Tape:
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, calls: Sequence[KernelCall]) -> None:
         self._calls = calls  # the table holds only addresses, so this keeps the tensors alive
         self.scratch = max((call.scratch for call in calls), default=0)
         self._table = np.zeros((len(calls) + 1, WIDTH), np.int64)

@@ -2,9 +2,12 @@
 
 import math
 
+from torch import Tensor
+
 from engine.kernels.cpu.elementary import exp
 from engine.kernels.cpu.elementwise import accumulate, copy
 from engine.kernels.cpu.pointers import Pointer, load, store
+from engine.kernels.cpu.tape import Calls, by_line, optional
 from engine.kernels.cpu.vectors import LANES, floats, fma, lanes, reinterpret, total, where
 
 # (1 + tanh(u)) / 2 is 1 / (1 + exp(-2 * u)), and GELU's -2 * u is x * (LINEAR + CUBIC * x * x).
@@ -12,7 +15,11 @@ LINEAR = -2 * math.sqrt(2 / math.pi)
 CUBIC = 0.044715 * LINEAR
 
 
-def normalise(
+def normalise(pixels: Tensor, out: Tensor, live: Tensor) -> Calls:
+    yield by_line(_normalise, (pixels, pixels.shape[1], out), out, live)
+
+
+def _normalise(
     first: int, last: int, part: int, scratch: Pointer, pixels: Pointer, size: int, out: Pointer, width: int
 ) -> None:
     for line in range(first, last):
@@ -23,6 +30,13 @@ def normalise(
 
 
 def layer_norm(
+    x: Tensor, updates: tuple[Tensor, ...], weight: Tensor, bias: Tensor, eps: float, out: Tensor, live: Tensor
+) -> Calls:
+    update, other_update = *updates, *[optional(None, x)] * (2 - len(updates))
+    yield by_line(_layer_norm, (x, update, other_update, weight, bias, float(eps), out), out, live)
+
+
+def _layer_norm(
     first: int,
     last: int,
     part: int,
@@ -54,13 +68,17 @@ def layer_norm(
             store(out + (start + at), left, fma(normed, load(weight + at, left), load(bias + at, left)))
 
 
-def gelu(first: int, last: int, part: int, scratch: Pointer, x: Pointer, width: int) -> None:
+def apply_gelu(first: int, last: int, part: int, scratch: Pointer, x: Pointer, width: int) -> None:
     for at in range(first * width, last * width, LANES):
         values = load(x + at, last * width - at)
         store(x + at, last * width - at, values / (1 + exp(values * fma(values * values, CUBIC, LINEAR))))
 
 
-def average(
+def average(source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> Calls:
+    yield by_line(_average, (source, indices, indices.shape[1], out), out, live)
+
+
+def _average(
     first: int,
     last: int,
     part: int,
@@ -82,7 +100,11 @@ def average(
             store(out + (line * width + at), width - at, sums / count)
 
 
-def scatter(
+def scatter(source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> Calls:
+    yield by_line(_scatter, (source, indices, out), source, live)
+
+
+def _scatter(
     first: int, last: int, part: int, scratch: Pointer, source: Pointer, indices: Pointer, out: Pointer, width: int
 ) -> None:
     for line in range(first, last):

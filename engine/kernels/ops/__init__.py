@@ -1,1 +1,1 @@
-"""The operations, each with its reference in plain torch."""
+"""The operations. Each has its reference in plain torch, the cases that check a kernel, and the work that times one."""

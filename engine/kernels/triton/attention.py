@@ -14,9 +14,9 @@ import triton
 from torch import Tensor
 
 from engine.kernels.interface import Batch, RowTable
-from engine.kernels.triton.card import Card
 from engine.kernels.triton.chunk_attention import attend_chunks, merge_chunks
 from engine.kernels.triton.decode_attention import attend_splits
+from engine.kernels.triton.gpu import Gpu
 
 
 class Tiling(NamedTuple):
@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
     registers: int | None = None  # at 128 a thread, a multiprocessor holds 16 warps
 
 
-def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor, card: Card) -> None:
+def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor, gpu: Gpu) -> None:
     _, _, kv_heads, _, head_dim = cache.shape
     heads, entries = out.shape[1] // head_dim, len(batch.entries)
     group, padded_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
@@ -53,30 +53,30 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
         return qkv.new_empty((*shape, head_dim), dtype=torch.float32), qkv.new_empty(shape, dtype=torch.float32)
 
     if not batch.decode_only:
-        tiling = _chunk_tiling(padded_dim, cache.dtype, card)
+        tiling = _chunk_tiling(padded_dim, cache.dtype, gpu)
         lines = max(tiling.lines, triton.next_power_of_2(group))
-        wanted = max(tiling.per_processor * card.processors // kv_heads, 1)
+        wanted = max(tiling.per_processor * gpu.processors // kv_heads, 1)
         parts, tile = scratch(wanted, lines), {"LINES": lines, "KEYS": tiling.keys}
         grid = (kv_heads, len(qkv) // (lines // group) + wanted)
         attend_chunks[grid](*step, *parts, wanted, **tile, **sizes, **options(tiling))
         merge_chunks[(kv_heads, wanted)](batch.entries, entries, out, *parts, wanted, **tile, **sizes)
 
     tiling = _decode_tiling(padded_dim, cache.dtype)
-    wanted = triton.cdiv(tiling.per_processor * card.processors, kv_heads)
+    wanted = triton.cdiv(tiling.per_processor * gpu.processors, kv_heads)
     attend_splits[(kv_heads, wanted + min(entries, wanted))](
-        *step, *scratch(wanted, group), card.arrivals(qkv, 2 * wanted * kv_heads), wanted,
+        *step, *scratch(wanted, group), gpu.arrivals(qkv, 2 * wanted * kv_heads), wanted,
         LINES=max(tiling.lines, triton.next_power_of_2(group)), KEYS=tiling.keys, **sizes, **options(tiling),
     )  # fmt: skip
 
 
-def _chunk_tiling(padded_dim: int, dtype: torch.dtype, card: Card) -> Tiling:
+def _chunk_tiling(padded_dim: int, dtype: torch.dtype, gpu: Gpu) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32 if padded_dim <= 128 else 16, 8, 2, 1)
     if padded_dim <= 64:
         return Tiling(64, 64, 4, 3, 2)
     if padded_dim <= 128:
         return Tiling(128, 64, 8, 3, 1)
-    return Tiling(64, 32, 8, 3 if card.capability == (9, 0) else 2, 1)
+    return Tiling(64, 32, 8, 3 if gpu.capability == (9, 0) else 2, 1)
 
 
 def _decode_tiling(padded_dim: int, dtype: torch.dtype) -> Tiling:

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from engine.kernels.triton.columns import COUNT, ENTRY, OFFSET, PAGE_TOKENS, PAGES, ROW, START, VISIBLE_UNTIL
 from engine.kernels.triton.overlap import early, follow
-from engine.kernels.triton.softmax import absorb, locate, merged, nothing_absorbed
+from engine.kernels.triton.softmax import absorb, find_piece, merged, nothing_absorbed
 
 SHORTEST_SPLIT = tl.constexpr(256)  # tokens
 MERGED_LINES = tl.constexpr(8)
@@ -57,7 +57,7 @@ def attend_chunks(
     shares, every_splits, longest = _cuts(entries, bucket_entries, wanted, TOKENS, KEYS, ENTRIES)
 
     for piece in tl.range(tl.program_id(1), tl.sum(shares), tl.num_programs(1), disable_licm=True):
-        index, first_piece, first_partial = locate(shares, every_splits, piece)
+        index, first_piece, first_partial = find_piece(shares, every_splits, piece)
         entry = entries + index * ENTRY
         start, count = tl.load(entry + START), tl.load(entry + COUNT)
         row = cells + tl.load(entry + ROW).to(tl.int64) * width
@@ -113,7 +113,7 @@ def merge_chunks(
     follow()
 
     for partial in range(tl.program_id(1), tl.sum(shares), tl.num_programs(1)):
-        index, first_partial, _ = locate(shares, every_splits, partial)
+        index, first_partial, _ = find_piece(shares, every_splits, partial)
         entry = entries + index * ENTRY
         first_token, split, splits = _tile(entry, partial - first_partial, longest, TOKENS)
         end_token = tl.minimum(first_token + TOKENS, tl.load(entry + COUNT))

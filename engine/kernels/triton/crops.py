@@ -10,17 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.triton.card import Card
+from engine.kernels.triton.gpu import Gpu
 from engine.kernels.triton.overlap import early, follow
 
 NARROWEST = 16  # of a tile that tl.dot takes
 
 
-def attend_crops(qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor, card: Card) -> None:
+def attend_crops(qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor, gpu: Gpu) -> None:
     head_dim = out.shape[1] // heads
     front = max(NARROWEST, 1 << (head_dim.bit_length() - 1))
     tail = max(NARROWEST, triton.next_power_of_2(head_dim - front)) if head_dim > front else 0
-    lines, keys, warps, stages = _tiling(tail, qkv.dtype, card)
+    lines, keys, warps, stages = _tiling(tail, qkv.dtype, gpu)
     # The tiles of one head run together, and so find its keys and values in the L2 cache.
     _attend_crops[(triton.cdiv(patches, lines), heads, len(qkv) // patches)](
         qkv, out, live, patches, heads, head_dim, front, tail, math.log2(math.e) / math.sqrt(head_dim), lines, keys,
@@ -28,11 +28,11 @@ def attend_crops(qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tenso
     )  # fmt: skip
 
 
-def _tiling(tail: int, dtype: torch.dtype, card: Card) -> tuple[int, int, int, int]:
+def _tiling(tail: int, dtype: torch.dtype, gpu: Gpu) -> tuple[int, int, int, int]:
     """Lines of queries, keys in a block, warps and stages."""
     if dtype == torch.float32:
         return 32, 32, 8, 3
-    if tail and card.capability >= (10, 0):
+    if tail and gpu.capability >= (10, 0):
         # From 64 lines on, Triton 3.6 to 3.8 miscompile two products into one sum for these cards (triton#10821).
         return 32, 64, 2, 3
     # Three programs this small fit on an H100's multiprocessor, so one's softmax overlaps another's products.

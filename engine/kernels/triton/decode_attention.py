@@ -9,7 +9,7 @@ import triton.language as tl
 
 from engine.kernels.triton.columns import COUNT, ENTRY, OFFSET, PAGE_TOKENS, PAGES, ROW, START
 from engine.kernels.triton.overlap import early, is_last, let_next_start, wait
-from engine.kernels.triton.softmax import absorb, locate, merged, nothing_absorbed
+from engine.kernels.triton.softmax import absorb, find_piece, merged, nothing_absorbed
 
 SHORTEST_SPLIT = tl.constexpr(128)  # tokens; below this a merge costs more than it saves
 
@@ -34,7 +34,7 @@ def attend_splits(
     shares = tl.cdiv(lengths, longest)
 
     for split in tl.range(tl.program_id(1), tl.sum(shares), tl.num_programs(1), disable_licm=True):
-        index, first_split, first_partial = locate(shares, shares, split)
+        index, first_split, first_partial = find_piece(shares, shares, split)
         entry = entries + index * ENTRY
         length, line = tl.load(entry + START) + 1, tl.load(entry + OFFSET).to(tl.int64)
         table = cells + tl.load(entry + ROW).to(tl.int64) * width + PAGES

@@ -7,7 +7,7 @@ from engine.kernels.triton.columns import PAGE_TOKENS
 
 
 @triton.jit
-def locate(shares: tl.tensor, splits: tl.tensor, piece: tl.tensor) -> tl.tensor:
+def find_piece(shares: tl.tensor, splits: tl.tensor, piece: tl.tensor) -> tl.tensor:
     """Given each entry's number of pieces, and of splits: this piece's entry, that entry's first piece, and its first
     among the pieces of entries that are split."""
     before = tl.cumsum(shares, 0) <= piece

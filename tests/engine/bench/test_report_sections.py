@@ -15,11 +15,12 @@ from hypothesis import strategies as st
 from engine.bench.report import kernels, machine, models, profiler, stopwatch, tests
 from engine.bench.report.intervals import Kernel, bursts, launches, own_times, read_kernels, uncovered
 from engine.bench.report.scales import FULL, SMALL
-from engine.bench.report.stopwatch import Call, Stopwatch
+from engine.bench.report.stopwatch import Stopwatch
 from engine.devices.cuda import CudaDevice
 from engine.devices.profiles import PROFILES
 from engine.devices.simulated import SimulatedDevice
 from engine.errors import DegasError
+from engine.kernels.interface import OPS
 from tests.engine.devices import fake_cuda
 from tests.engine.models.shapes import tensor_shapes
 from tests.engine.specs import varied
@@ -101,14 +102,14 @@ def test_a_decode_step_reads_the_text_models_matrices_and_the_cache(spec, token)
 def test_every_kernel_is_timed_beside_torch(card):
     kernels.compare(card, TINY, (found := []).append)
     timed = lines(found, "kernel")
-    assert {line["kernel"] for line in timed} == fake_cuda.OPERATIONS
+    assert {line["kernel"] for line in timed} == {op.name for op in OPS}
     assert {line["kernel"] for line in timed if not line["torch's way"]} == {"prepare", "advance", "fourier", "locate"}
     assert {line["could not run"] for line in lines(found, "because")} == {"SDPA cuDNN", "SDPA efficient"}
 
 
 def test_a_call_is_timed_on_copies_of_its_inputs_that_share_no_memory(card):
     seen, x = set(), torch.zeros(4)
-    Stopwatch(card, TINY).seconds(Call(lambda kernels, *given: seen.update(each.data_ptr() for each in given), (x, x)))
+    Stopwatch(card, TINY).seconds(lambda kernels, *given: seen.update(each.data_ptr() for each in given), (x, x))
     assert len(seen - {x.data_ptr()}) == 4
 
 

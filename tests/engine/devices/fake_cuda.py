@@ -15,11 +15,9 @@ from unittest.mock import create_autospec
 import torch
 
 from engine.devices import cuda
-from engine.kernels import interface
 from engine.kernels.reference import ReferenceKernels
 
 GIB = 2**30
-OPERATIONS = {name for name in vars(interface.Kernels) if name[0] != "_"} - {"activation_dtype", "pack"}
 
 
 class Thread(threading.local):
@@ -81,20 +79,18 @@ class Kernels(ReferenceKernels):
 
     def __init__(self, processors, capability):
         self._warm = set()
-        for name in OPERATIONS:
-            setattr(self, name, self._launcher(getattr(self, name)))
 
-    def _launcher(self, operation):
+    def implementation(self, op):
         def launch(*arguments):
             assert thread.stream, "a kernel ran on the default stream"
             shapes = tuple(each.shape for each in arguments if isinstance(each, torch.Tensor))
-            key = (operation.__name__, shapes, thread.stream, threading.get_ident())
+            key = (op.name, shapes, thread.stream, threading.get_ident())
             if thread.capturing:
                 assert key in self._warm, "a kernel's first launch was captured"
-                thread.capturing.calls.append(lambda: operation(*arguments))
+                thread.capturing.calls.append(lambda: op.reference(*arguments))
             else:
                 self._warm.add(key)
-                operation(*arguments)
+                op.reference(*arguments)
 
         return launch
 

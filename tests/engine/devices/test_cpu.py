@@ -11,7 +11,7 @@ import torch
 from engine.devices.cpu import MOST_CACHE_BYTES, CpuDevice
 from engine.errors import DegasError
 from engine.kernels.cpu import machine
-from engine.kernels.trials import ints
+from engine.kernels.operands import ints
 
 GIB = 1 << 30
 

@@ -1,18 +1,24 @@
 """What the Triton kernels must do. A subclass gives the fixtures `device`, `dtype` and `memory` (a torch device)."""
 
 import random
+from dataclasses import replace
+from inspect import signature
 
 import pytest
 import torch
 
-from engine.kernels.comparison import run_both
-from engine.kernels.interface import Batch, RowTable
+from engine.kernels.interface import OPS, Batch, RowTable
+from engine.kernels.operands import Operands
 from engine.kernels.ops import noise
-from engine.kernels.trials import Draw, Trials
+from engine.kernels.ops.inputs import prepare_case
+from engine.kernels.ops.regions import locate
+from engine.kernels.ops.sampler import Draw, sample_case
 from engine.protocol import layout
 from engine.protocol.layout import BANNED_UNTIL, FROM_ROW, LOGPROBS, MIN_P, TEMPERATURE, TOP_K, TOP_P
 from engine.protocol.spec import dense_spec
-from engine.runner.selfcheck import check_kernels
+from engine.runner.selfcheck import check, run_both
+from tests.engine.kernels.cases_vision import SEEING
+from tests.engine.kernels.checks import check_attention, check_op, with_every_block
 from tests.engine.specs import varied
 
 triton = pytest.importorskip("triton")
@@ -23,8 +29,14 @@ from engine.kernels.triton.noise import gumbel  # noqa: E402
 TINY = dense_spec(
     vocab=211, context=4096, layers=1, hidden_size=72, intermediate_size=104, heads=4, kv_heads=2, head_dim=16
 )
-# Several tiles and blocks, the last of each partial.
-WIDE = varied(TINY, vocab=9001, hidden_size=1100, intermediate_size=1100)
+# Several tiles and blocks, the last of each partial. Attention both ways is slow to interpret, and has its own test.
+WIDE_VISION = replace(
+    SEEING.vision, side=95, patch=19, hidden_size=1100, intermediate_size=1500, heads=22, most_bidirectional=0
+)
+WIDE = with_every_block(
+    varied(SEEING, vocab=9001, hidden_size=1100, intermediate_size=1100, heads=4, qk_norm=True, vision=WIDE_VISION)
+)
+BY_LINE = [op for op in OPS if "live" in signature(op.reference).parameters]
 HEADS = {
     "groups of 3": {"heads": 6, "kv_heads": 2, "head_dim": 64},
     "groups of 7, normed": {"heads": 14, "kv_heads": 2, "head_dim": 128, "qk_norm": True},
@@ -72,11 +84,16 @@ def random_draw(generator, logits):
 
 class KernelCases:
     @pytest.fixture
-    def trials(self, device, dtype):
-        return Trials(device, WIDE, dtype)
+    def make(self, dtype):
+        return Operands(dtype)
 
-    def test_the_self_check_passes(self, device, dtype):
-        assert check_kernels(device, varied(TINY, qk_norm=True), dtype) is None
+    @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+    def test_every_operation_equals_its_reference(self, device, dtype, op):
+        check_op(device, op, WIDE, dtype)
+
+    @pytest.mark.parametrize("op", [*BY_LINE, locate], ids=lambda op: op.name)
+    def test_an_operation_takes_a_step_of_only_padding(self, device, dtype, op):
+        check_op(device, op, WIDE, dtype, lines=0)
 
     @pytest.mark.parametrize(
         ("runs", "entries", "tokens"),
@@ -89,22 +106,16 @@ class KernelCases:
         ],
         ids=["empty", "full", "mixed", "more blocks of padding than entries", "drafts"],
     )
-    def test_prepare_clears_then_writes_then_unpacks(self, trials, runs, entries, tokens):
-        trials.prepare(runs, entries, tokens)
+    def test_prepare_clears_then_writes_then_unpacks(self, device, make, runs, entries, tokens):
+        check(device, prepare_case(make, WIDE.vocab, runs, entries, tokens))
 
-    def test_prepare_takes_more_clears_and_writes_than_it_has_threads(self, device, dtype):
-        trials = Trials(device, varied(TINY, vocab=40_000), dtype)
-        trials.prepare([(row, 0, 1) for row in range(56)], 56, 56)
-
-    @pytest.mark.parametrize("lines", [0, 3])
-    @pytest.mark.parametrize("operation", ["gather", "rms_norm", "linear", "silu_mul"])
-    def test_line_operations_equal_the_reference(self, device, dtype, operation, lines):
-        getattr(Trials(device, WIDE, dtype, lines), operation)()
+    def test_prepare_takes_more_clears_and_writes_than_it_has_threads(self, device, make):
+        check(device, prepare_case(make, 40_000, [(row, 0, 1) for row in range(56)], 56, 56))
 
     @pytest.mark.parametrize("heads", HEADS)
     def test_attention_equals_the_reference_in_a_mixed_step(self, device, dtype, heads):
         runs = [(1, 130, 1), (0, 0, 2), (2, 65, 21), (3, 0, 1)]
-        Trials(device, varied(TINY, **HEADS[heads]), dtype).attention(runs, 6, 28)
+        check_attention(device, varied(TINY, **HEADS[heads]), dtype, runs, 6, 28)
 
     @pytest.mark.parametrize(
         ("runs", "entries", "tokens"),
@@ -130,12 +141,11 @@ class KernelCases:
         ],
     )
     def test_attention_equals_the_reference(self, device, dtype, runs, entries, tokens):
-        Trials(device, varied(TINY, heads=2, kv_heads=1), dtype).attention(runs, entries, tokens)
+        check_attention(device, varied(TINY, heads=2, kv_heads=1), dtype, runs, entries, tokens)
 
     def test_a_second_step_finds_the_counters_as_the_first_left_them(self, device, dtype):
-        trials = Trials(device, varied(TINY, heads=2, kv_heads=1), dtype)
         for length in (400, 140):
-            trials.attention([(0, length, 1)], 1, 1)
+            check_attention(device, varied(TINY, heads=2, kv_heads=1), dtype, [(0, length, 1)], 1, 1)
 
     def test_pages_beyond_two_to_the_31_values_are_addressed(self, device, memory):
         """Keys and values overlap, a page apart, and the host commits only the memory that is touched."""
@@ -164,35 +174,34 @@ class KernelCases:
         fill_with_noise[(2**6,)](out, torch.tensor(key, dtype=torch.int32, device=memory), tokens.int().to(memory))
         torch.testing.assert_close(out.cpu(), noise.gumbel(*key, tokens), atol=3e-6, rtol=0)
 
-    def test_advance_keeps_the_drafts_that_equal_their_samples(self, trials):
-        trials.advance()
+    def test_sampler_changes_nothing_in_an_empty_step(self, device, make):
+        check(device, sample_case(make, torch.full((2, WIDE.vocab), torch.nan), []))
 
-    def test_sampler_changes_nothing_in_an_empty_step(self, trials):
-        trials.sample(torch.full((2, WIDE.vocab), torch.nan), [])
-
-    def test_sampler_equals_the_reference_on_mixed_settings(self, trials):
-        logits, generator = 2 * trials.normal(26, WIDE.vocab), random.Random(0)
+    def test_sampler_equals_the_reference_on_mixed_settings(self, device, make):
+        logits, generator = 2 * make.normal(26, WIDE.vocab), random.Random(0)
         logits[-2:] = torch.nan
-        trials.sample(logits, [random_draw(generator, line) for line in logits[:-2]])
+        check(device, sample_case(make, logits, [random_draw(generator, line) for line in logits[:-2]]))
 
-    def test_filters_keep_exactly_the_references_tokens(self, device, dtype):
+    def test_filters_keep_exactly_the_references_tokens(self, device, make):
         """With a few near-equal candidates, a cut-off that is one token out changes many of the draws."""
-        trials = Trials(device, TINY, dtype)
         logits = torch.full((48, TINY.vocab), -9.0)
         logits[:, [200, 7, 90, 33, 150]] = torch.tensor([0.5, 0.375, 0.25, 0.125, 0.0])
         filters = [{TOP_K: 2}, {TOP_P: 0.4}, {TOP_K: 3, TOP_P: 0.7}, {MIN_P: 0.75, TOP_P: 0.7}]
-        trials.sample(logits, [Draw({TEMPERATURE: 1.0} | each) for each in filters * 12])
+        check(device, sample_case(make, logits, [Draw({TEMPERATURE: 1.0} | each) for each in filters * 12]))
 
-    def test_ties_are_kept_by_filters_and_go_to_the_lowest_id(self, trials):
-        logits = trials.normal(7, WIDE.vocab).round().clamp(max=2)
+    def test_ties_are_kept_by_filters_and_go_to_the_lowest_id(self, device, make):
+        logits = make.normal(7, WIDE.vocab).round().clamp(max=2)
         logits[-1] = 0.0
         logits[-1, ::2] = -0.0
         warm = [
             {TEMPERATURE: 1.0} | each for each in ({TOP_K: 1}, {TOP_K: 700}, {TOP_P: 0.0}, {TOP_P: 0.5}, {MIN_P: 1.0})
         ]
-        trials.sample(logits, [Draw(each) for each in [{LOGPROBS: layout.MAX_LOGPROBS}, *warm, {LOGPROBS: 3}]])
+        check(
+            device,
+            sample_case(make, logits, [Draw(each) for each in [{LOGPROBS: layout.MAX_LOGPROBS}, *warm, {LOGPROBS: 3}]]),
+        )
 
-    def test_extreme_settings_equal_the_reference(self, trials):
+    def test_extreme_settings_equal_the_reference(self, device, make):
         extremes = [
             {TEMPERATURE: 1e-30},
             {TEMPERATURE: 1e-44, TOP_K: 9, TOP_P: 0.5},
@@ -203,33 +212,32 @@ class KernelCases:
             {TEMPERATURE: 1.0, TOP_K: WIDE.vocab - 1},
             {TEMPERATURE: 1.0, TOP_K: 2**31 - 1, MIN_P: 1e-40},
         ]
-        trials.sample(4 * trials.normal(len(extremes), WIDE.vocab), [Draw(each) for each in extremes])
+        check(device, sample_case(make, 4 * make.normal(len(extremes), WIDE.vocab), [Draw(each) for each in extremes]))
 
-    def test_full_lists_of_biases_and_bans_apply_to_their_last_items(self, trials):
+    def test_full_lists_of_biases_and_bans_apply_to_their_last_items(self, device, make):
         biases = {8 * index: index / 10 for index in range(layout.MAX_BIASES)}
         bans = list(biases)[-layout.MAX_BANS :]
         position = 5 + 2  # of the second entry's token
         draws = [Draw(biases=biases), *(Draw({BANNED_UNTIL: until}, biases, bans) for until in (position, 100))]
-        trials.sample(torch.zeros(3, WIDE.vocab), draws)
+        check(device, sample_case(make, torch.zeros(3, WIDE.vocab), draws))
 
-    def test_a_mask_that_allows_only_banned_tokens_still_wins(self, trials):
+    def test_a_mask_that_allows_only_banned_tokens_still_wins(self, device, make):
         kinds = [{}, {TEMPERATURE: 0.01}, {TEMPERATURE: 1.0, TOP_K: 5, TOP_P: 0.9}]
         draws = [Draw({BANNED_UNTIL: 100} | each, bans=[31, 9000], allowed=[31, 9000]) for each in kinds]
-        trials.sample(trials.normal(3, WIDE.vocab), draws)
+        check(device, sample_case(make, make.normal(3, WIDE.vocab), draws))
 
-    def test_scoring_entries_report_their_token_and_leave_the_row_alone(self, trials):
+    def test_scoring_entries_report_their_token_and_leave_the_row_alone(self, device, make):
         row = Draw({LOGPROBS: 2, TEMPERATURE: 1.0} | penalties(1.0), action=8500)
         draws = [row, Draw(action=0, row=0), Draw(action=layout.NOTHING, row=0), Draw(row=0), Draw(action=5)]
-        trials.sample(trials.normal(5, WIDE.vocab), draws)
+        check(device, sample_case(make, make.normal(5, WIDE.vocab), draws))
 
     @pytest.mark.parametrize("broken", [torch.nan, torch.inf, -torch.inf])
-    def test_broken_logits_give_tokens_of_the_vocabulary_and_harm_no_other_entry(self, device, trials, broken):
+    def test_broken_logits_give_tokens_of_the_vocabulary_and_harm_no_other_entry(self, device, make, broken):
         filtered = {TEMPERATURE: 1.0, TOP_K: 5, TOP_P: 0.9}
         draws = [Draw({LOGPROBS: 2}), Draw(filtered), Draw({TEMPERATURE: 1.0, TOP_P: 0.5}), Draw(filtered, allowed=[])]
-        logits = trials.normal(5, WIDE.vocab)
+        logits = make.normal(5, WIDE.vocab)
         logits[:2] = logits[2:4, ::3] = broken
-        arguments = trials.draws(logits, [*draws, Draw(filtered)])
-        got, wanted = (each[4] for each in run_both(device, lambda kernels, *rest: kernels.sample(*rest), *arguments))
-        tokens = torch.cat([got.tokens, got.logprobs[0, :3, 0]])
+        got, wanted = run_both(device, sample_case(make, logits, [*draws, Draw(filtered)]))
+        tokens = torch.cat([got["the tokens"], got["the logprobs' tokens"][0, :3]])
         assert ((tokens >= 0) & (tokens < WIDE.vocab)).all()
-        assert got.tokens[4] == wanted.tokens[4]
+        assert got["the tokens"][4] == wanted["the tokens"][4]

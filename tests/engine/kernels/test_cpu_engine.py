@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from engine.devices.cpu import CpuDevice
-from engine.kernels.trials import ints
+from engine.kernels.operands import ints
 from engine.protocol.request import Request, SamplingParams
+from tests.counts import usually
 from tests.engine.scenarios import Arrival, assert_same, play, scenario, tiny_loop, undisturbed
 
 
@@ -17,7 +18,7 @@ def replies(arrivals, reference=False, **settings):
         return play(loop, arrivals)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", usually([0, 3], full=range(4)))
 def test_replies_equal_those_of_the_reference_kernels(seed):
     traffic = scenario(seed)
     tuned = replies(traffic.arrivals, enforce_eager=seed == 3, **traffic.settings)

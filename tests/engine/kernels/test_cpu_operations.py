@@ -7,15 +7,27 @@ import pytest
 import torch
 
 from engine.devices.cpu import CpuDevice
-from engine.kernels.comparison import run_both
 from engine.kernels.cpu.matrices import MatrixPacker
-from engine.kernels.trials import Draw, Trials, ints
+from engine.kernels.interface import OPS
+from engine.kernels.operands import Operands, ints
+from engine.kernels.ops.attention import attend_case
+from engine.kernels.ops.elementwise import gather, silu_mul
+from engine.kernels.ops.inputs import prepare_case
+from engine.kernels.ops.norms import rms_norm
+from engine.kernels.ops.sampler import Draw, sample_case
 from engine.protocol import layout
 from engine.protocol.spec import dense_spec
+from engine.runner.selfcheck import check
+from tests.engine.kernels.checks import check_op, with_every_block
+from tests.engine.kernels.shapes import SHAPES
 from tests.engine.specs import varied
+from tests.engine.vision_scenarios import MOONDREAM
 
 ODD = dense_spec(
     vocab=1003, context=512, layers=1, hidden_size=75, intermediate_size=41, heads=6, kv_heads=2, head_dim=64
+)
+ODD_SEEING = replace(
+    MOONDREAM, hidden_size=75, vision=replace(MOONDREAM.vision, side=15, patch=3, hidden_size=22, intermediate_size=41)
 )
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 NAN, INF = torch.nan, torch.inf
@@ -30,8 +42,8 @@ def device():
     device.close()
 
 
-def trials(device, dtype=torch.float32, lines=3, **sizes):
-    return Trials(device, varied(ODD, **sizes), dtype, lines)
+def check_sampler(device, logits, draws):
+    check(device, sample_case(Operands(torch.float32), logits, draws))
 
 
 def seeded(*shape):
@@ -45,15 +57,23 @@ def converted(device, values, dtype):
     return out[0]
 
 
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+@pytest.mark.parametrize(
+    ("spec", "lines"), [(ODD_SEEING, 0), (ODD_SEEING, 3), (SHAPES["moondream2"], 30)], ids=["empty", "odd", "moondream"]
+)
+def test_every_operation_equals_its_reference(device, op, spec, lines):
+    check_op(device, op, with_every_block(spec), torch.float32, lines)
+
+
 @pytest.mark.parametrize("runs", [[], [(2, layout.FROM_ROW, 1), (0, 13, 21), (0, 34, 1), (1, 0, 5)]])
 def test_prepare_equals_the_reference(device, runs):
-    trials(device).prepare(runs, entries=6, tokens=32)
+    check(device, prepare_case(Operands(torch.float32), ODD.vocab, runs, entries=6, tokens=32))
 
 
-@pytest.mark.parametrize("operation", ["gather", "rms_norm", "silu_mul"])
+@pytest.mark.parametrize("op", [gather, rms_norm, silu_mul], ids=lambda op: op.name)
 @pytest.mark.parametrize(("lines", "width"), [(0, 16), (1, 1), (3, 75), (50, 576), (2, 9000)])
-def test_elementwise_kernels_equal_the_reference(device, operation, lines, width):
-    getattr(trials(device, lines=lines, hidden_size=width, intermediate_size=width), operation)()
+def test_elementwise_kernels_equal_the_reference(device, op, lines, width):
+    check_op(device, op, varied(ODD, hidden_size=width, intermediate_size=width), torch.float32, lines)
 
 
 def test_gather_leaves_the_lines_whose_index_is_outside_the_source(device):
@@ -108,19 +128,24 @@ def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, inpu
     ("heads", "kv_heads", "head_dim", "qk_norm"),
     [(9, 3, 64, False), (2, 2, 2, False), (7, 1, 22, True), (4, 2, 80, False), (2, 1, 128, True), (50, 1, 16, False)],
 )
-def test_attention_equals_the_reference(device, monkeypatch, dtype, heads, kv_heads, head_dim, qk_norm):
-    def with_narrow_cache(device, call, qkv, out, earlier, norms, rope, cache, *rest):
-        norms = norms and replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype))
-        return run_both(device, call, qkv, out, earlier, norms, rope, cache.to(dtype), *rest)
+def test_attention_equals_the_reference(device, dtype, heads, kv_heads, head_dim, qk_norm):
+    spec = varied(ODD, heads=heads, kv_heads=kv_heads, head_dim=head_dim, qk_norm=qk_norm).layers[0].attention
+    for step in [
+        ([], 2, 2),
+        ([(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 127, 1), (4, 128, 1), (5, 700, 1)], 6, 6),
+        ([(1, 290, 1), (0, 101, 70), (2, 0, 33), (3, 5, 1), (3, 6, 1), (3, 7, 2)], 8, 128),
+        ([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, 77),
+    ]:
+        case = attend_case(Operands(torch.float32), spec, *step)
+        check(device, case if dtype == torch.float32 else with_narrow_cache(case, dtype))
 
-    if dtype != torch.float32:  # activations stay float32, and only a rare key rounds the other way
-        monkeypatch.setattr("engine.kernels.trials.run_both", with_narrow_cache)
-        monkeypatch.setattr("engine.kernels.trials.rounding", lambda _: 2e-3)
-    trial = trials(device, heads=heads, kv_heads=kv_heads, head_dim=head_dim, qk_norm=qk_norm)
-    trial.attention([], 2, 2)
-    trial.attention([(0, 0, 1), (1, 15, 1), (2, 16, 1), (3, 127, 1), (4, 128, 1), (5, 700, 1)], 6, 6)
-    trial.attention([(1, 290, 1), (0, 101, 70), (2, 0, 33), (3, 5, 1), (3, 6, 1), (3, 7, 2)], 8, 128)
-    trial.attention([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, visible_until=77)
+
+def with_narrow_cache(case, dtype):
+    """Activations stay float32, and only a rare key rounds the other way."""
+    qkv, norms, rope, cache, *rest = case.arguments
+    norms, cache = norms and replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype)), cache.to(dtype)
+    results = case.results | {"the values stored in each page": lambda: cache.isfinite().sum((3, 4))}
+    return replace(case, arguments=(qkv, norms, rope, cache, *rest), results=results, tolerance=2e-3)
 
 
 def any_draw(draw, vocab):
@@ -154,14 +179,14 @@ def any_draw(draw, vocab):
 def test_sampler_equals_the_reference_in_every_mix_of_settings(device, vocab, entries, ties):
     draw, logits = random.Random(vocab), 3 * seeded(entries + 1, vocab)
     draws = [any_draw(draw, vocab) for _ in range(entries)]
-    trials(device, vocab=vocab).sample(logits.round() if ties else logits, draws)
+    check_sampler(device, logits.round() if ties else logits, draws)
 
 
 @pytest.mark.parametrize("setting", [{}, {layout.TOP_K: 5}, {layout.TOP_P: 0.71}, {layout.MIN_P: 0.3}])
 def test_sampler_keeps_exactly_the_reference_set_at_a_boundary(device, setting):
     """With so few likely tokens, one kept or dropped wrongly changes many of the draws."""
     logits = torch.cat([-torch.arange(12) / 5, torch.full((288,), -12.0)]).roll(100).expand(200, -1).contiguous()
-    trials(device, vocab=300).sample(logits, [Draw({layout.TEMPERATURE: 1.0} | setting)] * 200)
+    check_sampler(device, logits, [Draw({layout.TEMPERATURE: 1.0} | setting)] * 200)
 
 
 @pytest.mark.parametrize("poison", [NAN, INF, -INF])
@@ -171,17 +196,12 @@ def test_sampler_equals_the_reference_on_logits_that_are_not_finite(device, pois
     logits[:, where] = poison
     warm = {layout.TEMPERATURE: 1.0}
     draws = [Draw(each) for each in ({}, warm, warm | {layout.TOP_K: 3}, warm | {layout.TOP_P: 0.5})]
-    trial = trials(device, vocab=100)
-    trial.sample(logits, [*draws, Draw(allowed=[]), Draw(warm, allowed=[1, 2])])
+    check_sampler(device, logits, [*draws, Draw(allowed=[]), Draw(warm, allowed=[1, 2])])
 
-    *arguments, out = trial.draws(logits, [Draw({layout.LOGPROBS: 20})])
+    *arguments, out = sample_case(Operands(torch.float32), logits, [Draw({layout.LOGPROBS: 20})]).arguments
     device.kernels.sample(*arguments, out)
     device.synchronize()
     assert torch.equal(out.logprobs[0, 1:, 0], logits[0].argsort(descending=True, stable=True)[:20].int())
-
-
-def test_advance_keeps_the_drafts_that_equal_their_samples(device):
-    trials(device).advance()
 
 
 def test_tensors_that_the_kernels_would_misread_are_refused(device):

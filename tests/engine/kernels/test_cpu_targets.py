@@ -27,7 +27,7 @@ from engine.kernels.cpu import compiler, vision
 def start():
     compiler.compiled.cache_clear(), compiler._sources.cache_clear()
     kinds = "int", "int", "int", "float32", "float32", "int32", "float32", "int"
-    print(compiler.compiled(vision.scatter, kinds).cache_hits)
+    print(compiler.compiled(vision._scatter, kinds).cache_hits)
 
 start()
 """

@@ -1,26 +1,19 @@
 """The CPU kernels that only vision models use, each against its reference and then together in the real loop."""
 
 from contextlib import closing
-from dataclasses import replace
 
 import pytest
 import torch
 
 from engine.devices.cpu import CpuDevice
 from engine.kernels.cpu import tape
-from engine.kernels.trials import ints
-from engine.kernels.trials_vision import VisionTrials
-from engine.protocol.merging import Shuffle
-from engine.protocol.spec import VisionSpec
-from tests.engine.kernels.shapes import SHAPES
+from engine.kernels.operands import Operands, ints
+from engine.kernels.ops.attention import crops_case
+from engine.runner.selfcheck import check
+from tests.counts import usually
 from tests.engine.kernels.test_cpu_engine import replies
 from tests.engine.scenarios import assert_same, tiny_loop, undisturbed
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
-
-ODD = replace(
-    MOONDREAM, hidden_size=75, vision=replace(MOONDREAM.vision, side=15, patch=3, hidden_size=22, intermediate_size=41)
-)
-OPERATIONS = ["gather_range", "normalise", "layer_norm", "gelu", "average", "scatter", "fourier", "locate"]
 
 
 @pytest.fixture(scope="module")
@@ -29,19 +22,12 @@ def device():
         yield device
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
-@pytest.mark.parametrize(("spec", "lines"), [(ODD, 0), (ODD, 3), (SHAPES["moondream2"], 30)])
-def test_vision_kernels_equal_the_reference(device, operation, spec, lines):
-    getattr(VisionTrials(device, spec, torch.float32, lines), operation)()
-
-
 @pytest.mark.parametrize(
     ("across", "heads", "head_dim", "crops"),
     [(6, 2, 16, 0), (1, 1, 1, 3), (5, 3, 7, 2), (17, 1, 130, 1), (27, 2, 72, 2), (32, 2, 64, 1)],
 )
 def test_attention_within_crops_equals_the_reference(device, across, heads, head_dim, crops):
-    vision = VisionSpec(across, 1, 1, heads * head_dim, 16, heads, Shuffle(1))
-    VisionTrials(device, replace(ODD, vision=vision), torch.float32).attend_crops(crops)
+    check(device, crops_case(Operands(torch.float32), heads, head_dim, across**2, crops))
 
 
 def test_gelu_is_accurate_over_the_whole_range(device):
@@ -54,7 +40,7 @@ def test_gelu_is_accurate_over_the_whole_range(device):
 
 
 @pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM], ids=["moondream", "smolvlm"])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", usually([0, 2], full=range(3)))
 def test_replies_about_images_equal_those_of_the_reference_kernels(spec, seed):
     traffic = vision_scenario(spec, seed)
     tuned = replies(traffic.arrivals, spec=spec, enforce_eager=seed == 2, **traffic.settings)

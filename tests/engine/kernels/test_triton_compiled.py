@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.counts import usually
 from tests.engine.kernels.shapes import SHAPES
 
 pytest.importorskip("triton")
@@ -23,14 +24,20 @@ VARIANTS = {
     "moondream2": ({"_layer_norm": 3, "_gather": 2}, 25),
     "qwen3-0.6b": ({"_rms_norm": 2, "_gather": 2}, 19),  # its attention is wider than the model
 }
-# Each card gets each kernel once: from its first model, or else from its second. Attention is most of the time.
-# Every shape of tests/gpu has it compiled for the H100, and the largest for the card with the least shared memory.
+# Each card gets each kernel once: from its first job, or else from its second.
+MODELS = {
+    80: ("smolvlm-256m:bfloat16", "moondream2:bfloat16"),
+    89: ("qwen3-0.6b:float16", "moondream2:bfloat16"),
+    90: ("llama-8b:bfloat16", "moondream2:bfloat16"),
+    100: ("moondream2:bfloat16", "llama-8b:bfloat16"),
+}
+CARDS = usually([89, 90], full=list(MODELS))
+# Attention is most of the time. The shapes of tests/gpu have it compiled for the H100, and the largest for the card
+# with the least shared memory.
+ATTENDING = usually(["moondream2", "smolvlm-256m", "odd"], full=[shape for shape in SHAPES if shape != "llama-8b"])
 JOBS = [
-    *("smolvlm-256m:bfloat16:80", "moondream2:bfloat16:80"),
-    *("qwen3-0.6b:float16:89", "moondream2:bfloat16:89"),
-    *("llama-8b:bfloat16:90", "moondream2:bfloat16:90"),
-    *("moondream2:bfloat16:100", "llama-8b:bfloat16:100"),
-    *(f"{shape}:bfloat16:90:attend" for shape in SHAPES if shape != "llama-8b"),
+    *(f"{model}:{card}" for card in CARDS for model in MODELS[card]),
+    *(f"{shape}:bfloat16:90:attend" for shape in ATTENDING),
     *("large-heads:bfloat16:89:attend", "llama-8b:float32:89:attend"),
 ]
 
@@ -64,7 +71,7 @@ def test_every_bucket_runs_on_one_set_of_kernels(printed, shape):
     assert ({name: count for name, count in variants.items() if count > 1}, sum(variants.values())) == VARIANTS[shape]
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
+@pytest.mark.parametrize("capability", CARDS)
 def test_every_kernel_compiles_and_fits_the_card(printed, capability):
     kernels = compiled(printed, job=f":{capability}")
     every = {name for line in printed for name in line.get("variants", ())}
@@ -102,6 +109,7 @@ def test_a_multiprocessor_holds_the_programs_that_decode_attention_is_split_for(
     assert programs_at_once(kernel) >= 4 and kernel["copied_bytes"] == [16], kernel
 
 
+@pytest.mark.skipif(100 not in CARDS, reason="--full compiles for Blackwell")
 def test_crop_attention_avoids_the_products_that_are_miscompiled_for_blackwell(printed):
     assert compiled(printed, "attend_chunks", ":100")[0]["blackwell_products"]
     assert not compiled(printed, "_attend_crops", "moondream2:bfloat16:100")[0]["blackwell_products"]

@@ -6,13 +6,18 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels.trials_vision import VisionTrials
+from engine.kernels.ops.attention import attend_crops
+from engine.kernels.ops.linear import linear
+from engine.kernels.ops.norms import layer_norm
+from engine.kernels.ops.regions import locate
 from engine.protocol.automata import coordinate_token, is_value, size_token
 from engine.protocol.request import Request, SamplingParams
 from engine.runner.selfcheck import check_kernels
+from tests.counts import usually
 from tests.engine.kernels import hostile
 from tests.engine.kernels.cases import TINY, KernelCases, fill_with_noise, note_turns
 from tests.engine.kernels.cases_vision import SEEING, VisionCases
+from tests.engine.kernels.checks import check_attention, check_op
 from tests.engine.scenarios import assert_nothing_held, assert_same, play_together, tiny_loop
 from tests.engine.specs import varied
 from tests.engine.strict import StrictDevice
@@ -65,12 +70,12 @@ def test_the_self_check_allows_for_rounding_in_float16():
 
 def test_attention_takes_more_tiles_and_splits_than_it_has_programs():
     runs = [(row, 500 if row in (2, 9) else row, 1) for row in range(10)] + [(row, 3, 2) for row in range(10, 16)]
-    VisionTrials(interpreter(processors=1), varied(TINY, heads=1, kv_heads=1), torch.float32).attention(runs, 20, 24)
+    check_attention(interpreter(processors=1), varied(TINY, heads=1, kv_heads=1), torch.float32, runs, 20, 24)
 
 
-@pytest.mark.parametrize("operation", ["layer_norm", "gelu", "attend_crops", "locate"])
-def test_vision_operations_equal_the_reference_in_float16(operation):
-    getattr(VisionTrials(interpreter(processors=2), SEEING, torch.float16), operation)()
+@pytest.mark.parametrize("op", [layer_norm, linear, attend_crops, locate], ids=lambda op: op.name)
+def test_vision_operations_equal_the_reference_in_float16(op):
+    check_op(interpreter(processors=2), op, SEEING, torch.float16)
 
 
 def test_a_whole_model_gives_the_reference_kernels_tokens_and_logprobs():
@@ -110,6 +115,7 @@ def test_a_whole_moondream_gives_the_reference_kernels_regions_and_logprobs():
     assert replies[1].cached_tokens == 16  # within the prefix, which has 17
 
 
+@pytest.mark.skipif(usually(True, full=False), reason="--full runs it; the two other models use all of its kernels")
 def test_a_whole_smolvlm_gives_the_reference_kernels_tokens_and_logprobs():
     spec = replace(SMOLVLM, vision=replace(SMOLVLM.vision, side=8))
     replies = same_as_the_reference(

@@ -9,7 +9,7 @@ _COUNTERS = 2**14
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     processors: int  # multiprocessors, which decide how finely work is split
     capability: tuple[int, int]
     _arrivals: dict[torch.device, Tensor] = field(default_factory=dict)

@@ -1,0 +1,68 @@
+"""What operations take beside plain tensors."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+Matrix = Any  # a weight of [outputs, inputs], in the form that `Kernels.pack` gave it
+
+
+@dataclass(frozen=True)
+class RowTable:
+    """All that the device keeps about running requests. See `engine.protocol.layout` for the columns."""
+
+    cells: Tensor  # [rows, width] int32, contiguous
+    counts_column: int  # where the penalty counts begin; they run to the row's end
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's inputs as `prepare` unpacks them, cut to a bucket's sizes. All are int32.
+
+    A pad entry is all 0. Pad draws are left as they were.
+    """
+
+    live_entries: Tensor  # [1]
+    live_tokens: Tensor  # [1]
+    live_logits: Tensor  # [1]
+    entries: Tensor  # [entries, ENTRY]; START is a position, never FROM_ROW
+    logits_indices: Tensor  # [logits] which of the step's tokens get logits; 0 for padding
+    draws: Tensor  # [logits, DRAW]
+    ids: Tensor  # [tokens] 0 for padding
+    rope_positions: Tensor  # [tokens] for the rotation alone: attention goes by the entries; 0 for padding
+    places: Tensor  # [tokens] page * PAGE_TOKENS + offset, where the token's KV goes; -1 for padding
+    decode_only: bool  # no entry of any step in this bucket has more than one token
+
+
+@dataclass(frozen=True)
+class Samples:
+    """All are int32."""
+
+    tokens: Tensor  # [logits]
+    logprobs: Tensor  # [logits, 1 + MAX_LOGPROBS, 2] (token, float bits): the chosen, then the top
+    states: Tensor  # [logits] the automaton's state after the token, for rows that locate
+    counts: Tensor  # [entries] how many of its tokens the row has kept
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS norms over each query and key head, applied before the rotation."""
+
+    query: Tensor  # [head_dim]
+    key: Tensor  # [head_dim]
+    eps: float
+
+
+@dataclass(frozen=True)
+class RegionScores:
+    logits: Tensor  # [logits, vocab]
+    coordinates: Tensor  # [logits, BINS]
+    sizes: Tensor  # [logits, 2 * BINS]: the width's bins, then the height's
+    coordinate_token: int
+    size_token: int
+
+
+def aligned(size: int) -> int:
+    """A matrix product is fastest when its lines are multiples of 16."""
+    return -(-size // 16) * 16

@@ -1,0 +1,169 @@
+"""Attention over a row's pages, and within the crops of an image."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from engine.kernels.arguments import Batch, RowTable
+from engine.kernels.op import Case, Op, Timing
+from engine.kernels.operands import Operands, Workload, ints, junk_rows
+from engine.kernels.ops.inputs import Runs, even_step, prepared
+from engine.kernels.ops.rotary import rotary_case
+from engine.protocol import layout
+from engine.protocol.layout import PAGE_TOKENS, pages_for
+from engine.protocol.spec import AttentionSpec, ModelSpec
+
+_SHARED_PAGES = 4
+
+
+def _attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> None:
+    """Causal attention of each entry's queries over its row's pages. out is [tokens, heads * head_dim].
+
+    Unwritten parts of a page may hold NaN, and a page table holds anything past the entry's last page.
+    Several entries may name one row. An entry reaches at least as far as its VISIBLE_UNTIL.
+    """
+    head_dim = cache.shape[-1]
+    for row, start, count, offset, *_, visible_until in batch.entries[: int(batch.live_entries)].tolist():
+        length = start + count
+        pages = rows.cells[row, layout.PAGES : layout.PAGES + layout.pages_for(length)].long()
+        keys, values = cache[:, pages].transpose(1, 2).flatten(2, 3)[:, :, :length].float()
+        queries = qkv[offset : offset + count, : out.shape[1]].unflatten(1, (-1, head_dim)).float()
+        positions = torch.arange(length, device=qkv.device)
+        attended = functional.scaled_dot_product_attention(
+            queries.transpose(0, 1)[None],
+            keys[None],
+            values[None],
+            attn_mask=(positions <= positions[start:, None]) | (positions < visible_until),
+            enable_gqa=True,
+        )
+        out[offset : offset + count] = attended[0].transpose(0, 1).flatten(1)
+
+
+def _attend_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
+    for attention in {layer.attention for layer in spec.layers}:
+        # A context long enough to be split, one too short for that, and a chunk whose prefix is split.
+        yield attend_case(make, attention, [(1, 290, 1), (0, 270, 37), (2, 3, 1)], 4, 48)
+        if spec.vision and spec.vision.most_bidirectional:
+            # A chunk that begins within the prefix and runs past it, beside a row that has no such prefix.
+            case = attend_case(make, attention, [(0, 16, 150), (1, 0, 9)], 4, 160, visible_until=154)
+            yield replace(case, name="attend both ways")
+
+
+def attend_case(
+    make: Operands, spec: AttentionSpec, runs: Runs, entries: int, tokens: int, visible_until: int = 0
+) -> Case:
+    """The runs of one row follow each other. `visible_until` is that of even rows; the others have none.
+
+    Only the kernels know a page's order, so they store the earlier tokens too. To keep that short, a long
+    context is a few shared pages, repeated at random.
+    """
+    live, (rows, earlier, pages) = sum(count for _, _, count in runs), _paged(make, runs)
+    batch = replace(prepared(runs, rows, entries, tokens), decode_only=live == len(runs) and entries == tokens)
+    batch.entries[: len(runs), layout.VISIBLE_UNTIL] = ints([0 if row % 2 else visible_until for row, _, _ in runs])
+    history = replace(batch, live_tokens=ints([len(earlier)]), rope_positions=earlier % PAGE_TOKENS, places=earlier)
+    stored, out = rotary_case(make, spec, batch, pages), make.nan(tokens, spec.heads * spec.head_dim)
+    arguments = *stored.arguments, make.normal(len(earlier), stored.arguments[0].shape[1]), history, rows, out
+    results = {**stored.results, "the attended values": out[:live]}
+    return Case(_store_and_attend, arguments, results, make.rounding, "rotate_and_store or attend")
+
+
+def _store_and_attend(kernels: Any, *arguments: Any) -> None:
+    qkv, norms, rope, cache, batch, earlier_qkv, history, rows, out = arguments
+    kernels.rotate_and_store(earlier_qkv, norms, rope, cache, history)
+    kernels.rotate_and_store(qkv, norms, rope, cache, batch)
+    kernels.attend(qkv, cache, rows, batch, out)
+
+
+def _paged(make: Operands, runs: Runs) -> tuple[RowTable, Tensor, int]:
+    """Page tables for the runs, the places of the tokens before them, and the size of a cache with a page over."""
+    rows = junk_rows(1 + max((row for row, _, _ in runs), default=0), max(map(sum, runs), default=1), vocab=0)
+    earlier, pages = list(range(PAGE_TOKENS, (1 + _SHARED_PAGES) * PAGE_TOKENS)), 1 + _SHARED_PAGES
+    for row in sorted({row for row, _, _ in runs}):
+        full, rest = divmod(min(start for each, start, _ in runs if each == row), PAGE_TOKENS)
+        own = pages_for(max(start + count for each, start, count in runs if each == row)) - full
+        table = rows.cells[row, layout.PAGES :]
+        table[:full].random_(1, 1 + _SHARED_PAGES, generator=make.generator)
+        table[full : full + own] = pages + torch.randperm(own, generator=make.generator)
+        earlier += [int(table[full]) * PAGE_TOKENS + offset for offset in range(rest)]
+        pages += own
+    return rows, ints(earlier), pages
+
+
+def _attend_timings(work: Workload) -> Iterator[Timing]:
+    def timing(model: ModelSpec, rows: int, context: int, count: int = 1, bidirectional: bool = False) -> Timing:
+        spec, noise, (table, batch) = model.layers[0].attention, work.noise, even_step(rows, context, count)
+        batch.entries[:rows, layout.VISIBLE_UNTIL], dim, tokens = count * bidirectional, spec.head_dim, rows * count
+        qkv, out = noise(tokens, (spec.heads + 2 * spec.kv_heads) * dim), noise(tokens, spec.heads * dim)
+        cache = noise(2, rows * pages_for(context), spec.kv_heads, PAGE_TOKENS, dim)
+        keys, causal = noise(rows, spec.kv_heads, context, dim), count > 1 and not bidirectional
+        # After a prefix SDPA would put its mask in the wrong corner, so it gets none there, and a little more work.
+        rivals = _rivals(work, noise(rows, spec.heads, count, dim), keys, causal and count == context)
+        kind = "both ways" if bidirectional else f"prefill of {count} in" if causal else f"decode {rows} x"
+        shape = f"{kind} {context}, heads {spec.heads}/{spec.kv_heads} of {dim}"
+        flops = (count > 1) * 4 * out.numel() * (context - causal * count // 2)
+        return Timing(shape, (qkv, cache, table, batch, out), 2 * (keys.nbytes + out.nbytes), rivals, flops)
+
+    longest, prefill, prefix = work.llama.context, work.prefill, 1 + work.vision.most_tokens
+    for rows, context in [(1, prefill // 8), (1, longest), (work.rows, prefill)]:
+        yield timing(work.llama, rows, context)
+    for context, count in [(prefill, prefill), (longest, prefill), (longest, max(prefill // 64, 2))]:
+        yield timing(work.llama, 1, context, count)
+    for rows in (1, work.rows):
+        yield timing(work.moondream, rows, work.image_prompt)
+    yield timing(work.moondream, 1, prefix, prefix, bidirectional=True)
+
+
+attend = Op("attend", _attend, _attend_cases, _attend_timings)
+
+
+def _attend_crops(qkv: Tensor, heads: int, patches: int, out: Tensor, live: Tensor) -> None:
+    """Full attention within each run of `patches` lines. qkv is [lines, 3 * heads * head_dim]."""
+    if n := int(live):
+        queries, keys, values = qkv[:n].float().view(n // patches, patches, 3, heads, -1).permute(2, 0, 3, 1, 4)
+        out[:n] = functional.scaled_dot_product_attention(queries, keys, values).transpose(1, 2).reshape(n, -1)
+
+
+def _crops_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
+    if vision := spec.vision:
+        yield crops_case(make, vision.heads, vision.hidden_size // vision.heads, vision.patches, crops=2)
+
+
+def crops_case(make: Operands, heads: int, head_dim: int, patches: int, crops: int) -> Case:
+    """Queries are large, so that each attends to a few keys and the answer is not a mean near 0."""
+    live, width = crops * patches, heads * head_dim
+    qkv, out = make.normal(live + patches, 3 * width), make.nan(live + patches, width)
+    qkv[:, :width] *= 3
+    qkv[live:] = torch.nan
+    arguments = qkv, heads, patches, out, ints([live])
+    return Case(attend_crops.call, arguments, {"the attended values": out[:live]}, make.rounding)
+
+
+def _crops_timings(work: Workload) -> Iterator[Timing]:
+    spec, noise, lines = work.vision, work.noise, work.patches
+    each = noise(work.crops, spec.heads, spec.patches, spec.hidden_size // spec.heads)
+    qkv, out = noise(lines, 3 * spec.hidden_size), noise(lines, spec.hidden_size)
+    arguments, rivals = (qkv, spec.heads, spec.patches, out, ints([lines])), _rivals(work, each, each, causal=False)
+    yield Timing(f"{work.crops} crops", arguments, 4 * each.nbytes, rivals, flops=4 * each.numel() * spec.patches)
+
+
+def _rivals(work: Workload, queries: Tensor, keys: Tensor, causal: bool) -> dict[str, partial[Any]]:
+    """Each tensor is [rows, heads, tokens, head_dim]."""
+
+    def sdpa(queries: Tensor, keys: Tensor, values: Tensor, backend: SDPBackend) -> Tensor:
+        with sdpa_kernel(backend):
+            grouped = queries.shape[1] != keys.shape[1]
+            return functional.scaled_dot_product_attention(queries, keys, values, is_causal=causal, enable_gqa=grouped)
+
+    backends = {"flash": SDPBackend.FLASH_ATTENTION}
+    if work.device == "cuda":
+        backends |= {"cuDNN": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
+    return {f"SDPA {name}": partial(sdpa, queries, keys, keys, backend) for name, backend in backends.items()}
+
+
+attend_crops = Op("attend_crops", _attend_crops, _crops_cases, _crops_timings)

@@ -1,0 +1,26 @@
+"""Cases run on a device. Each function raises Mismatch."""
+
+from dataclasses import replace
+
+from engine.kernels.operands import Operands
+from engine.kernels.ops.attention import attend_case
+from engine.protocol.spec import MlpSpec, NormSpec
+from engine.runner.selfcheck import check
+
+
+def with_every_block(moondream):
+    """With a layer of Llama's too, so that every operation has cases."""
+    layer = moondream.layers[0]
+    llama = replace(layer, norm=NormSpec("rms", 1e-5), mlp=MlpSpec(layer.mlp.intermediate_size), residual="serial")
+    return replace(moondream, layers=(layer, llama))
+
+
+def check_op(device, op, spec, dtype, lines=3):
+    cases = list(op.cases(spec, Operands(dtype, lines)))
+    assert cases
+    for case in cases:
+        check(device, case)
+
+
+def check_attention(device, spec, dtype, *step, **options):
+    check(device, attend_case(Operands(dtype), spec.layers[0].attention, *step, **options))

@@ -1,0 +1,51 @@
+"""Every operation is whole: a contract, cases, and a kernel in each set. The report's tests cover the timings."""
+
+import sys
+from inspect import signature
+
+import pytest
+import torch
+
+from engine.kernels.interface import OPS, find_kernels
+from engine.kernels.operands import Operands
+from tests.engine.kernels.checks import with_every_block
+from tests.engine.vision_scenarios import MOONDREAM
+
+every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+
+
+def parameters(function):
+    """Without the annotation of a weight, which is in each set's own form."""
+    return [
+        each.replace(annotation=None) if (function.__name__.lstrip("_"), each.name) == ("linear", "weight") else each
+        for each in signature(function).parameters.values()
+    ]
+
+
+@every_op
+def test_an_operation_has_a_contract_and_cases(op):
+    cases = list(op.cases(with_every_block(MOONDREAM), Operands(torch.float32)))
+    assert op.reference.__doc__ and cases and all(case.results for case in cases)
+
+
+@every_op
+def test_an_operation_has_a_cpu_kernel_with_the_references_signature(op):
+    assert parameters(find_kernels("engine.kernels.cpu")[op.name]) == parameters(op.reference)
+
+
+@every_op
+def test_an_operation_has_a_triton_kernel_with_the_references_signature(op):
+    pytest.importorskip("triton")
+    kernel = find_kernels("engine.kernels.triton")[op.name]
+    assert [each for each in parameters(kernel) if each.name != "gpu"] == parameters(op.reference)
+
+
+def test_a_kernel_that_is_missing_or_defined_twice_is_named(monkeypatch):
+    kernel = find_kernels("engine.kernels.cpu")["silu_mul"]
+    monkeypatch.setattr("engine.kernels.cpu.vision.silu_mul", lambda: None, raising=False)
+    with pytest.raises(LookupError, match="one function named silu_mul, but has 2"):
+        find_kernels("engine.kernels.cpu")
+    monkeypatch.undo()
+    monkeypatch.delattr(sys.modules[kernel.__module__], "silu_mul")
+    with pytest.raises(LookupError, match="one function named silu_mul, but has 0"):
+        find_kernels("engine.kernels.cpu")

@@ -25,9 +25,9 @@ from deployments.cli.bench.client import BenchClient, ReplyUsage
 from deployments.cli.bench.workloads import streamed_chat, words
 from deployments.cluster.local import environment, ports, session
 from deployments.config.classes import ModelConfig, ServerConfig
-from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
 from engine.errors import DegasError
+from engine.models.families import locate_model
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer and template; the step times are the profile's
 ROUTERS = ("degas", "default")
@@ -124,7 +124,7 @@ async def _until_up(client: BenchClient, engines: int) -> None:
 
 @contextlib.contextmanager
 def cluster(replicas: int) -> Iterator[int]:
-    engine = EngineConfig(str(locate(MODEL, weights=False)), device="simulated", kv_cache_tokens=KV_TOKENS)
+    engine = EngineConfig(str(locate_model(MODEL, weights=False)), device="simulated", kv_cache_tokens=KV_TOKENS)
     models = tuple(ModelConfig(engine, served_model_name=router, replicas=replicas) for router in ROUTERS)
     (port,) = ports.free_ports(1)
     session.adopt_orphans()

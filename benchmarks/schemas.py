@@ -13,11 +13,11 @@ from typing import Any
 import click
 from llguidance import LLMatcher, LLTokenizer
 
-from engine.checkpoint.hub import locate
 from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.schema import reply_fault
 from engine.constraints.translation import matcher_of
 from engine.errors import RequestError
+from engine.models.families import locate_model
 from engine.protocol.request import Grammar
 
 MODEL, VOCAB, END = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 2
@@ -72,7 +72,7 @@ def verdict(source: str, start: LLMatcher, value: Any) -> str:
 @click.option("--seed", default=0)
 def main(folder: Path, count: int, seed: int) -> None:
     counts, alphabet = Counter[str](), LLTokenizer("byte")
-    with closing(GrammarCompiler(locate(MODEL, weights=False) / "tokenizer.json", VOCAB, [END])) as compiler:
+    with closing(GrammarCompiler(locate_model(MODEL, weights=False) / "tokenizer.json", VOCAB, [END])) as compiler:
         for path in random.Random(seed).sample(sorted(folder.glob("*.json")), count):
             case = json.loads(path.read_bytes())
             grammar = Grammar("json", json.dumps(case["schema"]))

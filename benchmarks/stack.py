@@ -30,11 +30,11 @@ from deployments.cli.bench.report import main_causes
 from deployments.cli.bench.workloads import RequestSource, Traffic
 from engine.bench.options import file_option
 from engine.bench.run import frozen_heap
-from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
 from engine.core.loop import Loop
 from engine.core.startup import start
 from engine.errors import DegasError
+from engine.models.families import locate_model
 from engine.models.moondream import config as moondream
 from engine.protocol.request import Request, SamplingParams
 
@@ -185,7 +185,7 @@ def launch() -> dict[str, float]:
                 await asyncio.sleep(0.05)
         return times
 
-    folder, launched = locate(MODEL, weights=True), perf_counter()
+    folder, launched = locate_model(MODEL, weights=True), perf_counter()
     with serving_degas([folder, "--device", "cpu", "--served-model-name", "text"]) as server:
         times = complete(first_tokens(server))
     first, *later = (1000 * (came - sent) for sent, came in times)
@@ -204,7 +204,7 @@ def main(parts: tuple[str, ...], seconds: float, json_path: Path | None) -> None
     found: dict[str, Any] = {}
     try:
         if {"bubble", "layers"} & set(parts):
-            text = locate(MODEL, weights=False)
+            text = locate_model(MODEL, weights=False)
             click.echo("starting a server of simulated cards", err=True)
             with simulated_server(text, "bubble" in parts) as server:
                 if "bubble" in parts:

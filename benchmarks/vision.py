@@ -24,8 +24,8 @@ from rich.table import Table
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from engine import LLM, SamplingParams
-from engine.checkpoint.hub import locate
 from engine.kernels.cpu.machine import thread_count
+from engine.models.families import locate_model
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "Describe the shapes and their colours."
@@ -97,7 +97,11 @@ def main() -> None:
 @click.option("--tokens", default=24, type=click.IntRange(1), show_default=True, help="Most tokens in a reply.")
 def agree(pictures: int, tokens: int) -> None:
     """Fails unless every token equals transformers'."""
-    console, folder, images = Console(), locate(MODEL, weights=True), [picture(size) for size in SHAPES[:pictures]]
+    console, folder, images = (
+        Console(),
+        locate_model(MODEL, weights=True),
+        [picture(size) for size in SHAPES[:pictures]],
+    )
     with console.status("transformers"):
         expected = list(map(partial(Peer(folder, "float32").answer, tokens=tokens), images))
     with (
@@ -123,7 +127,7 @@ def agree(pictures: int, tokens: int) -> None:
 @click.option("--rounds", default=3, type=click.IntRange(1), show_default=True, help="The medians are reported.")
 def time_requests(details: tuple[str, ...], peers: tuple[str, ...], tokens: int, rounds: int) -> None:
     """Each in turn, with the same threads. Every round has a new picture of 640 x 480, so no cache helps."""
-    console, folder = Console(), locate(MODEL, weights=True)
+    console, folder = Console(), locate_model(MODEL, weights=True)
     with LLM(folder, device="cpu", enable_prefix_caching=False, kv_cache_tokens=2048) as llm:
         runners: dict[str, Callable[..., object]] = {"Degas": lambda image, *rest: answers(llm, [image], *rest)}
         runners |= {f"transformers {dtype}": Peer(folder, dtype).answer for dtype in peers}

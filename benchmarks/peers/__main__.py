@@ -21,12 +21,11 @@ from benchmarks.peers.report import Bandwidth, Report
 from benchmarks.peers.rounds import DEGAS, compare
 from deployments.cli.bench.workloads import Traffic
 from engine.bench.options import file_option
-from engine.checkpoint.hub import locate
 from engine.config import EngineConfig
 from engine.core.startup import start
 from engine.errors import DegasError
 from engine.kernels.cpu.machine import processor_name, thread_count
-from engine.models.architectures import read_spec
+from engine.models.families import locate_model, read_spec
 
 DECODES = [engines.Case(streams, 16, 32) for streams in (1, 8, 32)]
 PREFILL = engines.Case(1, 512, 0)
@@ -136,7 +135,7 @@ def main(
     report = Report(model, processor_name(), 0)
     try:
         report.threads = thread_count()
-        comparison = Comparison(report, locate(model, weights=True), llama_cpp, ggufs, rounds)
+        comparison = Comparison(report, locate_model(model, weights=True), llama_cpp, ggufs, rounds)
         if only != "servers":
             comparison.engines_alone(transformers)
         if only != "engines":

@@ -10,27 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.checkpoint import contents
-from engine.checkpoint.folder import WEIGHTS, WEIGHTS_INDEX, read_json, weight_files
+from engine.checkpoint.file_set import FileSet
+from engine.checkpoint.folder import WEIGHTS, WEIGHTS_INDEX, weight_files
 from engine.checkpoint.progress import reporter
 from engine.checkpoint.tensors import Stored, stored_in
 from engine.errors import DegasError
-from engine.models.architectures import read_spec
-from engine.models.moondream import config as moondream
-from engine.models.moondream.files import has_own_tokenizer, overlay, refuse_earlier_revision
 
 Progress = Callable[[str], None]
+FilesOf = Callable[[Path], FileSet]  # from a folder that has its config.json
 
-_SMALL_FILES = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "chat_template.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
-    "tokenizer.json",  # last, so that a cache which has it has the others
-)
 _HUB_SECONDS = 10
 _HEADERS_AT_ONCE = 8
 
@@ -50,12 +38,12 @@ class Source:
     model: str
     files: Path  # the user's folder, or the cache's for one commit
     commit: str | None  # None for the user's folder
-    tokenizer: Path | None  # Moondream's, which may be elsewhere
+    completed: Callable[[], Path]  # see `FileSet.complete`
 
     @property
     def folder(self) -> Path:
         """What an engine is given. It has whatever weights there are by now."""
-        return overlay(self.files, self.tokenizer) if self.tokenizer else self.files
+        return self.completed()
 
     def tensors(self) -> dict[str, Stored]:
         """Of weights that are still on the hub, only the headers are fetched. Empty if a mirror cannot send those."""
@@ -82,49 +70,41 @@ class Source:
         names = weight_files(self.files)
         try:
             for number, name in enumerate(names if self.commit else (), 1):
-                _fetch(self.model, name, self.commit, progress, f" ({number} of {len(names)})" * (len(names) > 1))
+                fetch(self.model, name, self.commit, progress, f" ({number} of {len(names)})" * (len(names) > 1))
         except Exception as error:
             raise OutOfReachError(_explanation(self.model, None, error)) from None
         return self.folder
 
+    def located(self, weights: bool, progress: Progress = quiet) -> Path:
+        return self.download(progress) if weights else self.folder
+
 
 def locate(model: str, *, weights: bool, revision: str | None = None, progress: Progress = quiet) -> Path:
-    """The folder of `model`, which is a folder itself or a name on the hub. Raises DegasError.
+    """The folder of a model or a tokenizer in transformers' layout, whether or not it can be served."""
+    return find(model, weights=weights, revision=revision, progress=progress).located(weights, progress)
 
-    With `weights` false, only the configs, the tokenizer and the chat template are fetched.
+
+def find(
+    model: str,
+    *,
+    weights: bool,
+    revision: str | None = None,
+    progress: Progress = quiet,
+    check: Callable[[Path], object] = lambda folder: None,
+    files_of: FilesOf = lambda folder: FileSet(),
+) -> Source:
+    """`model` is a folder or a name on the hub. All but the weights is fetched, of one commit. Raises DegasError.
+
+    With `weights`, those are known to exist. `check` may refuse a model on the hub by its config.json alone.
     """
-    source = find(model, weights=weights, revision=revision, progress=progress)
-    return source.download(progress) if weights else source.folder
-
-
-def find(model: str, *, weights: bool, revision: str | None = None, progress: Progress = quiet) -> Source:
-    """As `locate`, but the weights are only known to exist, and all else is of the same commit as they are."""
     folder = Path(model).expanduser()
     if local := bool(model) and os.path.isdir(folder):
         if revision:
             raise DegasError(f"revision is {revision!r}, but {model} is a folder and so has none; leave it out")
         folder = _checked(folder, weights)
     else:
-        folder = _from_hub(model, revision, weights, progress)
-    tokenizer = None
-    if _is_moondream(folder):
-        refuse_earlier_revision(folder)
-        tokenizer = folder / "tokenizer.json" if local and has_own_tokenizer(folder) else _moondream_tokenizer()
-    return Source(model, folder, None if local else folder.name, tokenizer)
-
-
-def _is_moondream(folder: Path) -> bool:
-    return read_json(folder / "config.json").get("model_type") == moondream.MODEL_TYPE
-
-
-def _moondream_tokenizer() -> Path:
-    try:  # the client itself falls back on its cache
-        return _fetch(moondream.TOKENIZER, "tokenizer.json", None, quiet)
-    except Exception as error:
-        raise OutOfReachError(
-            f"Moondream 2 needs the tokenizer.json of {moondream.TOKENIZER}, which is not in the cache and could "
-            f"not be downloaded ({_cause(error)}); check the network, or put that file in a folder with the model"
-        ) from None
+        folder = _from_hub(model, revision, weights, progress, check, files_of)
+    return Source(model, folder, None if local else folder.name, files_of(folder).complete(folder, local))
 
 
 def _checked(folder: Path, weights: bool) -> Path:
@@ -144,19 +124,26 @@ def _check_shards(model: str, folder: Path, names: Collection[str], remedy: str)
         raise DegasError(f"{model} lacks {missing[0]}, which {WEIGHTS_INDEX} names; {remedy}")
 
 
-def _from_hub(model: str, revision: str | None, weights: bool, progress: Progress) -> Path:
+def _from_hub(
+    model: str,
+    revision: str | None,
+    weights: bool,
+    progress: Progress,
+    check: Callable[[Path], object],
+    files_of: FilesOf,
+) -> Path:
     from huggingface_hub import constants
 
     from engine.checkpoint.cache import snapshots
 
     _check_name(model)
     try:
-        return _all_but_weights(model, revision, weights, progress)
+        return _all_but_weights(model, revision, weights, progress, check, files_of)
     except DegasError:
         raise
     except Exception as error:  # the hub's client lets through the errors of whichever HTTP library it is built on
         for age, folder in enumerate(snapshots(model, revision or constants.DEFAULT_REVISION)):
-            if _is_whole(folder, weights):
+            if _is_whole(folder, weights, files_of):
                 if age:
                     progress(f"the hub cannot be asked, so taking {folder.name[:7]}, the newest whole commit cached")
                 return folder
@@ -180,32 +167,39 @@ def _check_name(model: str) -> None:
         ) from None
 
 
-def _is_whole(folder: Path, weights: bool) -> bool:
+def _is_whole(folder: Path, weights: bool, files_of: FilesOf) -> bool:
     if not (folder / "config.json").is_file():
         return False
-    has_small_files = _is_moondream(folder) or (folder / "tokenizer.json").is_file()
+    has_small_files = not files_of(folder).has_tokenizer or (folder / "tokenizer.json").is_file()
     return has_small_files and not (weights and contents.missing_weights(folder))
 
 
-def _all_but_weights(model: str, revision: str | None, weights: bool, progress: Progress) -> Path:
+def _all_but_weights(
+    model: str,
+    revision: str | None,
+    weights: bool,
+    progress: Progress,
+    check: Callable[[Path], object],
+    files_of: FilesOf,
+) -> Path:
     from huggingface_hub import HfApi
 
     info = HfApi().model_info(model, revision=revision, timeout=_HUB_SECONDS)
     listed = {file.rfilename for file in info.siblings or ()}
     contents.check_config(model, listed)
     # Asking by branch records the commit for use offline. The rest is then asked of that commit.
-    folder = _fetch(model, "config.json", revision, progress).parent
-    read_spec(folder)
+    folder = fetch(model, "config.json", revision, progress).parent
+    check(folder)
     if weights:
         contents.check_weights(model, listed)
         if WEIGHTS not in listed:
-            _fetch(model, WEIGHTS_INDEX, folder.name, progress)
+            fetch(model, WEIGHTS_INDEX, folder.name, progress)
         _check_shards(model, folder, listed, "its upload is incomplete")
-    if not _is_moondream(folder):
+    if (files := files_of(folder)).has_tokenizer:
         contents.check_tokenizer(model, listed)
-    for name in ("moondream.py",) if _is_moondream(folder) else _SMALL_FILES:
+    for name in files.fetched:
         if name in listed:
-            _fetch(model, name, folder.name, progress)
+            fetch(model, name, folder.name, progress)
     return folder
 
 
@@ -219,7 +213,7 @@ def _sends_ranges(model: str, name: str, commit: str) -> bool:
         return response.status_code == 206
 
 
-def _fetch(model: str, name: str, revision: str | None, progress: Progress, label: str = "") -> Path:
+def fetch(model: str, name: str, revision: str | None, progress: Progress, label: str = "") -> Path:
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download(model, name, revision=revision, tqdm_class=reporter(name + label, progress)))
@@ -243,10 +237,10 @@ def _explanation(model: str, revision: str | None, error: Exception) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return f"{wanted} is not a folder and not wholly in the cache, and HF_HUB_OFFLINE forbids downloading it"
     return (
-        f"{wanted} is not wholly in the cache and could not be downloaded ({_cause(error)}); "
+        f"{wanted} is not wholly in the cache and could not be downloaded ({cause_of(error)}); "
         "check the network and the cache's disk, or give a folder"
     )
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from engine.checkpoint.hub import Progress, locate, quiet
+from engine.checkpoint.hub import Progress, quiet
 from engine.layers.shards import Shards
 from engine.layers.weights import Weights, no_weights
-from engine.models.architectures import read_model
+from engine.models.families import locate_model, read_model
 from engine.protocol.spec import ModelSpec
 
 
@@ -23,7 +23,7 @@ def open_checkpoint(
     model: str, *, weights: bool = True, revision: str | None = None, progress: Progress = quiet
 ) -> Checkpoint:
     """Find or download a model, and check it. Raises DegasError. With `weights` false, none are read or fetched."""
-    folder = locate(model, weights=weights, revision=revision, progress=progress)
+    folder = locate_model(model, weights=weights, revision=revision, progress=progress)
     spec, generation = read_model(folder)
     if not weights:
         return Checkpoint(spec, no_weights, *generation, folder)

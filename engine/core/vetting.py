@@ -5,14 +5,14 @@ import shutil
 from dataclasses import dataclass, replace
 
 from engine.checkpoint.contents import check_tokenizer
-from engine.checkpoint.hub import Progress, Source, find, quiet
+from engine.checkpoint.hub import Progress, Source, quiet
 from engine.checkpoint.parameters import published_shapes
 from engine.checkpoint.tensors import matched
 from engine.config import EngineConfig
 from engine.core.limits import limits_for
 from engine.core.memory import check_fit
 from engine.errors import DegasError
-from engine.models.architectures import read_model
+from engine.models.families import find_model, read_model
 from engine.text.tokenizer import Tokenizer
 
 
@@ -47,7 +47,7 @@ class Vetted:
 def vet(config: EngineConfig, progress: Progress = quiet) -> Vetted:
     """Make every check of an engine's start that needs no device. Raises DegasError."""
     weights = config.device != "simulated"
-    source = find(config.model, weights=weights, revision=config.revision, progress=progress)
+    source = find_model(config.model, weights=weights, revision=config.revision, progress=progress)
     folder = source.folder
     spec, _ = read_model(folder)
     limits_for(config, spec, on_cpu=config.device in ("cpu", "auto"))  # a CPU's defaults ask for the least

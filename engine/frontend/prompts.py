@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from engine.frontend.image_cache import ImageCache
-from engine.models.architectures import processor_of
+from engine.models.families import processor_of
 from engine.protocol.request import Request, SamplingParams, resolve
 from engine.protocol.results import EngineInfo
 from engine.text.chat import Prompt, prepare_chat

@@ -6,19 +6,40 @@ links to both.
 """
 
 import hashlib
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
-from huggingface_hub import constants
-
+from engine.checkpoint.file_set import FileSet
 from engine.checkpoint.folder import WEIGHTS_INDEX, read_json, read_text, weight_files
+from engine.checkpoint.hub import OutOfReachError, cause_of, fetch, quiet
 from engine.errors import DegasError
 from engine.models.moondream.config import REVISION, TOKENIZER
 
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json")  # they would add GPT-2's tokens
 
 
-def refuse_earlier_revision(folder: Path) -> None:
+class MoondreamFiles(FileSet):
+    fetched = ("moondream.py",)
+
+    def complete(self, folder: Path, local: bool) -> Callable[[], Path]:
+        _refuse_earlier_revision(folder)
+        tokenizer = folder / "tokenizer.json" if local and _has_own_tokenizer(folder) else _published_tokenizer()
+        return partial(_overlay, folder, tokenizer)
+
+
+def _published_tokenizer() -> Path:
+    try:  # the client itself falls back on its cache
+        return fetch(TOKENIZER, "tokenizer.json", None, quiet)
+    except Exception as error:
+        raise OutOfReachError(
+            f"Moondream 2 needs the tokenizer.json of {TOKENIZER}, which is not in the cache and could "
+            f"not be downloaded ({cause_of(error)}); check the network, or put that file in a folder with the model"
+        ) from None
+
+
+def _refuse_earlier_revision(folder: Path) -> None:
     """Some have the same config and tensors, and differ only in their tokenizer. Their code, as text, tells."""
     code = folder / "moondream.py"
     if code.is_file() and TOKENIZER not in read_text(code):
@@ -28,7 +49,7 @@ def refuse_earlier_revision(folder: Path) -> None:
         )
 
 
-def has_own_tokenizer(folder: Path) -> bool:
+def _has_own_tokenizer(folder: Path) -> bool:
     """GPT-2's first token is `!`, where Moondream's is its end token."""
     if not (folder / "tokenizer.json").is_file():
         return False
@@ -38,10 +59,12 @@ def has_own_tokenizer(folder: Path) -> bool:
     return True
 
 
-def overlay(folder: Path, tokenizer: Path) -> Path:
+def _overlay(folder: Path, tokenizer: Path) -> Path:
     """A folder with the config and whatever weights `folder` has now, and with `tokenizer`."""
     if tokenizer.parent == folder and not any((folder / name).exists() for name in _TOKENIZER_CONFIGS):
         return folder
+    from huggingface_hub import constants  # an engine is given a folder that needs none of this
+
     names = ["config.json", WEIGHTS_INDEX, *weight_files(folder)]
     targets = {name: folder / name for name in names if (folder / name).exists()} | {"tokenizer.json": tokenizer}
     # A link's target follows from this name, so processes that race make the same links.

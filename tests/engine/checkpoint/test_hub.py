@@ -10,8 +10,8 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from engine.checkpoint.hub import locate
 from engine.errors import DegasError
+from engine.models.families import locate_model
 
 COMMIT, MODEL, TOKENIZER = "c" * 40, "owner/model", "moondream/starmie-v1"
 SHARDS = {"a.safetensors": b"a" * 3_000_000, "b.safetensors": b"b" * 2_000_000}
@@ -100,32 +100,37 @@ def push(hub, changes, commit="d" * 40):
 
 
 def test_only_what_is_needed_is_downloaded_once_with_progress(hub):
-    locate(MODEL, weights=False)
+    locate_model(MODEL, weights=False)
     assert sorted(hub.sent) == sorted(SMALL)
     lines = []
-    folder = locate(MODEL, weights=True, progress=lines.append)
+    folder = locate_model(MODEL, weights=True, progress=lines.append)
     assert sorted(hub.sent) == sorted(SMALL | INDEX | SHARDS)
     assert (folder / "b.safetensors").read_bytes() == SHARDS["b.safetensors"]
     assert lines[-1] == "downloading b.safetensors (2 of 2): 2 of 2 MB"
 
 
 def test_cache_serves_without_a_network(hub):
-    folder = locate(MODEL, weights=True)
+    folder = locate_model(MODEL, weights=True)
     stop(hub)
-    assert locate(MODEL, weights=True) == folder
+    assert locate_model(MODEL, weights=True) == folder
 
 
 @pytest.mark.parametrize("offline", [False, True], ids=["hub down", "HF_HUB_OFFLINE"])
 def test_whole_model_loads_offline_after_a_commit_of_which_only_small_files_were_fetched(hub, monkeypatch, offline):
-    whole, lines = locate(MODEL, weights=True), []
+    whole, lines = locate_model(MODEL, weights=True), []
     push(hub, {"README.md": b"news"})
     hub.tags["other"] = hub.commit
-    locate(MODEL, weights=True, revision="other")  # whole and newer, but not main's
+    locate_model(MODEL, weights=True, revision="other")  # whole and newer, but not main's
     push(hub, {"README.md": b"more news"}, "e" * 40)
-    latest = locate(MODEL, weights=False)
+    latest = locate_model(MODEL, weights=False)
     stop(hub)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
-    assert locate(MODEL, weights=True, progress=lines.append) == whole != latest == locate(MODEL, weights=False)
+    assert (
+        locate_model(MODEL, weights=True, progress=lines.append)
+        == whole
+        != latest
+        == locate_model(MODEL, weights=False)
+    )
     assert "taking ccccccc" in lines[0]
 
 
@@ -133,28 +138,28 @@ def test_whole_model_loads_offline_after_a_commit_of_which_only_small_files_were
 def test_revision_gives_its_own_files_also_offline_and_never_anothers(hub, revision):
     hub.tags = {"v1": COMMIT, "refs/pr/1": COMMIT}
     push(hub, {"a.safetensors": b"new"})
-    folder = locate(MODEL, weights=True, revision=revision)
+    folder = locate_model(MODEL, weights=True, revision=revision)
     assert (folder / "a.safetensors").read_bytes() == SHARDS["a.safetensors"]
-    assert (locate(MODEL, weights=True) / "a.safetensors").read_bytes() == b"new"
+    assert (locate_model(MODEL, weights=True) / "a.safetensors").read_bytes() == b"new"
     with pytest.raises(DegasError, match="has no branch, tag or commit 'v2'"):
-        locate(MODEL, weights=True, revision="v2")
+        locate_model(MODEL, weights=True, revision="v2")
     stop(hub)
-    assert locate(MODEL, weights=True, revision=revision) == folder
+    assert locate_model(MODEL, weights=True, revision=revision) == folder
     with pytest.raises(DegasError, match="at revision v2 is not wholly in the cache"):
-        locate(MODEL, weights=True, revision="v2")
+        locate_model(MODEL, weights=True, revision="v2")
     with pytest.raises(DegasError, match="is a folder and so has none"):
-        locate(str(folder), weights=True, revision=revision)
+        locate_model(str(folder), weights=True, revision=revision)
 
 
 def test_partial_cache_without_a_network_says_so(hub, monkeypatch):
-    folder = locate(MODEL, weights=False)
+    folder = locate_model(MODEL, weights=False)
     stop(hub)
-    assert locate(MODEL, weights=False) == folder
+    assert locate_model(MODEL, weights=False) == folder
     with pytest.raises(DegasError, match=r"could not be downloaded .*check the network"):
-        locate(MODEL, weights=True)
+        locate_model(MODEL, weights=True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(DegasError, match="HF_HUB_OFFLINE"):
-        locate(MODEL, weights=True)
+        locate_model(MODEL, weights=True)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +178,7 @@ def test_partial_cache_without_a_network_says_so(hub, monkeypatch):
 def test_model_that_cannot_be_had_gives_one_line_and_downloads_no_weights(hub, model, changes, complaint):
     vars(hub).update(changes)
     with pytest.raises(DegasError, match=complaint) as caught:
-        locate(model, weights=True)
+        locate_model(model, weights=True)
     assert "\n" not in str(caught.value)
     assert set(hub.sent) <= {"config.json"}
 
@@ -191,35 +196,35 @@ def written(folder, files):
 
 def test_moondream_gets_its_tokenizer_from_the_other_repository(hub, monkeypatch):
     hub.files = MOONDREAM | STALE | UNWANTED
-    assert contents(locate(MODEL, weights=False)) == {"config.json": MOONDREAM["config.json"]} | RIGHT
-    folder = locate(MODEL, weights=True)
+    assert contents(locate_model(MODEL, weights=False)) == {"config.json": MOONDREAM["config.json"]} | RIGHT
+    folder = locate_model(MODEL, weights=True)
     assert contents(folder) == MOONDREAM | RIGHT
     assert sorted(hub.sent) == sorted(MOONDREAM | RIGHT)
     stop(hub)
-    assert locate(str(folder), weights=True) == folder
+    assert locate_model(str(folder), weights=True) == folder
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert locate(MODEL, weights=True) == folder
+    assert locate_model(MODEL, weights=True) == folder
 
 
 def test_earlier_revision_of_moondream_on_the_hub_is_refused_before_its_weights(hub):
     hub.files = MOONDREAM | STALE | {"moondream.py": b'TOKENIZER = "vikhyatk/moondream2"'}
     with pytest.raises(DegasError, match="before 2025-06-21"):
-        locate(MODEL, weights=True)
+        locate_model(MODEL, weights=True)
     assert "model.safetensors" not in hub.sent
 
 
 @pytest.mark.parametrize(("own", "sent"), [(STALE, ["tokenizer.json"]), ({}, ["tokenizer.json"]), (STALE | RIGHT, [])])
 def test_moondream_in_a_folder_gets_the_right_tokenizer_and_is_left_unchanged(hub, tmp_path, own, sent):
     folder = written(tmp_path / "model", MOONDREAM | own)
-    assert contents(locate(str(folder), weights=True)) == MOONDREAM | RIGHT
+    assert contents(locate_model(str(folder), weights=True)) == MOONDREAM | RIGHT
     assert (contents(folder), hub.sent) == (MOONDREAM | own, sent)
 
 
 def test_moondream_without_its_tokenizer_or_a_place_to_link_says_what_to_do(hub, tmp_path):
     folder, hub.tokenizer_files = written(tmp_path / "model", MOONDREAM | STALE), {}
     with pytest.raises(DegasError, match=f"tokenizer.json of {TOKENIZER}.*put that file in a folder with the model"):
-        locate(str(folder), weights=True)
+        locate_model(str(folder), weights=True)
     hub.tokenizer_files = RIGHT
     (tmp_path / "assets").touch()
     with pytest.raises(DegasError, match="set HF_ASSETS_CACHE to a writable folder"):
-        locate(str(folder), weights=True)
+        locate_model(str(folder), weights=True)

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from engine.frontend.prompts import Prompter
-from engine.models.architectures import read_spec
+from engine.models.families import read_spec
 from engine.protocol.results import EngineInfo
 from engine.text.tokenizer import Tokenizer
 

@@ -131,7 +131,7 @@ def encode_each_tile_once(tower):
 def test_smolvlm_greedy_tokens_equal_transformers_alone_and_batched():
     """A tile takes seconds, so each picture is one, and each side encodes it once. benchmarks/vision.py tiles them.
 
-    A picture's shape ends at its crop, and the tests above and test_crops.py have all shapes.
+    A picture's shape ends at its crop, and the tests above and test_processors.py have all shapes.
     The two rounds begin with different words, so the second finds the tiles' features but none of the first's KV.
     """
     folder, pictures, length = (

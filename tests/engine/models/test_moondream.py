@@ -10,7 +10,7 @@ from transformers import PhiConfig, PhiForCausalLM, SiglipVisionConfig, SiglipVi
 
 from engine.config import EngineConfig
 from engine.core.startup import start
-from engine.models.architectures import processor_of
+from engine.models.families import processor_of
 from engine.protocol.automata import coordinate_token, is_value, size_token, values_of
 from engine.protocol.request import Request, SamplingParams
 from tests.engine.models.moondreams import REAL_CROPS, save_moondream

@@ -12,7 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from engine.core.checkpoint import open_checkpoint
 from engine.errors import DegasError
 from engine.layers.rope import rope_table
-from engine.models.architectures import read_spec
+from engine.models.families import read_spec
 from engine.text.tokenizer import Tokenizer
 from tests.engine.models.folders import SIZES, edit, save_model
 from tests.engine.models.shapes import tensor_shapes

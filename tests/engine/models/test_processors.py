@@ -11,7 +11,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from engine.bench.shapes import moondream_spec
 from engine.checkpoint.hub import locate
-from engine.models.architectures import read_spec
+from engine.models.families import read_spec
 from engine.models.idefics3.processor import Idefics3Processor
 from engine.models.moondream.processor import MoondreamProcessor
 from engine.protocol.merging import Shuffle

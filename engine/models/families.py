@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.checkpoint.config_reader import ConfigReader
+from engine.checkpoint.file_set import FileSet
 from engine.checkpoint.folder import read_json
+from engine.checkpoint.hub import Progress, Source, find, quiet
 from engine.models import llama, mistral, qwen2, qwen3
 from engine.models.generation import Generation, read_generation
 from engine.models.idefics3 import config as idefics3
 from engine.models.idefics3.processor import Idefics3Processor
 from engine.models.moondream import config as moondream
+from engine.models.moondream.files import MoondreamFiles
 from engine.models.moondream.processor import MoondreamProcessor
 from engine.models.processor import Processor
 from engine.protocol.spec import ModelSpec, VisionSpec
@@ -22,6 +25,7 @@ class Family:
     read: Callable[[ConfigReader], ModelSpec]  # the spec holds the weights' names too
     processor: type[Processor] | None = None
     generation: Generation | None = None  # in place of what the folder says
+    files: type[FileSet] = FileSet
 
 
 FAMILIES = {
@@ -31,8 +35,20 @@ FAMILIES = {
     "qwen3": Family("Qwen3ForCausalLM", qwen3.read),
     "idefics3": Family("Idefics3ForConditionalGeneration", idefics3.read, Idefics3Processor),
     "smolvlm": Family("SmolVLMForConditionalGeneration", idefics3.read, Idefics3Processor),
-    "moondream1": Family("HfMoondream", moondream.read, MoondreamProcessor, moondream.GENERATION),
+    moondream.MODEL_TYPE: Family(
+        "HfMoondream", moondream.read, MoondreamProcessor, moondream.GENERATION, MoondreamFiles
+    ),
 }
+
+
+def find_model(model: str, *, weights: bool, revision: str | None = None, progress: Progress = quiet) -> Source:
+    """As `hub.find`, with the files of the model's family. What Degas cannot serve is not downloaded."""
+    return find(model, weights=weights, revision=revision, progress=progress, check=read_spec, files_of=_files_of)
+
+
+def locate_model(model: str, *, weights: bool, revision: str | None = None, progress: Progress = quiet) -> Path:
+    """The folder that an engine is given. With `weights` false, only configs, tokenizer and template are fetched."""
+    return find_model(model, weights=weights, revision=revision, progress=progress).located(weights, progress)
 
 
 def read_spec(folder: Path) -> ModelSpec:
@@ -59,6 +75,11 @@ def processor_of(folder: Path, vision: VisionSpec) -> Processor:
     _, family = _config_and_family(folder)
     assert family.processor, "a family that sees has a processor"
     return family.processor(folder, vision)
+
+
+def _files_of(folder: Path) -> FileSet:
+    family = FAMILIES.get(str(read_json(folder / "config.json").get("model_type")))
+    return family.files() if family else FileSet()
 
 
 def _config_and_family(folder: Path) -> tuple[ConfigReader, Family]:

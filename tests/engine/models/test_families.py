@@ -5,7 +5,7 @@ from transformers import AutoConfig
 
 from engine.checkpoint import parameters
 from engine.errors import DegasError
-from engine.models.architectures import FAMILIES, read_spec
+from engine.models.families import FAMILIES, read_spec
 from engine.protocol.spec import Llama3Scaling
 from tests.engine.models.moondreams import published_shapes
 from tests.engine.models.shapes import tensor_shapes

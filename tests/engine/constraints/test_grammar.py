@@ -19,6 +19,7 @@ from engine.errors import RequestError
 from engine.protocol.composed import Composed, Part
 from engine.protocol.layout import mask_words
 from engine.protocol.request import Grammar, Request, SamplingParams
+from tests.counts import usually
 from tests.engine.scenarios import byte_tokenizer, play_together
 
 MODEL, VOCAB, END = "HuggingFaceTB/SmolLM2-135M-Instruct", 49_152, 2
@@ -75,13 +76,14 @@ SCHEMAS = [random_schema(random.Random(seed)) | {"$defs": {"point": POINT}} for 
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
 def test_every_reply_that_stops_validates_against_its_schema(tokenizer, device):
     prompt = tokenizer.encode("An example in JSON:\n").ids
-    grammars = [Grammar("json", json.dumps(schema)) for schema in SCHEMAS]
+    schemas = usually(SCHEMAS[:70], full=SCHEMAS) if device == "cpu" else SCHEMAS
+    grammars = [Grammar("json", json.dumps(schema)) for schema in schemas]
     params = [SamplingParams(max_tokens=64, seed=seed, grammar=grammar) for seed, grammar in enumerate(grammars)]
     with closing(start(EngineConfig(MODEL, device=device))) as loop:
         replies = play_together(loop, *(Request(id, prompt, each) for id, each in enumerate(params)))
     assert [reply.error for reply in replies.values() if reply.error] == []
     stopped = {id: reply for id, reply in replies.items() if reply.reason == "stop"}
-    assert len(stopped) >= 170
+    assert len(stopped) >= 0.85 * len(schemas)
     for id, reply in stopped.items():
         text = tokenizer.decode(reply.tokens[:-1])
         jsonschema.validate(json.loads(text), SCHEMAS[id], format_checker=jsonschema.FormatChecker([]))

@@ -25,11 +25,11 @@ from deployments.replica.image_leases import ImageLeases
 from deployments.replica.input_threads import InputThreads, NoRoomError
 from deployments.replica.pace import Pace
 from deployments.replica.size import check_reply_size
-from engine.checkpoint.hub import locate
 from engine.errors import DegasError, RequestError
 from engine.frontend.call import Call, Conversation, RawPrompt
 from engine.frontend.input import InputProcessor
-from engine.images.buffer import ImageBuffer, new_arena_file
+from engine.images.buffer import ImageBuffer, new_shared_file
+from engine.models.families import locate_model
 from engine.protocol.request import Request
 from engine.protocol.results import History, Results, Stats
 from engine.text.tokenizer import Tokenizer
@@ -59,10 +59,10 @@ class Replica:
     async def _start(self, config: ModelConfig) -> None:
         weights = config.engine.device != "simulated"
         folder = await asyncio.to_thread(
-            locate, config.engine.model, weights=weights, revision=config.engine.revision, progress=self._progress
+            locate_model, config.engine.model, weights=weights, revision=config.engine.revision, progress=self._progress
         )
         self._progress("starting the engine")
-        buffer_file = new_arena_file()
+        buffer_file = new_shared_file()
         try:
             self._info, self._tokenizer = await asyncio.gather(
                 self._engine.start(replace(config.engine, model=str(folder), revision=None), buffer_file),

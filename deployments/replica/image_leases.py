@@ -20,25 +20,25 @@ class ImageLeases:
         async with self._turn:
             while True:
                 self._freed.clear()
-                copying = asyncio.get_running_loop().run_in_executor(None, self.buffer.store, requests[0].visuals)
+                copying = asyncio.get_running_loop().run_in_executor(None, self.buffer.store, requests[0].images)
                 try:
                     stored = await asyncio.shield(copying)
                 except asyncio.CancelledError:
                     copying.add_done_callback(lambda late: self._free(late.result() or ()))
                     raise
                 if stored is not None:
-                    return [replace(request, visuals=stored) for request in requests]
+                    return [replace(request, images=stored) for request in requests]
                 await self._freed.wait()
 
     def release(self, request: Request) -> None:
-        if request.visuals:
-            self._free(request.visuals)
+        if request.images:
+            self._free(request.images)
 
     def lend(self, request: Request) -> None:
         """Call it as the request goes to the engine."""
-        if request.visuals:
-            self.buffer.hold(request.visuals)
-            self._lent[request.id] = request.visuals
+        if request.images:
+            self.buffer.hold(request.images)
+            self._lent[request.id] = request.images
 
     def take_back(self, requests: Iterable[int]) -> None:
         """Only on the engine's word that it is done with them: an abort may still be on its way there."""

@@ -61,7 +61,7 @@ def _with_image(request: Request, info: EngineInfo) -> Request:
     grid = GRID if spec.crops(GRID) <= spec.most_crops else (1, 1)
     crops, tokens = _noise(spec, spec.crops(grid)), spec.tokens(spec.crops(grid))
     image = ImageInput(request.id.to_bytes(8), 1, tokens, grid, crops, min(spec.most_bidirectional, 1 + tokens))
-    return replace(request, prompt=[0] * image.end + list(request.prompt), visuals=[image])
+    return replace(request, prompt=[0] * image.end + list(request.prompt), images=[image])
 
 
 @cache

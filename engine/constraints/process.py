@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.images.buffer import new_arena_file
+from engine.images.buffer import new_shared_file
 from engine.protocol.layout import mask_words
 from engine.protocol.request import Grammar
 
@@ -123,7 +123,7 @@ class GrammarProcess:
         ours, theirs = socket.socketpair()
         self._channel = Channel(ours)
         with theirs:
-            file = new_arena_file(HEADER_BYTES + max(MOST_MASKS * 4 * words, len(pickled)))
+            file = new_shared_file(HEADER_BYTES + max(MOST_MASKS * 4 * words, len(pickled)))
             try:
                 memory = mmap.mmap(file, 0)
                 self._header = memoryview(memory)[:HEADER_BYTES].cast("i")

@@ -1,10 +1,10 @@
 """The engine process: a replica's child that runs nothing but the loop.
 
-`python -m engine.core.process FD [ARENA]` talks over the socket FD in frames of a 4-byte big-endian length and a
+`python -m engine.core.process FD [IMAGES]` talks over the socket FD in frames of a 4-byte big-endian length and a
 pickle. It reads an EngineConfig, then Work. It writes lines of progress, then its EngineInfo, then Results and
 Stats, and a History when asked. If it cannot start or go on, its last message is a DegasError.
 It ends when the other side closes.
-ARENA is the descriptor of the shared memory in which the visuals of its requests are stored.
+IMAGES is the descriptor of the shared memory in which the images of its requests are stored.
 """
 
 import gc
@@ -37,8 +37,8 @@ _RECEIVE_SECONDS = 0.005  # in one turn, however fast the parent sends
 class EngineProcess:
     """Drives the loop for the parent."""
 
-    def __init__(self, loop: "Loop", parent: Connection, arena: ImageBuffer | None = None) -> None:
-        self._loop, self._parent, self._arena = loop, parent, arena
+    def __init__(self, loop: "Loop", parent: Connection, buffer: ImageBuffer | None = None) -> None:
+        self._loop, self._parent, self._buffer = loop, parent, buffer
         self._inbox, self._descriptor = Inbox(), parent.fileno()
         self._readable = select.poll()
         self._readable.register(parent, select.POLLIN)
@@ -75,7 +75,7 @@ class EngineProcess:
         for aborted in work.aborts:
             self._inbox.requests.pop(aborted, None)
             self._loop.abort(aborted)
-        if self._arena and work.aborts:
+        if self._buffer and work.aborts:
             self._send(Results(aborted=list(work.aborts)))
         if work.history_seconds:
             self._send(self._loop.timeline.history(work.history_seconds))
@@ -83,7 +83,7 @@ class EngineProcess:
     def _hand_over(self) -> None:
         for request in self._inbox.take():
             try:
-                self._loop.add(replace(request, visuals=self._arena.load(request.visuals)) if self._arena else request)
+                self._loop.add(replace(request, images=self._buffer.load(request.images)) if self._buffer else request)
             except RequestError as error:
                 self._send(Results(finishes=[Finish(request.id, "error", str(error))]))
 
@@ -111,11 +111,11 @@ def main() -> None:
         from engine.core.startup import start
 
         loop = start(parent.recv(), parent.send)
-        arena = ImageBuffer(int(sys.argv[2]), loop.info.vision) if loop.info.vision and sys.argv[2:] else None
+        buffer = ImageBuffer(int(sys.argv[2]), loop.info.vision) if loop.info.vision and sys.argv[2:] else None
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall the loop for tens of milliseconds
         parent.send(loop.info)
-        server = EngineProcess(loop, parent, arena)
+        server = EngineProcess(loop, parent, buffer)
         while True:
             server.turn()
     except (EOFError, ConnectionError):

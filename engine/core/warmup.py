@@ -59,7 +59,7 @@ def _with_image(text: Request, info: EngineInfo) -> Request:
     shape = (spec.crops((1, 1)), spec.patches, spec.patch_bytes)
     crops, tokens = list(np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)), spec.tokens(shape[0])
     image = ImageInput(b"warmup", 1, tokens, (1, 1), crops, min(spec.most_bidirectional, 1 + tokens))
-    return replace(text, id=1, prompt=[0] * image.end + list(text.prompt), visuals=[image])
+    return replace(text, id=1, prompt=[0] * image.end + list(text.prompt), images=[image])
 
 
 def _logprobs(loop: Loop, request: Request) -> list[float]:

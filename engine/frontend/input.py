@@ -10,13 +10,15 @@ from functools import partial
 from engine.constraints.limits import check_size
 from engine.errors import RequestError
 from engine.frontend.call import Call, Conversation, RawPrompt, Skill, Text, text_size
+from engine.frontend.image_cache import ImageCache
 from engine.frontend.output import OutputProcessor, SkillOutput, TextOutput
-from engine.frontend.prompts import Prompt, Prompter
 from engine.frontend.reply_text import ReplyText, engine_params
 from engine.frontend.scores import echo_of
 from engine.frontend.skills.catalogue import prepare_skill
-from engine.protocol.request import Grammar, Request
+from engine.models.families import processor_of
+from engine.protocol.request import Grammar, Request, SamplingParams, check_images, resolve
 from engine.protocol.results import EngineInfo
+from engine.text.chat import Prompt, prepare_chat
 from engine.text.length import Allowance, most_characters
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
@@ -29,8 +31,9 @@ class InputProcessor:
     """One for each engine, whose requests it numbers. Thread-safe. Its methods raise RequestError."""
 
     def __init__(self, tokenizer: Tokenizer, info: EngineInfo) -> None:
-        self.tokenizer, self._info = tokenizer, info
-        self._prompter = Prompter(tokenizer, info)
+        self.tokenizer, self.info = tokenizer, info
+        self.processor = processor_of(tokenizer.path.parent, info.vision) if info.vision else None
+        self._images = ImageCache(self.processor) if self.processor else None
         self._ids = itertools.count()
 
     def process(self, call: Call) -> Iterator[Processed]:
@@ -47,24 +50,25 @@ class InputProcessor:
         return self._encode(prompt, None).tokens
 
     def detokenize(self, tokens: list[int]) -> str:
-        if tokens and not 0 <= min(tokens) <= max(tokens) < self._info.vocab:
-            raise RequestError(f"tokens must be ids from 0 to {self._info.vocab - 1:,}", "tokens")
+        if tokens and not 0 <= min(tokens) <= max(tokens) < self.info.vocab:
+            raise RequestError(f"tokens must be ids from 0 to {self.info.vocab - 1:,}", "tokens")
         return self.tokenizer.decode(tokens)
 
     def _skill(self, call: Call, skill: Skill) -> tuple[Request, _MakeOutput]:
-        request, make_reader = prepare_skill(self._prompter, skill.arguments, cache_salt=call.cache_salt)
+        prompt, params, make_reader = prepare_skill(skill.arguments, self.tokenizer, self.info, self.processor)
+        request = self._request(prompt, params, call.cache_salt)
         return request, lambda index: SkillOutput(index, make_reader(), call.stream)
 
     def _text(self, call: Call, raw: RawPrompt) -> tuple[Request, _MakeOutput]:
         generates = not (call.echo and call.params.max_tokens == 0)
         params = call.params if generates else replace(call.params, max_tokens=1)  # that token is dropped
         prompt = self._encode(raw, params.grammar)
-        request = self._prompter.request(prompt, params, cache_salt=call.cache_salt)
+        request = self._request(prompt, params, call.cache_salt)
         params = request.params
         if params.grammar:  # the engine finds its other faults
             check_size(params.grammar)
         format = prompt.format if isinstance(raw, Conversation) else None
-        make_text = partial(ReplyText, self.tokenizer, params, self._info.end_tokens, prompt.continues, format)
+        make_text = partial(ReplyText, self.tokenizer, params, self.info.end_tokens, prompt.continues, format)
         echo = (
             echo_of(self.tokenizer, prompt.tokens, raw.text if isinstance(raw, Text) else None) if call.echo else None
         )
@@ -74,12 +78,24 @@ class InputProcessor:
     def _encode(self, raw: RawPrompt, grammar: Grammar | None) -> Prompt:
         if isinstance(raw, list):
             return Prompt(raw, grammar, ReplyFormat(), raw)
-        context = self._info.max_model_len
+        context = self.info.max_model_len
         Allowance(context).spend(text_size([raw], most_characters(context)))
         if isinstance(raw, Text):
             tokens = self.tokenizer.encode(raw.text, add_special_tokens=raw.add_special_tokens)
             return Prompt(tokens, grammar, ReplyFormat(), tokens)
-        return self._prompter.chat(**vars(raw), grammar=grammar)
+        chat = self.processor.prompt if self.processor else prepare_chat
+        return chat(self.tokenizer, **vars(raw), grammar=grammar, context=context)
+
+    def _request(self, prompt: Prompt, params: SamplingParams, cache_salt: str) -> Request:
+        """Resolved, but not numbered. Pixels are decoded last, when nothing else can refuse the request."""
+        params = replace(params, grammar=prompt.grammar)
+        if prompt.bans:
+            params = replace(params, logit_bias={**prompt.bans, **params.logit_bias})
+        request = resolve(Request(0, prompt.tokens, params, cache_salt, regions=prompt.regions), self.info)
+        if self._images and prompt.images:
+            request = replace(request, images=self._images.placed(prompt.images, prompt.positions, cache_salt))
+            check_images(request, self.info)
+        return request
 
     def _choice(self, call: Call, index: int, request: Request, output: OutputProcessor) -> Processed:
         params = request.params

@@ -13,10 +13,10 @@ import numpy as np
 from engine.protocol.request import ImageInput
 from engine.protocol.spec import VisionSpec
 
-ARENA_BYTES = 2**30  # the system commits only the cells that have been used
+BUFFER_BYTES = 2**30  # the system commits only the cells that have been used
 
 
-def new_arena_file(size: int = ARENA_BYTES) -> int:
+def new_shared_file(size: int = BUFFER_BYTES) -> int:
     """A descriptor of a file without a name, which is gone when its last user is."""
     if hasattr(os, "memfd_create"):
         descriptor = os.memfd_create("degas-pixels")
@@ -30,7 +30,7 @@ def new_arena_file(size: int = ARENA_BYTES) -> int:
 class ImageBuffer:
     """Cells of one crop each. The replica stores and releases them, from any thread; the engine only loads.
 
-    A stored visual has the numbers of its cells in place of its crops. The engine may read them until it has
+    A stored image has the numbers of its cells in place of its crops. The engine may read them until it has
     sent the request's Finish, or has named it in `Results.aborted`.
     """
 
@@ -45,25 +45,25 @@ class ImageBuffer:
     def held(self) -> int:
         return len(self._holders)
 
-    def store(self, visuals: Sequence[ImageInput]) -> list[ImageInput] | None:
-        """The visuals as stored, held once; or None if there is no room for now."""
+    def store(self, images: Sequence[ImageInput]) -> list[ImageInput] | None:
+        """The images as stored, held once; or None if there is no room for now."""
         with self._lock:
-            if sum(len(visual.crops) for visual in visuals) > len(self._free):
+            if sum(len(image.crops) for image in images) > len(self._free):
                 return None
-            stored = [replace(visual, crops=[self._free.pop() for _ in visual.crops]) for visual in visuals]
+            stored = [replace(image, crops=[self._free.pop() for _ in image.crops]) for image in images]
         self.hold(stored)
-        for visual, twin in zip(visuals, stored, strict=True):
-            for crop, cell in zip(visual.crops, twin.crops, strict=True):
+        for image, twin in zip(images, stored, strict=True):
+            for crop, cell in zip(image.crops, twin.crops, strict=True):
                 self._cells[cell] = crop
         return stored
 
     def hold(self, stored: Sequence[ImageInput]) -> None:
         with self._lock:
-            self._holders.update(cell for visual in stored for cell in visual.crops)
+            self._holders.update(cell for image in stored for cell in image.crops)
 
     def release(self, stored: Sequence[ImageInput]) -> None:
         with self._lock:
-            for cell in (cell for visual in stored for cell in visual.crops):
+            for cell in (cell for image in stored for cell in image.crops):
                 self._holders[cell] -= 1
                 if not self._holders[cell]:
                     del self._holders[cell]
@@ -71,4 +71,4 @@ class ImageBuffer:
 
     def load(self, stored: Sequence[ImageInput]) -> list[ImageInput]:
         """The crops are views of the cells."""
-        return [replace(visual, crops=[self._cells[cell] for cell in visual.crops]) for visual in stored]
+        return [replace(image, crops=[self._cells[cell] for cell in image.crops]) for image in stored]

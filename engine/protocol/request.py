@@ -75,7 +75,7 @@ class Request:
     prompt: Sequence[int]
     params: SamplingParams
     cache_salt: str = ""  # requests share cached pages only if their salts are equal
-    visuals: Sequence[ImageInput] = ()  # by rising position
+    images: Sequence[ImageInput] = ()  # by rising position
     # With region heads: the automaton that the reply follows, or "free" for any text with values among it.
     regions: Literal["point", "detect", "free"] | None = None
     resumed: Sequence[int] = ()  # the reply so far, from another engine; only what follows is reported
@@ -142,7 +142,8 @@ def resolve(request: Request, info: EngineInfo) -> Request:
         _check_tokens("prompt", tokens, context, info.vocab, values=bool(info.regions))
     if not isinstance(request.cache_salt, str):
         raise RequestError("cache_salt must be a string", "cache_salt")
-    _check_vision(request, params, info)
+    _check_regions(request, params, info)
+    check_images(request, info)
     if params.grammar and (params.stop or params.stop_token_ids):
         params = replace(params, stop=(), stop_token_ids=())  # all is constrained or thinking, which no stop may cut
     return request if params is request.params else replace(request, params=params)
@@ -175,19 +176,23 @@ def _check_params(params: SamplingParams, vocab: int) -> None:
     _check_constraints(params, vocab)
 
 
-def _check_vision(request: Request, params: SamplingParams, info: EngineInfo) -> None:
+def _check_regions(request: Request, params: SamplingParams, info: EngineInfo) -> None:
     if request.regions and not info.regions:
         raise RequestError("this model has no region heads")
     if request.regions and (is_penalised(params) or params.logprobs is not None):
         raise RequestError("penalties and logprobs cannot be had with points and boxes")
-    if params.prompt_logprobs and (request.visuals or max(request.prompt) >= info.vocab):
+
+
+def check_images(request: Request, info: EngineInfo) -> None:
+    """Part of `resolve`, for whoever adds the images afterwards."""
+    if request.params.prompt_logprobs and (request.images or max(request.prompt) >= info.vocab):
         raise RequestError("a prompt with an image has no logprobs", "prompt_logprobs")
-    if not request.visuals:
+    if not request.images:
         return
     if not (spec := info.vision):
         raise RequestError("this model cannot see images; send text alone, or serve a vision model", "messages")
     end = 0
-    for image in request.visuals:
+    for image in request.images:
         if image.start < end or (end := image.end) > len(request.prompt):
             raise RequestError("an image does not fit its place in the prompt", "prompt")
         if not _suits(image, spec):

@@ -35,7 +35,7 @@ class EncoderCache:
 
     def fit(self, state: RequestState, start: int, size: int, plan: Plan) -> int:
         """How much of a chunk can run in this step. Adds the encoder's work for that much to the plan."""
-        for image in state.request.visuals:
+        for image in state.request.images:
             first, end = max(image.position, start), min(image.end, start + size)
             if first >= end:
                 continue

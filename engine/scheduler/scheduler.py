@@ -229,7 +229,7 @@ class Scheduler:
         # The position before the first token that needs logits has to run.
         needs_logits = state.scored if state.scoring else len(state.tokens)
         usable = (needs_logits - 1) // PAGE_TOKENS
-        extend_keys(state.keys, state.tokens, state.request.cache_salt, usable, state.request.visuals)
+        extend_keys(state.keys, state.tokens, state.request.cache_salt, usable, state.request.images)
         shared = self.pages.find(state.keys[:usable])
         if (missing := len(shared)) < usable:
             key = state.keys[missing]
@@ -242,7 +242,7 @@ class Scheduler:
         """Offer the full pages among the first `written` positions, whose steps are all committed."""
         if self._prefix_caching:
             state, full = row.state, written // PAGE_TOKENS
-            extend_keys(state.keys, state.tokens, state.request.cache_salt, full, state.request.visuals)
+            extend_keys(state.keys, state.tokens, state.request.cache_salt, full, state.request.images)
             while (index := row.published) < full:
                 self.pages.publish(row.pages[index], state.keys[index])
                 row.published = index + 1

@@ -44,7 +44,7 @@ class RequestState:
         self.tokens = prompt + resumed  # then each committed token
         self.limit = len(request.prompt) + params.max_tokens
         # (first, end) of positions that attend to each other, and so run in one entry
-        self.spans = [(image.start, image.end) for image in request.visuals if image.bidirectional]
+        self.spans = [(image.start, image.end) for image in request.images if image.bidirectional]
         self.locates = request.regions is not None
         self.stop_tokens = frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_tokens)
         self.reports_logprobs = params.logprobs is not None

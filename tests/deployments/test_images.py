@@ -9,8 +9,8 @@ import pytest
 
 from deployments.gateway import model_client
 from deployments.replica import deployment, input_threads
-from engine.images.buffer import new_arena_file
-from engine.models.architectures import read_spec
+from engine.images.buffer import new_shared_file
+from engine.models.families import read_spec
 from engine.protocol.results import Finish, Results
 from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
 from tests.engine.images.pictures import data_url, image_part, noise, saved
@@ -44,8 +44,8 @@ def config(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replica(run, config):
-    spec = read_spec(deployment.locate(config.engine.model, weights=True)).vision
-    with patch.object(deployment, "new_arena_file", partial(new_arena_file, CELLS * spec.patches * spec.patch_bytes)):
+    spec = read_spec(deployment.locate_model(config.engine.model, weights=True)).vision
+    with patch.object(deployment, "new_shared_file", partial(new_shared_file, CELLS * spec.patches * spec.patch_bytes)):
         started = run(start_replica(config))
     yield started
     run(stop_replica(started))

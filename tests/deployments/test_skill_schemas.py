@@ -5,10 +5,9 @@ import pytest
 from deployments.api.body import parse
 from deployments.api.moondream.bodies import SKILL_BODIES
 from engine.errors import RequestError
-from engine.frontend import call
-from engine.frontend.skills import context
-from engine.frontend.skills.catalogue import SKILLS, prepare_skill
-from tests.engine.images.pictures import data_url, noise, prompter_for, saved
+from engine.frontend.call import Skill
+from engine.frontend.skills.catalogue import SKILLS
+from tests.engine.images.pictures import data_url, inputs_for, noise, request_of, saved
 from tests.engine.models.moondreams import save_moondream
 
 SHARED = {"image_url": data_url(saved(noise())), "model": "any", "settings": {"max_tokens": 6, "top_p": None, "x": 1}}
@@ -26,10 +25,9 @@ def body(skill, **changes):
 
 
 def test_each_skill_has_a_body_that_the_engine_accepts(tmp_path):
-    prompter = prompter_for(save_moondream(tmp_path))
+    inputs = inputs_for(save_moondream(tmp_path))
     assert SKILL_BODIES.keys() == SKILLS.keys()
-    assert (call.MAX_OBJECTS, call.MAX_SPATIAL_REFS) == (context.MAX_OBJECTS, context.MAX_SPATIAL_REFS)
-    assert {prepare_skill(prompter, body(skill).to_skill()).request.params.max_tokens for skill in SKILLS} == {6}
+    assert {request_of(inputs, Skill(body(skill).to_skill())).params.max_tokens for skill in SKILLS} == {6}
 
 
 @pytest.mark.parametrize(

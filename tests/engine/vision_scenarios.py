@@ -47,7 +47,7 @@ def about(spec, images, question, id=0, regions=None, **settings):
         inputs.append(image_input(spec, image, end + 1))
         end = inputs[-1].end
     params = SamplingParams(**{"max_tokens": 12, "temperature": 0, "seed": id} | settings)
-    return Request(id, [0] * end + list(question), params, visuals=inputs, regions=regions)
+    return Request(id, [0] * end + list(question), params, images=inputs, regions=regions)
 
 
 def vision_scenario(spec, seed, grammars=True):

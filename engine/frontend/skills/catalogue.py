@@ -1,4 +1,4 @@
-"""The skills by name, and the way from a call of one to a request."""
+"""The skills by name, and the way from a call of one to its prompt."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -6,17 +6,20 @@ from dataclasses import fields
 from typing import Any, NamedTuple
 
 from engine.errors import RequestError
-from engine.frontend.prompts import Prompter
 from engine.frontend.skills.caption import caption
-from engine.frontend.skills.context import SkillContext, SkillPrompt, SkillSettings
+from engine.frontend.skills.context import SkillContext, SkillParams, SkillPrompt
 from engine.frontend.skills.detect import detect
 from engine.frontend.skills.point import point
 from engine.frontend.skills.query import query
 from engine.frontend.skills.reader import Reader
 from engine.frontend.skills.segment import segment
 from engine.images.picture import Picture
-from engine.protocol.request import Request, SamplingParams
+from engine.models.processor import Processor
+from engine.protocol.request import SamplingParams
+from engine.protocol.results import EngineInfo
+from engine.text.chat import Prompt
 from engine.text.conversation import DETAILS, ImagePart
+from engine.text.tokenizer import Tokenizer
 
 SKILLS: dict[str, Callable[..., SkillPrompt]] = {
     "caption": caption,
@@ -30,14 +33,17 @@ _TEMPERATURE, _TOP_P = 0.5, 0.3  # for prose, as in Moondream's API
 
 
 class PreparedSkill(NamedTuple):
-    request: Request  # resolved; its grammar, if it has one, has not been compiled yet
+    prompt: Prompt
+    params: SamplingParams
     reader: Callable[[], Reader]
 
 
-def prepare_skill(prompter: Prompter, call: Mapping[str, Any], *, id: int = 0, cache_salt: str = "") -> PreparedSkill:
+def prepare_skill(
+    call: Mapping[str, Any], tokenizer: Tokenizer, info: EngineInfo, processor: Processor | None
+) -> PreparedSkill:
     """`call` is the body of one of Moondream's routes, with the route's name under `skill`. None means absent.
 
-    Its `image_url` is a data URL, a file's bytes or a PIL image. Raises RequestError. Thread-safe, and slow.
+    Its `image_url` is a data URL, a file's bytes or a PIL image. Raises RequestError. Thread-safe.
     """
     if not isinstance(call, Mapping):
         raise RequestError('a call of a skill is a dict such as {"skill": "caption", "image_url": ...}')
@@ -46,9 +52,9 @@ def prepare_skill(prompter: Prompter, call: Mapping[str, Any], *, id: int = 0, c
     if not isinstance(name, str) or name not in SKILLS:
         raise RequestError(f"skill is {name!r} but must be one of {', '.join(SKILLS)}", "skill")
     settings = _settings(arguments.pop("settings", {}))
-    image = _image(prompter, arguments.pop("image_url", None), arguments.pop("detail", "auto"))
+    image = _image(info, arguments.pop("image_url", None), arguments.pop("detail", "auto"))
     _check_names(name, arguments)
-    asked = SKILLS[name](SkillContext(prompter, image, settings), **arguments)
+    asked = SKILLS[name](SkillContext(tokenizer, info, processor, image, settings), **arguments)
     usual = 0.0 if asked.greedy else _TEMPERATURE
     params = SamplingParams(
         max_tokens=asked.max_tokens,
@@ -57,26 +63,26 @@ def prepare_skill(prompter: Prompter, call: Mapping[str, Any], *, id: int = 0, c
         seed=settings.seed,
         repetition_penalty=1.0,  # digits and coordinates must be free to repeat
     )
-    return PreparedSkill(prompter.request(asked.prompt, params, id=id, cache_salt=cache_salt), asked.reader)
+    return PreparedSkill(asked.prompt, params, asked.reader)
 
 
 def _given(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def _settings(values: object) -> SkillSettings:
-    known = [field.name for field in fields(SkillSettings)]
+def _settings(values: object) -> SkillParams:
+    known = [field.name for field in fields(SkillParams)]
     if not isinstance(values, Mapping) or values.keys() - known:
         raise RequestError(f"settings must be a dict with any of {', '.join(known)}", "settings")
-    return SkillSettings(**_given(values))
+    return SkillParams(**_given(values))
 
 
-def _image(prompter: Prompter, image: object, detail: object) -> ImagePart | None:
+def _image(info: EngineInfo, image: object, detail: object) -> ImagePart | None:
     if detail not in DETAILS:
         raise RequestError(f"detail is {detail!r} but must be one of {', '.join(DETAILS)}", "detail")
     if image is None:
         return None
-    if not prompter.info.vision:
+    if not info.vision:
         raise RequestError("this model takes only text; use a vision model for images", "image_url")
     return ImagePart(Picture(image), detail == "low", "image_url")
 

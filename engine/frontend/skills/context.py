@@ -6,21 +6,21 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from engine.errors import RequestError
-from engine.frontend.prompts import Prompter
+from engine.frontend.call import MAX_OBJECTS, MAX_SPATIAL_REFS
 from engine.frontend.skills.reader import Reader, Words
-from engine.models.processor import NativeSkills, SpatialRefs
+from engine.models.processor import NativeSkills, Processor, SpatialRefs
 from engine.protocol.request import Grammar
-from engine.text.chat import Prompt
+from engine.protocol.results import EngineInfo
+from engine.text.chat import Prompt, prepare_chat
 from engine.text.conversation import ImagePart
 from engine.text.length import Allowance
+from engine.text.tokenizer import Tokenizer
 
-MAX_OBJECTS = 500
-MAX_SPATIAL_REFS = 64
 TEXT_TOKENS = 768  # by default, in a caption or an answer
 
 
 @dataclass(frozen=True)
-class SkillSettings:
+class SkillParams:
     temperature: float | None = None
     top_p: float | None = None
     max_tokens: int | None = None
@@ -46,15 +46,16 @@ class SkillPrompt(NamedTuple):
 
 @dataclass(frozen=True)
 class SkillContext:
-    prompter: Prompter
+    tokenizer: Tokenizer
+    info: EngineInfo
+    processor: Processor | None
     image: ImagePart | None
-    settings: SkillSettings
+    settings: SkillParams
 
     @property
     def native(self) -> NativeSkills | None:
         """The model's own prompts for the skills, if it was trained with some."""
-        processor = self.prompter.processor
-        return processor.native_skills(self.prompter.tokenizer, self.image) if processor else None
+        return self.processor.native_skills(self.tokenizer, self.image) if self.processor else None
 
     def ask(self, question: str, refs: SpatialRefs = (), pattern: str | None = None) -> Prompt:
         """A question to any model, whose answer matches the regular expression `pattern`."""
@@ -65,16 +66,17 @@ class SkillContext:
             if self.image:
                 detail = "low" if self.image.low_detail else "auto"
                 parts.insert(0, {"type": "image", "image": self.image.source, "detail": detail})
-            messages = [{"role": "user", "content": parts}]
-            prompt = self.prompter.chat(messages, chat_template_kwargs={"enable_thinking": False})
+            chat = self.processor.prompt if self.processor else prepare_chat
+            messages, plainly = [{"role": "user", "content": parts}], {"enable_thinking": False}
+            prompt = chat(self.tokenizer, messages, chat_template_kwargs=plainly, context=self.info.max_model_len)
         return replace(prompt, grammar=Grammar("regex", pattern)) if pattern else prompt
 
     def limit(self, prompt: Prompt, default: int) -> int:
         """Tokens for the reply, within the context: Moondream's clients do not know how long an image is."""
-        return max(1, min(self.settings.max_tokens or default, self.prompter.info.max_model_len - len(prompt.tokens)))
+        return max(1, min(self.settings.max_tokens or default, self.info.max_model_len - len(prompt.tokens)))
 
     def words(self) -> Words:
-        return Words(self.prompter.tokenizer, self.prompter.info.end_tokens)
+        return Words(self.tokenizer, self.info.end_tokens)
 
     def need_image(self) -> None:
         if not self.image:
@@ -83,7 +85,7 @@ class SkillContext:
     def text(self, name: str, value: object) -> str:
         if not isinstance(value, str) or not value.strip():
             raise RequestError(f"{name} must be text that is not empty", name)
-        Allowance(self.prompter.info.max_model_len, name).spend(len(value))
+        Allowance(self.info.max_model_len, name).spend(len(value))
         return value
 
     def refs(self, value: object) -> SpatialRefs:

@@ -24,7 +24,7 @@ def query(context: SkillContext, question: str, reasoning: bool = False, spatial
     if native := context.native:
         prompt = native.reasoning(question, refs)
         limit = context.limit(prompt, 2 * TEXT_TOKENS)
-        prompt = replace(prompt, grammar=native.reasoning_grammar(max(1, limit // 2), context.prompter.info.vocab))
+        prompt = replace(prompt, grammar=native.reasoning_grammar(max(1, limit // 2), context.info.vocab))
         return SkillPrompt(prompt, limit, lambda: _Grounded(native, context.words(), context.words()))
     prompt = context.ask(f'{question}\nThink it through in one line. Then write "{_LABEL}" and your answer.', refs)
     limit = context.limit(prompt, 2 * TEXT_TOKENS)

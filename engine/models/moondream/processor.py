@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from inspect import signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +13,7 @@ from engine.models.tiling import LANCZOS, Size, Tiling
 from engine.protocol.merging import Grid, Stitch
 from engine.protocol.request import ImageInput
 from engine.protocol.spec import VisionSpec
-from engine.text.chat import Prompt, prepare_chat
+from engine.text.chat import Prompt
 from engine.text.conversation import ImagePart, read_messages
 from engine.text.tokenizer import Tokenizer
 from engine.text.tools import chosen_tools, read_tools
@@ -48,7 +47,6 @@ class MoondreamProcessor(Processor):
 
     def prompt(self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
         """The model has no chat template, so the turns are joined into one question."""
-        signature(prepare_chat).bind(tokenizer, messages, **options)  # a misspelt option is an error here too
         if chosen_tools(read_tools(options.get("tools")), options.get("tool_choice"))[0]:
             raise RequestError("this model cannot call tools; leave them out, or ask for a response_format", "tools")
         images: list[ImagePart] = []

@@ -61,7 +61,7 @@ def test_choices_about_an_image_that_give_their_rows_up_go_on_unchanged(spec, ti
 
 
 def with_images(*images):
-    return replace(about(SPANS, [], range(40), logprobs=0), visuals=images)
+    return replace(about(SPANS, [], range(40), logprobs=0), images=images)
 
 
 def test_an_image_of_several_tiles_gives_what_its_tiles_give_one_by_one():
@@ -186,7 +186,7 @@ def test_values_survive_being_tokens():
         (SPANS, with_images(replace(image_input(SPANS, 0), bidirectional=3)), "not cropped"),
         (SPANS, with_images(replace(image_input(SPANS, 0), num_tokens=5)), "not cropped"),
         (MOONDREAM, replace(about(MOONDREAM, [0], [1]), prompt=[0] * 20), "does not fit"),
-        (MOONDREAM, replace(about(MOONDREAM, [0], [1]), visuals=[image_input(SMOLVLM, 0)]), "not cropped"),
+        (MOONDREAM, replace(about(MOONDREAM, [0], [1]), images=[image_input(SMOLVLM, 0)]), "not cropped"),
         (MOONDREAM, about(MOONDREAM, [0], [1], regions="point", presence_penalty=1), "penalties"),
         (MOONDREAM, about(MOONDREAM, [0], [float(COORDINATE_IDS)]), "token ids"),
         (SMOLVLM, about(SMOLVLM, [0], [1], regions="point"), "no region heads"),

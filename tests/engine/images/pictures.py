@@ -1,4 +1,4 @@
-"""Images for tests, and prompters that need no engine."""
+"""Images for tests, and input processors that need no engine."""
 
 import base64
 import io
@@ -6,8 +6,10 @@ import io
 import numpy as np
 from PIL import Image
 
-from engine.frontend.prompts import Prompter
+from engine.frontend.call import Call
+from engine.frontend.input import InputProcessor
 from engine.models.families import read_spec
+from engine.protocol.request import SamplingParams
 from engine.protocol.results import EngineInfo
 from engine.text.tokenizer import Tokenizer
 
@@ -32,7 +34,12 @@ def image_part(source, **more):
     return {"type": "image_url", "image_url": {"url": source, **more}}
 
 
-def prompter_for(folder, context=2048, end_tokens=(0,)):
+def inputs_for(folder, context=2048, end_tokens=(0,)):
     spec = read_spec(folder)
     info = EngineInfo("cpu", "", "", "", spec.vocab, context, 1, context, end_tokens, {}, spec.vision, spec.regions)
-    return Prompter(Tokenizer(folder), info)
+    return InputProcessor(Tokenizer(folder), info)
+
+
+def request_of(inputs, prompt, params=None, **options):
+    request, _ = next(inputs.process(Call([prompt], params or SamplingParams(), **options)))
+    return request

@@ -2,13 +2,13 @@ import os
 
 import numpy as np
 
-from engine.images.buffer import ImageBuffer, new_arena_file
+from engine.images.buffer import ImageBuffer, new_shared_file
 from tests.engine.vision_scenarios import MOONDREAM, image_input
 
 
 def test_another_mapping_sees_the_crops_and_cells_are_reused_only_when_nobody_holds_them():
     spec, first, second = MOONDREAM.vision, image_input(MOONDREAM, 1), image_input(MOONDREAM, 0)
-    descriptor = new_arena_file(6 * spec.patches * spec.patch_bytes)
+    descriptor = new_shared_file(6 * spec.patches * spec.patch_bytes)
     replica, engine = ImageBuffer(descriptor, spec), ImageBuffer(descriptor, spec)
     os.close(descriptor)
 

@@ -35,7 +35,7 @@ class Engine:
             images = [replace(each, position=1) for each in self.processor.images(image)]
             opening += [END] * images[0].num_tokens
         params = SamplingParams(temperature=0, max_tokens=length)
-        return Request(id, opening + tokens, params, visuals=images, regions=regions)
+        return Request(id, opening + tokens, params, images=images, regions=regions)
 
     def run(self, *requests):
         """Each reply, with values in place of the tokens that carry them."""

@@ -18,7 +18,7 @@ def image(name, position, tokens, crops=1, bidirectional=0):
 
 def planned(cache, step, *images, start=0):
     """How much of a prompt with these images fits a new step, and that step."""
-    state = RequestState(Request(0, [0] * 200, SamplingParams(max_tokens=1), visuals=images), (), 0)
+    state = RequestState(Request(0, [0] * 200, SamplingParams(max_tokens=1), images=images), (), 0)
     plan = Plan(step, 0)
     return cache.fit(state, start, 200 - start, plan), plan
 

@@ -2,14 +2,16 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from engine import RequestError
 from engine.checkpoint.hub import locate
+from engine.frontend.call import Skill
 from engine.frontend.skills.catalogue import prepare_skill
 from engine.protocol.automata import coordinate_token, size_token
-from tests.engine.images.pictures import SMOLVLM, noise, prompter_for
+from tests.engine.images.pictures import SMOLVLM, inputs_for, noise, request_of
 from tests.engine.models.folders import SMOLLM2
 
 IMAGE = noise()
@@ -17,20 +19,22 @@ IMAGE = noise()
 
 @pytest.fixture(scope="module")
 def moondream(moondream_folder):
-    return prompter_for(moondream_folder)
+    return inputs_for(moondream_folder)
 
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    return prompter_for(locate(SMOLVLM, weights=False), end_tokens=(49279,))
+    return inputs_for(locate(SMOLVLM, weights=False), end_tokens=(49279,))
 
 
-def prepare(prompter, skill, **arguments):
-    return prepare_skill(prompter, {"skill": skill, "image_url": IMAGE, "detail": "low", **arguments})
+def prepare(inputs, skill, **arguments):
+    call = {"skill": skill, "image_url": IMAGE, "detail": "low", **arguments}
+    reader = prepare_skill(call, inputs.tokenizer, inputs.info, inputs.processor).reader
+    return SimpleNamespace(request=request_of(inputs, Skill(call)), reader=reader)
 
 
-def spelled(prompter, pieces):
-    each = [prompter.tokenizer.encode(piece) if isinstance(piece, str) else [piece] for piece in pieces]
+def spelled(inputs, pieces):
+    each = [inputs.tokenizer.encode(piece) if isinstance(piece, str) else [piece] for piece in pieces]
     return [token for tokens in each for token in tokens]
 
 
@@ -70,8 +74,8 @@ REFS = [coordinate_token(0.25), coordinate_token(1), coordinate_token(0.5), coor
 )
 def test_moondream_gets_its_own_prompts(moondream, skill, arguments, pieces, regions, bans):
     request = prepare(moondream, skill, **arguments).request
-    assert request.prompt[1 + moondream.info.vision.most_tokens :] == spelled(moondream, pieces)
-    assert (request.regions, set(request.params.logit_bias), len(request.visuals)) == (regions, bans, 1)
+    assert list(request.prompt[request.images[0].end :]) == spelled(moondream, pieces)
+    assert (request.regions, set(request.params.logit_bias), len(request.images)) == (regions, bans, 1)
 
 
 def test_limit_follows_max_objects_and_never_passes_the_context(moondream):
@@ -132,7 +136,9 @@ def test_outline_is_closed_and_in_shares_of_its_box_wherever_it_is_cut(smolvlm):
 
 def test_other_model_is_told_the_spatial_refs_in_words(smolvlm):
     request = prepare(smolvlm, "query", question="What?", spatial_refs=[[0.5, 1], [0, 0.1, 0.2, 0.3]]).request
-    assert "the point [0.50, 1.00] and the box [0.00, 0.10, 0.20, 0.30]" in smolvlm.tokenizer.decode(request.prompt)
+    assert "the point [0.50, 1.00] and the box [0.00, 0.10, 0.20, 0.30]" in smolvlm.tokenizer.decode(
+        list(request.prompt)
+    )
 
 
 @pytest.mark.parametrize(
@@ -165,7 +171,8 @@ def test_bad_call_is_refused_by_its_field(moondream, skill, arguments, field):
 
 
 def test_text_model_answers_a_query_but_refuses_an_image():
-    prompter = prompter_for(locate(SMOLLM2, weights=False))
-    assert "Why?" in prompter.tokenizer.decode(prepare(prompter, "query", question="Why?", image_url=None)[0].prompt)
+    inputs = inputs_for(locate(SMOLLM2, weights=False))
+    request = prepare(inputs, "query", question="Why?", image_url=None).request
+    assert "Why?" in inputs.tokenizer.decode(list(request.prompt))
     with pytest.raises(RequestError, match="only text"):
-        prepare(prompter, "caption")
+        prepare(inputs, "caption")

@@ -6,13 +6,13 @@ import pytest
 
 from engine import Grammar, RequestError, SamplingParams
 from engine.checkpoint.hub import locate
+from engine.frontend.call import Conversation
 from engine.frontend.image_cache import ImageCache
 from engine.images.picture import Picture
 from engine.text.conversation import ImagePart
-from tests.engine.images.pictures import SMOLVLM, data_url, image_part, noise, prompter_for, saved
+from tests.engine.images.pictures import SMOLVLM, data_url, image_part, inputs_for, noise, request_of, saved
 from tests.engine.models.moondreams import save_moondream
 
-PARAMS = SamplingParams()
 MARKERS = "<image> <fake_token_around_image><row_1_col_1> <global-img> <end_of_utterance>"
 
 
@@ -23,12 +23,12 @@ def folder():
 
 @pytest.fixture(scope="module")
 def smolvlm(folder):
-    return prompter_for(folder, context=4096)
+    return inputs_for(folder, context=4096)
 
 
 @pytest.fixture(scope="module")
 def moondream(tmp_path_factory):
-    return prompter_for(save_moondream(tmp_path_factory.mktemp("moondream")))
+    return inputs_for(save_moondream(tmp_path_factory.mktemp("moondream")))
 
 
 @pytest.fixture
@@ -47,8 +47,12 @@ def user(*parts):
     return {"role": "user", "content": list(parts)}
 
 
-def request(prompter, *parts, params=PARAMS, **options):
-    return prompter.request(prompter.chat([user(*parts)]), params, **options)
+def request(inputs, *parts, **options):
+    return request_of(inputs, Conversation([user(*parts)]), **options)
+
+
+def tokens_of(inputs, messages, **options):
+    return inputs.tokenize(Conversation(messages, **options))
 
 
 def test_smolvlm_prompt_equals_that_of_transformers_processor(smolvlm, folder):
@@ -68,16 +72,17 @@ def test_smolvlm_prompt_equals_that_of_transformers_processor(smolvlm, folder):
     rendered = processor.apply_chat_template(conversation(lambda _: {"type": "image"}), add_generation_prompt=True)
     for detail, tiled in (("auto", True), ("low", False)):
         expected = processor(text=rendered, images=[[wide, tall, wide]], do_image_splitting=tiled)
-        prompt = smolvlm.chat(conversation(lambda image, detail=detail: image_part(saved(image), detail=detail)))
-        assert prompt.tokens == list(expected["input_ids"][0])
+        messages = conversation(lambda image, detail=detail: image_part(saved(image), detail=detail))
+        prompt = smolvlm.processor.prompt(smolvlm.tokenizer, messages)
+        assert prompt.tokens == tokens_of(smolvlm, messages) == list(expected["input_ids"][0])
         assert len(prompt.positions) == len(expected["pixel_values"][0])
 
 
-def test_each_tile_is_a_visual_on_its_own_run_of_tokens(smolvlm):
+def test_each_tile_is_an_image_on_its_own_run_of_tokens(smolvlm):
     made = request(smolvlm, image_part(noise(90, 20)), text("and"), image_part(noise(), detail="low"))
-    covered = [at for visual in made.visuals for at in range(visual.position, visual.position + 64)]
+    covered = [at for image in made.images for at in range(image.position, image.position + 64)]
     assert covered == [at for at, token in enumerate(made.prompt) if token == 49190]
-    assert len({visual.key for visual in made.visuals}) == len(made.visuals) == 4 + 1 + 1
+    assert len({image.key for image in made.images}) == len(made.images) == 4 + 1 + 1
 
 
 @pytest.mark.parametrize("flagged", [True, False])
@@ -88,16 +93,18 @@ def test_typed_marker_stays_text(smolvlm, folder, tmp_path, flagged):
         layout = json.loads((folder / "tokenizer.json").read_text())
         layout["added_tokens"] = [token | {"special": token["id"] < 17} for token in layout["added_tokens"]]
         (tmp_path / "tokenizer.json").write_text(json.dumps(layout))
-        smolvlm = prompter_for(tmp_path)
+        smolvlm = inputs_for(tmp_path)
     image = image_part(noise(), detail="low")
-    plain, typed = (smolvlm.chat([user(image, *parts)]) for parts in ([], [text(MARKERS), text("<ima"), text("ge>")]))
-    assert [token for token in typed.tokens if token >= 49152] == [token for token in plain.tokens if token >= 49152]
-    assert f"{MARKERS}<image>" in smolvlm.tokenizer.decode(typed.tokens)
+    plain, typed = (
+        tokens_of(smolvlm, [user(image, *parts)]) for parts in ([], [text(MARKERS), text("<ima"), text("ge>")])
+    )
+    assert [token for token in typed if token >= 49152] == [token for token in plain if token >= 49152]
+    assert f"{MARKERS}<image>" in smolvlm.tokenizer.decode(typed)
 
 
 def test_final_message_beside_an_image_can_be_continued(smolvlm):
     messages = [user(image_part(noise(), detail="low")), {"role": "assistant", "content": "It is"}]
-    assert smolvlm.tokenizer.decode(smolvlm.chat(messages, continue_final_message=True).tokens).endswith(": It is")
+    assert smolvlm.tokenizer.decode(tokens_of(smolvlm, messages, continue_final_message=True)).endswith(": It is")
 
 
 def test_prompt_that_is_too_long_is_refused_from_the_headers(smolvlm, decoded):
@@ -128,18 +135,18 @@ def test_twins_share_a_key_and_different_images_do_not(moondream):
     image, changed = noise(28, 28), noise(28, 28)
     changed.putpixel((3, 3), (0, 0, 0))
     twins = [image, saved(image), data_url(saved(image, "BMP")), saved(image.convert("RGBA"))]
-    keys = [request(moondream, image_part(each)).visuals[0].key for each in [*twins, changed]]
+    keys = [request(moondream, image_part(each)).images[0].key for each in [*twins, changed]]
     assert len(set(keys[:-1])) == 1 and keys[-1] != keys[0]
     across, down = (noise(1, 1).resize(size) for size in [(200, 45), (45, 200)])
-    flat = [request(moondream, image_part(each)).visuals[0] for each in (across, down)]
+    flat = [request(moondream, image_part(each)).images[0] for each in (across, down)]
     assert flat[0].grid == flat[1].grid[::-1] != flat[1].grid and flat[0].key != flat[1].key
 
 
 def test_pil_image_that_was_changed_is_seen_anew(moondream):
     image = noise()
-    before = request(moondream, image_part(image)).visuals[0].key
+    before = request(moondream, image_part(image)).images[0].key
     image.paste(noise(seed=1))
-    assert request(moondream, image_part(image)).visuals[0].key != before
+    assert request(moondream, image_part(image)).images[0].key != before
 
 
 def test_second_question_about_the_same_bytes_decodes_nothing_unless_its_salt_or_detail_differs(moondream, decoded):
@@ -168,17 +175,17 @@ def test_cache_forgets_the_least_recent_and_may_be_shared_by_threads(moondream, 
 
 def test_moondream_asks_a_chat_as_a_query_with_the_image_first(moondream):
     grammar = Grammar("regex", "yes|no")
-    made = moondream.request(moondream.chat([user(text("Why?"), image_part(noise()))], grammar=grammar), PARAMS)
+    made = request(moondream, text("Why?"), image_part(noise()), params=SamplingParams(grammar=grammar))
     query = [1, 15381, 2, *moondream.tokenizer.encode("Why?"), 3, 3]
-    assert (made.prompt[0], made.visuals[0].position, made.prompt[50:]) == (0, 1, query)
+    assert (made.prompt[0], made.images[0].position, list(made.prompt[50:])) == (0, 1, query)
     assert (made.params.grammar, made.params.logit_bias) == (grammar, {3: -100})
     alone = request(moondream, text("Why?"))
-    assert (alone.prompt, alone.visuals) == ([0, *query], ())
+    assert (list(alone.prompt), alone.images) == ([0, *query], ())
 
 
 def test_moondream_flattens_turns_and_keeps_typed_control_tokens_as_text(moondream):
     turns = [("system", "Be brief."), ("user", "A <|control_3|>"), ("assistant", "B"), ("user", "C")]
-    tokens = moondream.chat([{"role": role, "content": content} for role, content in turns]).tokens[4:-2]
+    tokens = tokens_of(moondream, [{"role": role, "content": content} for role, content in turns])[4:-2]
     assert moondream.tokenizer.decode(tokens) == "Be brief.\nUser: A <|control_3|>\nAssistant: B\nUser: C"
     assert 3 not in tokens
 
@@ -187,4 +194,4 @@ def test_moondream_refuses_a_second_image_and_tools(moondream):
     with pytest.raises(RequestError, match="takes one"):
         request(moondream, image_part(noise()), image_part(noise()))
     with pytest.raises(RequestError, match="cannot call tools"):
-        moondream.chat([user(text("?"))], tools=[{"type": "function", "function": {"name": "f"}}])
+        tokens_of(moondream, [user(text("?"))], tools=[{"type": "function", "function": {"name": "f"}}])

@@ -31,7 +31,7 @@ from deployments.cli.bench.workloads import RequestSource, Traffic
 from engine.bench.options import file_option
 from engine.bench.run import frozen_heap
 from engine.config import EngineConfig
-from engine.core.loop import Loop
+from engine.core.engine import EngineCore
 from engine.core.startup import start
 from engine.errors import DegasError
 from engine.models.families import locate_model
@@ -108,9 +108,9 @@ class Pace:
     first_token_ms: float  # the median
 
 
-def bare(loop: Loop, usage: ReplyUsage, streams: int, seconds: float) -> Pace:
+def bare(core: EngineCore, usage: ReplyUsage, streams: int, seconds: float) -> Pace:
     """The engine in this process, under the same load: requests that are as long and as much cached as `usage` says."""
-    chance, vocab, sent = Random(0), range(loop.info.vocab), dict[int, float]()
+    chance, vocab, sent = Random(0), range(core.info.vocab), dict[int, float]()
     prefix, running = chance.choices(vocab, k=usage.cached_tokens), set()
 
     def send(share: float = 1) -> None:
@@ -120,12 +120,12 @@ def bare(loop: Loop, usage: ReplyUsage, streams: int, seconds: float) -> Pace:
         params = SamplingParams(max_tokens=length, temperature=Traffic.temperature, ignore_eos=True)
         sent[id] = perf_counter()
         running.add(id)
-        loop.add(Request(id, prompt, params))
+        core.add(Request(id, prompt, params))
 
     def run(seconds: float) -> Pace:
         began, tokens, waits = perf_counter(), 0, []
         while perf_counter() < began + seconds:
-            if results := loop.tick():
+            if results := core.tick():
                 tokens += len(results.tokens)
                 waits += [perf_counter() - sent.pop(id) for id in results.requests if id in sent]
                 for finish in results.finishes:
@@ -138,25 +138,25 @@ def bare(loop: Loop, usage: ReplyUsage, streams: int, seconds: float) -> Pace:
     run(2 * WARM_UP_SECONDS)
     pace = run(seconds)
     for id in running:
-        loop.abort(id)
-    while loop.has_work:
-        loop.tick()
+        core.abort(id)
+    while core.has_work:
+        core.tick()
     return pace
 
 
 def layers(server: Server, text: Path, seconds: float) -> dict[str, Any]:
     traffic = Traffic("text-rtx3090")
 
-    def pair(loop: Loop, traffic: Traffic, streams: int) -> dict[str, Pace]:
+    def pair(core: EngineCore, traffic: Traffic, streams: int) -> dict[str, Pace]:
         found, run = through_http(server, traffic, streams, seconds)
         usage = run.exchanges[-1].usage
         assert usage and found.tokens_per_second and found.first_token_ms
         served = Pace(found.tokens_per_second, found.first_token_ms.p50)
-        return {"served": served, "bare": bare(loop, usage, streams, seconds)}
+        return {"served": served, "bare": bare(core, usage, streams, seconds)}
 
-    with closing(start(EngineConfig(str(text), device="simulated", gpu_profile="rtx3090"))) as loop, frozen_heap():
-        many = [pair(loop, replace(traffic, seed=seed), STREAMS[-1]) for seed in range(ROUNDS)]
-        one = [pair(loop, replace(traffic, seed=seed, reply_tokens=8), 1) for seed in range(ROUNDS)]
+    with closing(start(EngineConfig(str(text), device="simulated", gpu_profile="rtx3090"))) as core, frozen_heap():
+        many = [pair(core, replace(traffic, seed=seed), STREAMS[-1]) for seed in range(ROUNDS)]
+        one = [pair(core, replace(traffic, seed=seed, reply_tokens=8), 1) for seed in range(ROUNDS)]
     ratios = [each["served"].tokens_per_second / each["bare"].tokens_per_second for each in many]
     added = [each["served"].first_token_ms - each["bare"].first_token_ms for each in one]
     rate = median(each["bare"].tokens_per_second for each in many)

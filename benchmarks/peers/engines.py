@@ -18,7 +18,7 @@ import click
 import torch
 
 from benchmarks.peers.rounds import Contender, Score, Turn
-from engine.core.loop import Loop
+from engine.core.engine import EngineCore
 from engine.protocol.request import Request, SamplingParams
 
 Prompts = list[list[int]]
@@ -36,18 +36,18 @@ class Case(NamedTuple):
         return f"decode, {self.streams} at once" if self.steps else f"prefill of {self.prompt_tokens}"
 
 
-def degas(loop: Loop) -> Contender:
+def degas(core: EngineCore) -> Contender:
     def run(prompts: Prompts, tokens: int) -> list[float]:
         params = SamplingParams(max_tokens=tokens, temperature=0, repetition_penalty=1, ignore_eos=True)
         for prompt in prompts:
-            loop.add(Request(next(_request_ids), prompt, params))
+            core.add(Request(next(_request_ids), prompt, params))
         times = []
-        while loop.has_work:
-            if (results := loop.tick()) and len(results.tokens) == len(prompts):
+        while core.has_work:
+            if (results := core.tick()) and len(results.tokens) == len(prompts):
                 times.append(perf_counter())
         return times
 
-    return {loop.info.dtype: _timed(run, loop.info.vocab)}
+    return {core.info.dtype: _timed(run, core.info.vocab)}
 
 
 class _Clock(list[float]):

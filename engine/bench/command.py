@@ -61,9 +61,9 @@ def bubble(
             shapes = open_checkpoint(model, weights=False, revision=config.revision, progress=progress)
             checkpoint = replace(shapes, weights=weights.random_weights)
         source = "none" if config.device == "simulated" else "random" if checkpoint else "real"
-        with closing(start(config, progress, checkpoint=checkpoint)) as loop, frozen_heap():
+        with closing(start(config, progress, checkpoint=checkpoint)) as core, frozen_heap():
             method = Method(model, source, workload, prompt_tokens, reply_tokens, steps)
-            report = measure(loop, method, streams, progress)
+            report = measure(core, method, streams, progress)
     except DegasError as error:
         raise click.ClickException(str(error)) from None
     report.print()

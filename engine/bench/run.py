@@ -9,7 +9,7 @@ from itertools import count
 from time import perf_counter
 
 from engine.bench.workloads import Workload
-from engine.core.loop import Loop
+from engine.core.engine import EngineCore
 from engine.errors import DegasError
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.results import Stats, StepTimes
@@ -42,8 +42,8 @@ class Run:
 class Traffic:
     """A reply is cut off from outside after `reply_tokens`. Like an end token, that leaves a zombie."""
 
-    def __init__(self, loop: Loop, workload: Workload, prompt_tokens: int, reply_tokens: int) -> None:
-        self._loop, self._workload = loop, workload
+    def __init__(self, core: EngineCore, workload: Workload, prompt_tokens: int, reply_tokens: int) -> None:
+        self._core, self._workload = core, workload
         self._prompt_tokens, self._reply_tokens = prompt_tokens, reply_tokens
         self._ids, self._random = count(), random.Random(0)
         self._left: dict[int, int] = {}  # tokens still wanted, by request
@@ -56,8 +56,8 @@ class Traffic:
         return runs[0::2], runs[1::2]
 
     def run(self, streams: int, depth: int, steps: int) -> Run:
-        loop = self._loop
-        loop.depth = depth
+        core = self._core
+        core.loop.depth = depth
         self._seeds = count()  # so that replies which end by themselves are as long at either depth
         # First replies of every length, so that the streams are out of step from the start.
         for stream in range(streams):
@@ -68,36 +68,36 @@ class Traffic:
             first.difference_update(self._tick())
             first.intersection_update(self._left)
 
-        recent = loop.timeline.recent
+        recent = core.timeline.recent
         recent.clear()
         self._latencies = []
         times: list[StepTimes] = []
-        tokens, before, began = 0, loop.stats(), perf_counter()
+        tokens, before, began = 0, core.stats(), perf_counter()
         while len(times) < steps:
             tokens += len(self._tick())
             if recent:
                 times.append(recent.pop())
         run = Run(
-            perf_counter() - began, tokens, self._latencies, before, loop.stats(), times, list(loop.phases.recent)
+            perf_counter() - began, tokens, self._latencies, before, core.stats(), times, list(core.phases.recent)
         )
 
         while self._left:
-            loop.abort(self._left.popitem()[0])
-        while loop.has_work:
-            loop.tick()
+            core.abort(self._left.popitem()[0])
+        while core.has_work:
+            core.tick()
         return run
 
     def _send(self, reply_tokens: int) -> None:
         id = next(self._ids)
         self._left[id] = reply_tokens
-        prompt = self._random.choices(range(self._loop.info.vocab), k=self._prompt_tokens)
+        prompt = self._random.choices(range(self._core.info.vocab), k=self._prompt_tokens)
         params = SamplingParams(temperature=0.7, top_p=0.9, seed=next(self._seeds))
         self._sent[id] = perf_counter()
-        self._loop.add(self._workload.complete(Request(id, prompt, params), self._loop.info))
+        self._core.add(self._workload.complete(Request(id, prompt, params), self._core.info))
 
     def _tick(self) -> list[int]:
         """Returns the requests that got a token."""
-        if not (results := self._loop.tick()):
+        if not (results := self._core.tick()):
             return []
         left = self._left
         for id, _, error in results.finishes:
@@ -110,6 +110,6 @@ class Traffic:
                 del left[id]
                 if id in self._sent:
                     self._latencies.append(perf_counter() - self._sent.pop(id))
-                self._loop.abort(id)
+                self._core.abort(id)
                 self._send(self._reply_tokens)
         return results.requests

@@ -11,7 +11,7 @@ from engine.bench.columns import table_of_figures
 from engine.bench.figures import Figures, figures
 from engine.bench.run import Run, Traffic
 from engine.bench.workloads import WORKLOADS
-from engine.core.loop import Loop
+from engine.core.engine import EngineCore
 from engine.core.trace import spans, trace_events
 from engine.errors import DegasError
 from engine.protocol.results import EngineInfo
@@ -96,14 +96,14 @@ _COLUMNS = {
 }
 
 
-def measure(loop: Loop, method: Method, streams: Sequence[int], progress: Callable[[str], None]) -> Report:
-    if max(streams) > loop.info.max_num_seqs:
-        raise DegasError(f"{max(streams)} streams need --max-num-seqs, now {loop.info.max_num_seqs}, to be as many")
-    traffic = Traffic(loop, WORKLOADS[method.workload], method.prompt_tokens, method.reply_tokens)
+def measure(core: EngineCore, method: Method, streams: Sequence[int], progress: Callable[[str], None]) -> Report:
+    if max(streams) > core.info.max_num_seqs:
+        raise DegasError(f"{max(streams)} streams need --max-num-seqs, now {core.info.max_num_seqs}, to be as many")
+    traffic = Traffic(core, WORKLOADS[method.workload], method.prompt_tokens, method.reply_tokens)
     table = []
     for count in sorted(streams):
         progress(f"measuring {count} streams")
         blocking, pipelined = traffic.in_turn(count, method.steps)
         table.append(figures(count, blocking, pipelined))
-    eager = bool(loop.stats().eager_steps)
-    return Report(method, loop.info, eager, table, {"blocking": blocking[-1], "pipelined": pipelined[-1]})
+    eager = bool(core.stats().eager_steps)
+    return Report(method, core.info, eager, table, {"blocking": blocking[-1], "pipelined": pipelined[-1]})

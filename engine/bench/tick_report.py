@@ -87,12 +87,12 @@ def measure(rounds: int, progress: Callable[[str], None]) -> Report:
             for trial in trials.values():
                 trial.round()
                 loops += [_python_loop() for _ in range(ROUND_TICKS // 4)]
-    loop = fmean(loops)
+    core = fmean(loops)
     return Report(
         platform.python_version(),
         rounds * ROUND_TICKS,
-        1000 * loop,
-        [_steady(trials[case], loop) for case in STEADY],
+        1000 * core,
+        [_steady(trials[case], core) for case in STEADY],
         [_growth(name, field, trials[before], trials[after]) for name, (field, before, after) in GROWTHS.items()],
     )
 

@@ -39,16 +39,16 @@ class TimedEngine:
         self.seconds: list[float] = []  # of each timed turn, on the processor
         self.calls: Counter[str] = Counter()  # to CUDA, in those turns
         config = EngineConfig(_MODEL, max_num_seqs=case.streams, kv_cache_tokens=case.pages * PAGE_TOKENS)
-        self.loop = start(config, checkpoint=Checkpoint(SHAPES[_MODEL], no_weights), device=tick_stubs.StubbedDevice())
+        self.core = start(config, checkpoint=Checkpoint(SHAPES[_MODEL], no_weights), device=tick_stubs.StubbedDevice())
         self._parent, self._child = Pipe()
-        self._server = EngineProcess(self.loop, self._child)
+        self._server = EngineProcess(self.core, self._child)
         self._ids, self._random = count(), random.Random(0)
         self._fill_cache()
         if case.waiting:
             # First replies of every length, so that the streams are out of step from the start.
             for stream in range(case.streams + case.waiting):
                 reply = min(1 + case.written * stream // case.streams, case.written)
-                self.loop.add(self._request(_PROMPT_TOKENS, reply))
+                self.core.add(self._request(_PROMPT_TOKENS, reply))
             for _ in range(case.written):
                 self._turn()
 
@@ -58,12 +58,12 @@ class TimedEngine:
         self.seconds += [self._turn() for _ in range(ROUND_TICKS)]
         self.calls.update(tick_stubs.calls)
         for request in steady:
-            self.loop.abort(request)
-        while steady and self.loop.has_work:
-            self.loop.tick()
+            self.core.abort(request)
+        while steady and self.core.has_work:
+            self.core.tick()
 
     def close(self) -> None:
-        self.loop.close()
+        self.core.close()
         self._parent.close()
         self._child.close()
 
@@ -83,18 +83,18 @@ class TimedEngine:
         lengths = [_PROMPT_TOKENS + stream % PAGE_TOKENS for stream in range(self.case.streams)]
         requests = [self._request(length, None, self.case.written) for length in lengths]
         for request in requests:
-            self.loop.add(request)
-        while not (results := self.loop.tick()) or results.starts or len(results.tokens) < len(requests):
+            self.core.add(request)
+        while not (results := self.core.tick()) or results.starts or len(results.tokens) < len(requests):
             pass
         return [request.id for request in requests]
 
     def _fill_cache(self) -> None:
-        while self.loop.stats().kv_pages["free"]:
-            self.loop.add(self._request(_FILLING_TOKENS, 1))
-            while self.loop.has_work:
-                self.loop.tick()
+        while self.core.stats().kv_pages["free"]:
+            self.core.add(self._request(_FILLING_TOKENS, 1))
+            while self.core.has_work:
+                self.core.tick()
 
     def _request(self, prompt_tokens: int, max_tokens: int | None, resumed: int = 0) -> Request:
-        tokens = self._random.choices(range(self.loop.info.vocab), k=prompt_tokens + resumed)
+        tokens = self._random.choices(range(self.core.info.vocab), k=prompt_tokens + resumed)
         params = SamplingParams(max_tokens=max_tokens, temperature=0.7, top_p=0.9, seed=0)
         return Request(next(self._ids), tokens[:prompt_tokens], params, resumed=tokens[prompt_tokens:])

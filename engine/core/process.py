@@ -28,17 +28,17 @@ from engine.protocol.request import Work
 from engine.protocol.results import Finish, Results
 
 if TYPE_CHECKING:
-    from engine.core.loop import Loop
+    from engine.core.engine import EngineCore
 
 STATS_PERIOD = 0.25
 _RECEIVE_SECONDS = 0.005  # in one turn, however fast the parent sends
 
 
 class EngineProcess:
-    """Drives the loop for the parent."""
+    """Drives the core for the parent."""
 
-    def __init__(self, loop: "Loop", parent: Connection, buffer: ImageBuffer | None = None) -> None:
-        self._loop, self._parent, self._buffer = loop, parent, buffer
+    def __init__(self, core: "EngineCore", parent: Connection, buffer: ImageBuffer | None = None) -> None:
+        self._core, self._parent, self._buffer = core, parent, buffer
         self._inbox, self._descriptor = Inbox(), parent.fileno()
         self._readable = select.poll()
         self._readable.register(parent, select.POLLIN)
@@ -46,12 +46,12 @@ class EngineProcess:
 
     def turn(self) -> None:
         """Take in what has come, tick, and send the results. Without work, wait for some until Stats are due."""
-        loop, received = self._loop, self._inbox.requests
+        core, received = self._core, self._inbox.requests
         if (now := perf_counter()) >= self._stats_due:
-            stats = loop.stats()
+            stats = core.stats()
             self._send(replace(stats, waiting=stats.waiting + len(received)))
             self._stats_due = now + STATS_PERIOD
-        resting = not loop.has_work and not received
+        resting = not core.has_work and not received
         if self._readable.poll(1000 * (self._stats_due - now) if resting else 0):
             until = perf_counter() + _RECEIVE_SECONDS
             self._receive()
@@ -59,31 +59,31 @@ class EngineProcess:
                 self._receive()
         if received:
             self._hand_over()
-        if not loop.has_work:
-            loop.phases.enter("idle")
+        if not core.has_work:
+            core.phases.enter("idle")
             return
-        if results := loop.tick():
+        if results := core.tick():
             self._send(results)
         if resting:  # the next tick waits for this step, which on a CPU can take seconds
             self._stats_due = 0
 
     def _receive(self) -> None:
-        self._loop.phases.enter("receive")
+        self._core.phases.enter("receive")
         work: Work = self._parent.recv()
         for request in work.requests:
             self._inbox.add(request)
         for aborted in work.aborts:
             self._inbox.requests.pop(aborted, None)
-            self._loop.abort(aborted)
+            self._core.abort(aborted)
         if self._buffer and work.aborts:
             self._send(Results(aborted=list(work.aborts)))
         if work.history_seconds:
-            self._send(self._loop.timeline.history(work.history_seconds))
+            self._send(self._core.timeline.history(work.history_seconds))
 
     def _hand_over(self) -> None:
         for request in self._inbox.take():
             try:
-                self._loop.add(replace(request, images=self._buffer.load(request.images)) if self._buffer else request)
+                self._core.add(replace(request, images=self._buffer.load(request.images)) if self._buffer else request)
             except RequestError as error:
                 self._send(Results(finishes=[Finish(request.id, "error", str(error))]))
 
@@ -110,12 +110,12 @@ def main() -> None:
     try:
         from engine.core.startup import start
 
-        loop = start(parent.recv(), parent.send)
-        buffer = ImageBuffer(int(sys.argv[2]), loop.info.vision) if loop.info.vision and sys.argv[2:] else None
+        core = start(parent.recv(), parent.send)
+        buffer = ImageBuffer(int(sys.argv[2]), core.info.vision) if core.info.vision and sys.argv[2:] else None
         gc.collect()
         gc.freeze()  # a full collection over torch's objects would stall the loop for tens of milliseconds
-        parent.send(loop.info)
-        server = EngineProcess(loop, parent, buffer)
+        parent.send(core.info)
+        server = EngineProcess(core, parent, buffer)
         while True:
             server.turn()
     except (EOFError, ConnectionError):

@@ -1,4 +1,4 @@
-"""From a config to a loop that is ready: load, warm up, size the KV cache, capture, check."""
+"""From a config to an engine that is ready: load, warm up, size the KV cache, capture, check."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,9 +9,9 @@ import torch
 from engine.config import EngineConfig
 from engine.constraints.grammar import GrammarCompiler
 from engine.core.checkpoint import Checkpoint, open_checkpoint
+from engine.core.engine import EngineCore
 from engine.core.grammar_queue import GrammarQueue
 from engine.core.limits import limits_for
-from engine.core.loop import Loop
 from engine.core.warmup import check_graphs, warm_up
 from engine.devices.choice import open_device
 from engine.devices.interface import Device
@@ -43,8 +43,8 @@ def start(
     checkpoint: Checkpoint | None = None,
     device: Device | None = None,
     drafter: Drafter | None = None,
-) -> Loop:
-    """`checkpoint` and `device` stand in for the ones that the config names. The loop owns the device."""
+) -> EngineCore:
+    """`checkpoint` and `device` stand in for the ones that the config names. The engine owns the device."""
     device, grammars = device or open_device(config), None
     try:
         checkpoint = checkpoint or open_checkpoint(
@@ -69,7 +69,7 @@ def _start(
     grammars: GrammarCompiler | None,
     drafter: Drafter | None,
     progress: Progress,
-) -> Loop:
+) -> EngineCore:
     spec = checkpoint.spec
     limits = replace(limits_for(config, spec, on_cpu=device.kind == "cpu"), drafts=drafter.drafts if drafter else 0)
     if device.kind == "cuda" and not config.max_num_batched_tokens and device.cache_bytes() >= _LARGE_CARD_BYTES:
@@ -120,19 +120,19 @@ def _start(
         regions=spec.regions,
     )
 
-    def new_loop(compiler: GrammarCompiler | None = None) -> Loop:
+    def new_core(compiler: GrammarCompiler | None = None) -> EngineCore:
         caching, features = config.enable_prefix_caching, None
         if encoder := model.encoder:
             features = EncoderCache(sizes.feature_pages, encoder.most_patches, encoder.most_tokens, caching)
         scheduler = Scheduler(limits, pages, caching, features)
-        return Loop(info, runner, scheduler, GrammarQueue(info, compiler), config.pipeline_depth)
+        return EngineCore(info, runner, scheduler, GrammarQueue(info, compiler), config.pipeline_depth)
 
     if device.kind == "cuda" and graphs:
         progress("checking the graphs against eager")
-        check_graphs(new_loop(), new_loop())
+        check_graphs(new_core(), new_core())
     elif device.kind in ("cuda", "cpu"):
-        warm_up(new_loop())
-    return new_loop(grammars)
+        warm_up(new_core())
+    return new_core(grammars)
 
 
 def _sizes(config: EngineConfig, spec: ModelSpec, limits: Limits, device: Device) -> Sizes:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from engine.core.loop import Loop
+from engine.core.engine import EngineCore
 from engine.errors import DegasError
 from engine.protocol.request import ImageInput, Request, SamplingParams
 from engine.protocol.results import LOWEST_LOGPROB, EngineInfo, Results
@@ -13,12 +13,12 @@ _TOLERANCE = 0.25  # in logprob; the batches are identical, so only a library's 
 _PROMPT, _REPLY = 20, 3  # a mixed step, then a decode step in each slot
 
 
-def warm_up(loop: Loop) -> None:
-    _run(loop, _text(loop.info))
+def warm_up(core: EngineCore) -> None:
+    _run(core, _text(core.info))
 
 
-def check_graphs(replayed: Loop, eager: Loop) -> None:
-    """Two loops over one runner, which has captured its graphs."""
+def check_graphs(replayed: EngineCore, eager: EngineCore) -> None:
+    """Two cores over one runner, which has captured its graphs."""
     info, runner = replayed.info, replayed.runner
     captured, uncaptured = runner.graphs, runner.build_graphs(capture=False, warm=False)
     requests = {"prefill": _text(info)}
@@ -62,16 +62,16 @@ def _with_image(text: Request, info: EngineInfo) -> Request:
     return replace(text, id=1, prompt=[0] * image.end + list(text.prompt), images=[image])
 
 
-def _logprobs(loop: Loop, request: Request) -> list[float]:
+def _logprobs(core: EngineCore, request: Request) -> list[float]:
     """The forced token's and the likeliest token's, for each step."""
-    reported = [each for results in _run(loop, request) for each in results.logprobs.values()]
+    reported = [each for results in _run(core, request) for each in results.logprobs.values()]
     return [value for each in reported for value in (each.logprob, each.top[0][1])]
 
 
-def _run(loop: Loop, request: Request) -> list[Results]:
-    loop.add(request)
+def _run(core: EngineCore, request: Request) -> list[Results]:
+    core.add(request)
     found = []
-    while loop.has_work:
-        if results := loop.tick():
+    while core.has_work:
+        if results := core.tick():
             found.append(results)
     return found

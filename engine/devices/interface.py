@@ -1,4 +1,4 @@
-"""What the loop needs of a device. The rules are CUDA's; nothing here waits, unless it says so."""
+"""What the runner needs of a device. The rules are CUDA's; nothing here waits, unless it says so."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol

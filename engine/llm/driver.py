@@ -1,4 +1,4 @@
-"""Drives a loop from its callers' own threads, for the Python API."""
+"""Drives the core from its callers' own threads, for the Python API."""
 
 import signal
 import threading
@@ -12,27 +12,27 @@ from engine.protocol.request import Request
 from engine.protocol.results import Results
 
 if TYPE_CHECKING:
-    from engine.core.loop import Loop
+    from engine.core.engine import EngineCore
 
 
 class Driver:
-    def __init__(self, loop: "Loop") -> None:
-        self.info = loop.info
+    def __init__(self, core: "EngineCore") -> None:
+        self.info = core.info
         self.abandoned: list[PendingReply] = []  # aborted at the next step: the garbage collector may run inside one
-        self._loop: Loop | None = loop
+        self._core: EngineCore | None = core
         self._pending: dict[int, PendingReply] = {}
         self._lock = threading.Lock()
 
     def check(self, request: Request) -> None:
         """Raise RequestError if its grammar cannot be used. That can be slow, so other threads go on stepping."""
         if grammar := request.params.grammar:
-            self._open_loop().grammars.compiler.check(grammar)
+            self._open_core().grammars.compiler.check(grammar)
 
     def add(self, batch: Iterable[PendingReply]) -> None:
         with self._turn():
-            loop = self._open_loop()
+            core = self._open_core()
             for pending in batch:
-                loop.add(pending.request)
+                core.add(pending.request)
                 self._pending[pending.request.id] = pending
 
     def abort(self, batch: Iterable[PendingReply]) -> None:
@@ -42,17 +42,17 @@ class Driver:
 
     def step(self) -> None:
         with self._turn():
-            loop = self._open_loop()
+            core = self._open_core()
             while self.abandoned:
                 self._drop(self.abandoned.pop())
-            if results := loop.tick():
+            if results := core.tick():
                 self._deliver(results)
 
     def close(self) -> None:
         with self._lock:
-            if self._loop:
-                self._loop.close()
-            self._loop = None
+            if self._core:
+                self._core.close()
+            self._core = None
 
     def _deliver(self, results: Results) -> None:
         for request, logprobs in results.prompt_logprobs:
@@ -69,17 +69,17 @@ class Driver:
                 pending.finish(reason, error)
 
     def _drop(self, pending: PendingReply) -> None:
-        if self._pending.pop(pending.request.id, None) and self._loop:
-            self._loop.abort(pending.request.id)
+        if self._pending.pop(pending.request.id, None) and self._core:
+            self._core.abort(pending.request.id)
 
-    def _open_loop(self) -> "Loop":
-        if not self._loop:
+    def _open_core(self) -> "EngineCore":
+        if not self._core:
             raise DegasError("this LLM is closed; make a new one")
-        return self._loop
+        return self._core
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """Sole use of the loop. Ctrl-C waits until the turn is over, since half a tick would lose a slot."""
+        """Sole use of the core. Ctrl-C waits until the turn is over, since half a tick would lose a slot."""
         with self._lock:
             handler = signal.getsignal(signal.SIGINT)
             if threading.current_thread() is not threading.main_thread() or not callable(handler):

@@ -9,14 +9,14 @@ from engine.frontend.call import Call, Text
 from engine.frontend.input import InputProcessor
 from engine.protocol.request import SamplingParams
 from engine.text.tokenizer import Tokenizer
-from tests.engine.core.harness import strict_loop
+from tests.engine.core.harness import strict_core
 from tests.engine.text import folders
 
 
 def test_a_list_keeps_its_order_and_is_read_no_further_once_its_client_has_left(tmp_path, monkeypatch):
     tokenizer = Tokenizer(folders.pieces(tmp_path))
-    with contextlib.closing(strict_loop()) as loop:
-        info = replace(loop.info, vocab=len(tokenizer))
+    with contextlib.closing(strict_core()) as core:
+        info = replace(core.info, vocab=len(tokenizer))
     threads, encode, read = InputThreads(InputProcessor(tokenizer, info), None), tokenizer.encode, []
     call = Call([Text(str(number)) for number in range(100)], SamplingParams(max_tokens=1))
     assert [list(request.prompt) for request, _ in asyncio.run(threads.process(call))] == [

@@ -63,7 +63,7 @@ def _vision_weights(name, shape):
     return random_weights(name, shape) * scale
 
 
-def tiny_loop(device=None, spec=SPEC, drafter=None, **settings):
+def tiny_core(device=None, spec=SPEC, drafter=None, **settings):
     """A loop of the tiny model in float32, on `device` or on the best one present."""
     checkpoint = Checkpoint(
         spec, _vision_weights if spec.vision else random_weights, end_tokens=(END,), folder=Path(_folder().name)
@@ -146,28 +146,28 @@ def _settings(draw, room, grammars):
     return settings
 
 
-def play(loop, arrivals):
+def play(core, arrivals):
     """Drive the loop until it has no work, and return each request's Reply."""
     replies = {arrival.request.id: Reply() for arrival in arrivals}
     last = max(max(arrival.tick, arrival.abort_tick or 0) for arrival in arrivals)
     aborted, tick = set(), 0
-    while tick <= last or loop.has_work:
+    while tick <= last or core.has_work:
         assert tick < 20_000, "the loop makes no progress"
         for arrival in arrivals:
             if arrival.tick == tick:
-                loop.add(arrival.request)
+                core.add(arrival.request)
             if arrival.abort_tick == tick:
-                loop.abort(arrival.request.id)
+                core.abort(arrival.request.id)
                 aborted.add(arrival.request.id)
-        if loop.has_work and (results := loop.tick()):
+        if core.has_work and (results := core.tick()):
             _collect(results, replies, aborted)
         tick += 1
     assert all(reply.reason or id in aborted for id, reply in replies.items()), "a request was lost"
     return replies
 
 
-def play_together(loop, *requests):
-    return play(loop, [Arrival(0, request) for request in requests])
+def play_together(core, *requests):
+    return play(core, [Arrival(0, request) for request in requests])
 
 
 def _collect(results, replies, aborted):
@@ -210,8 +210,8 @@ def _numbers(nested):
     return [number for each in nested for number in (_numbers(each) if isinstance(each, list | tuple) else [each])]
 
 
-def assert_nothing_held(loop):
-    stats = loop.stats()
-    assert (stats.running, stats.waiting, stats.kv_pages["held"], loop.scheduler.zombies) == (0, 0, 0, [])
-    assert sorted(loop.scheduler.free_rows) == list(range(loop.info.max_num_seqs))
-    assert set(loop.runner.free_slots) == set(loop.runner.slots) and len(loop.runner.free_slots) == 2
+def assert_nothing_held(core):
+    stats = core.stats()
+    assert (stats.running, stats.waiting, stats.kv_pages["held"], core.scheduler.zombies) == (0, 0, 0, [])
+    assert sorted(core.scheduler.free_rows) == list(range(core.info.max_num_seqs))
+    assert set(core.runner.free_slots) == set(core.runner.slots) and len(core.runner.free_slots) == 2

@@ -35,7 +35,7 @@ def llm(folder):
 
 
 def stats(llm):
-    return llm._driver._loop.stats()
+    return llm._driver._core.stats()
 
 
 def test_importing_the_package_loads_no_torch():
@@ -72,7 +72,7 @@ def test_stream_refuses_several_replies(llm):
 
 
 def test_stop_string_cuts_a_run_of_tokens_and_leaves_the_next_run_alone(llm, monkeypatch):
-    loop, requests = llm._driver._loop, []
+    core, requests = llm._driver._core, []
     tokens = [token for letter in "abcdefg" for token in llm._inputs.tokenizer.encode(letter)]
 
     def tick():
@@ -81,8 +81,8 @@ def test_stop_string_cuts_a_run_of_tokens_and_leaves_the_next_run_alone(llm, mon
         finishes = [Finish(first, "length"), Finish(second, "length")]
         return Results(requests=[first] * 4 + [second] * 3, tokens=tokens, logprobs=logprobs, finishes=finishes)
 
-    monkeypatch.setattr(loop, "add", requests.append)
-    monkeypatch.setattr(loop, "tick", tick)
+    monkeypatch.setattr(core, "add", requests.append)
+    monkeypatch.setattr(core, "tick", tick)
     cut, whole = llm.generate("dog", SamplingParams(n=2, stop="b", logprobs=0))
     assert (cut.text, cut.token_ids, cut.finish_reason) == ("a", tokens[:2], "stop")
     assert (whole.text, whole.token_ids, whole.finish_reason) == ("efg", tokens[4:], "length")
@@ -157,8 +157,8 @@ def test_bad_item_in_a_batch_raises_before_anything_runs(llm, prompt, params, co
 
 
 def test_ctrl_c_inside_a_tick_aborts_the_batch_and_leaves_the_engine_sound(llm, monkeypatch):
-    expected, loop = llm.generate("the dog", GREEDY), llm._driver._loop
-    commit = loop._commit
+    expected, core = llm.generate("the dog", GREEDY), llm._driver._core
+    commit = core._commit
 
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
@@ -166,11 +166,11 @@ def test_ctrl_c_inside_a_tick_aborts_the_batch_and_leaves_the_engine_sound(llm, 
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(loop, "_commit", interrupted)
+        patch.setattr(core, "_commit", interrupted)
         llm.generate("the fox", LONG)
     signal.signal(signal.SIGINT, previous)
     assert llm.generate("the dog", GREEDY) == expected
-    assert (stats(llm).running, len(loop.runner.free_slots)) == (0, 2)
+    assert (stats(llm).running, len(core.runner.free_slots)) == (0, 2)
 
 
 @needs_grammars

@@ -9,15 +9,17 @@ import pytest
 
 from engine.devices.cuda import CudaDevice
 from engine.protocol.request import Request, SamplingParams
+from tests.engine.drafters import ZeroDrafter
 from tests.engine.scenarios import (
     BLOCKING,
     SPEC,
+    Arrival,
     assert_nothing_held,
     assert_same,
     play,
     play_together,
     scenario,
-    tiny_loop,
+    tiny_core,
     undisturbed,
 )
 from tests.engine.strict import StrictDevice
@@ -27,11 +29,11 @@ needs_llguidance = pytest.mark.skipif(not find_spec("llguidance"), reason="gramm
 
 
 def on_cuda(reference=False, **settings):
-    return closing(tiny_loop(CudaDevice(reference), kernels="reference" if reference else "auto", **settings))
+    return closing(tiny_core(CudaDevice(reference), kernels="reference" if reference else "auto", **settings))
 
 
 def on_the_host(arrivals, spec=SPEC):
-    return play(tiny_loop(StrictDevice(0), spec, **BLOCKING), undisturbed(arrivals))
+    return play(tiny_core(StrictDevice(0), spec, **BLOCKING), undisturbed(arrivals))
 
 
 class EngineCases:
@@ -46,14 +48,23 @@ class EngineCases:
     def test_every_mode_gives_the_hosts_tokens_without_waiting_or_compiling(self, serving, spec, grammars, settings):
         for seed in self.seeds:
             traffic = vision_scenario(spec, seed) if spec.vision else scenario(seed, grammars)
-            with on_cuda(spec=spec, **traffic.settings | settings) as loop:
+            with on_cuda(spec=spec, **traffic.settings | settings) as core:
                 with serving():
-                    replies = play(loop, traffic.arrivals)
-                assert_nothing_held(loop)
-                stats = loop.stats()
+                    replies = play(core, traffic.arrivals)
+                assert_nothing_held(core)
+                stats = core.stats()
             assert stats.eager_steps == (stats.steps if "enforce_eager" in settings else 0)
             assert bool(stats.encoded_crops) == bool(spec.vision)
             assert_same(replies, on_the_host(traffic.arrivals, spec))
+
+    def test_drafts_save_steps_and_change_no_token(self, serving):
+        params = {"max_tokens": 60, "temperature": 1, "logit_bias": {0: 6}, "logprobs": 1, "ignore_eos": True}
+        arrivals = [Arrival(id, Request(id, range(5 + id), SamplingParams(seed=id, **params))) for id in range(3)]
+        with on_cuda(drafter=ZeroDrafter()) as core:
+            with serving():
+                replies = play(core, arrivals)
+            assert core.stats().steps < 60
+        assert_same(replies, on_the_host(arrivals))
 
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
     def test_identical_batches_give_identical_tokens_in_16_bits(self, serving, dtype):
@@ -61,14 +72,14 @@ class EngineCases:
         requests = [Request(id, range(id, 3 * id + 9), SamplingParams(seed=id, **params)) for id in range(5)]
         replies = []
         for settings in ({}, {"pipeline_depth": 1}, {"enforce_eager": True}):
-            with on_cuda(dtype=dtype, **settings) as loop, serving():
-                replies.append(play_together(loop, *requests))
+            with on_cuda(dtype=dtype, **settings) as core, serving():
+                replies.append(play_together(core, *requests))
         assert_same(replies[1], replies[0])
         assert_same(replies[2], replies[0])
 
     @pytest.mark.parametrize("settings", [{}, {"enforce_eager": True}, {"reference": True}], ids=str)
     def test_the_loop_runs_on_a_thread_that_did_not_build_it(self, settings):
         arrivals = scenario(0).arrivals
-        with on_cuda(**settings) as loop, ThreadPoolExecutor(1) as thread:
-            replies = thread.submit(play, loop, arrivals).result()
+        with on_cuda(**settings) as core, ThreadPoolExecutor(1) as thread:
+            replies = thread.submit(play, core, arrivals).result()
         assert_same(replies, on_the_host(arrivals))

@@ -32,9 +32,9 @@ def slow_streams(monkeypatch):
 
 def test_a_missing_wait_between_streams_is_seen(monkeypatch):
     arrivals = scenario(0, grammars=False).arrivals
-    with on_cuda() as loop, pytest.raises(AssertionError):
+    with on_cuda() as core, pytest.raises(AssertionError):
         monkeypatch.setattr(CudaStream, "wait", lambda stream, event: None)
-        assert_same(play(loop, arrivals), on_the_host(arrivals))
+        assert_same(play(core, arrivals), on_the_host(arrivals))
 
 
 class TestOnTheCard(EngineCases):

@@ -42,41 +42,41 @@ def oracle():
 
 
 @pytest.fixture(scope="module")
-def loop(oracle):
+def core(oracle):
     weights = oracle.state_dict()
     checkpoint = Checkpoint(SPEC, lambda name, shape: weights[name].bfloat16().cpu())
     config = EngineConfig("random", "cuda", max_num_batched_tokens=8192, kv_cache_tokens=2**15)
-    with closing(start(config, checkpoint=checkpoint)) as loop:
-        yield loop
+    with closing(start(config, checkpoint=checkpoint)) as core:
+        yield core
 
 
-def check(loop, oracle, prompts, reply=3):
+def check(core, oracle, prompts, reply=3):
     """Returns the sizes of the steps. Each reply's own tokens are fed to the oracle."""
     params = SamplingParams(max_tokens=reply, temperature=0, logprobs=TOP, ignore_eos=True)
-    loop.timeline.recent.clear()
-    replies = play_together(loop, *(Request(id, prompt, params) for id, prompt in enumerate(prompts)))
+    core.timeline.recent.clear()
+    replies = play_together(core, *(Request(id, prompt, params) for id, prompt in enumerate(prompts)))
     ids = torch.tensor([prompt + replies[id].tokens[:-1] for id, prompt in enumerate(prompts)], device="cuda")
     tokens, got = torch.tensor([[each.top for each in replies[id].logprobs] for id in replies], device="cuda").unbind(3)
     errors = (oracle(ids, logits_to_keep=reply).logits.log_softmax(2).gather(2, tokens.long()) - got).abs()
     assert errors.max() < MOST_ERROR and errors.mean() < MEAN_ERROR, (len(prompts), len(prompts[0]))
-    return {step.tokens for step in loop.timeline.recent}
+    return {step.tokens for step in core.timeline.recent}
 
 
 def tokens(size, seed):
     return random.Random(seed).choices(range(SPEC.vocab), k=size)
 
 
-def test_every_decode_bucket_equals_transformers(loop, oracle):
-    for rows, *_ in decode_buckets(loop.runner.limits, pads=True):
-        assert rows in check(loop, oracle, [tokens(20, 1000 * rows + row) for row in range(rows)])
+def test_every_decode_bucket_equals_transformers(core, oracle):
+    for rows, *_ in decode_buckets(core.runner.limits, pads=True):
+        assert rows in check(core, oracle, [tokens(20, 1000 * rows + row) for row in range(rows)])
 
 
-def test_every_mixed_bucket_equals_transformers(loop, oracle):
-    for _, size, *_ in mixed_buckets(loop.runner.limits, pads=True):
-        assert size - 3 in check(loop, oracle, [tokens(size - 3, size)])
+def test_every_mixed_bucket_equals_transformers(core, oracle):
+    for _, size, *_ in mixed_buckets(core.runner.limits, pads=True):
+        assert size - 3 in check(core, oracle, [tokens(size - 3, size)])
 
 
-def test_a_short_chunk_after_a_long_cached_prefix_equals_transformers(loop, oracle):
+def test_a_short_chunk_after_a_long_cached_prefix_equals_transformers(core, oracle):
     prefix = tokens(6000, 0)
-    check(loop, oracle, [prefix + tokens(1, 1)])
-    assert 32 in check(loop, oracle, [prefix + tokens(32, 2)])
+    check(core, oracle, [prefix + tokens(1, 1)])
+    assert 32 in check(core, oracle, [prefix + tokens(32, 2)])

@@ -15,7 +15,7 @@ from engine.bench.shapes import decode_bytes
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
 from engine.core.checkpoint import Checkpoint
-from engine.core.loop import Loop
+from engine.core.engine import EngineCore
 from engine.core.startup import start
 from engine.devices.interface import Device
 from engine.layers.weights import random_weights
@@ -26,49 +26,51 @@ _PROMPT_TOKENS = 32
 
 def moondream(device: Device, scale: Scale, say: Say) -> None:
     bandwidth = _bandwidth(device, scale)
-    with started(device, scale.moondream, say) as loop:
-        _latency(loop, scale, say)
-        _table(loop, scale.moondream, scale.image_prompt, scale, bandwidth, say)
-        Steps(loop, scale.moondream, scale).decodes(bandwidth, say)
+    with started(device, scale.moondream, say) as core:
+        _latency(core, scale, say)
+        _table(core, scale.moondream, scale.image_prompt, scale, bandwidth, say)
+        Steps(core, scale.moondream, scale).decodes(bandwidth, say)
 
 
 def llama(device: Device, scale: Scale, say: Say) -> None:
     bandwidth = _bandwidth(device, scale)
-    with started(device, scale.llama, say) as loop:
-        _table(loop, scale.llama, _PROMPT_TOKENS, scale, bandwidth, say)
-        steps = Steps(loop, scale.llama, scale)
+    with started(device, scale.llama, say) as core:
+        _table(core, scale.llama, _PROMPT_TOKENS, scale, bandwidth, say)
+        steps = Steps(core, scale.llama, scale)
         steps.decodes(bandwidth, say)
         steps.prefills(say)
 
 
 @contextmanager
-def started(device: Device, spec: ModelSpec, say: Say) -> Iterator[Loop]:
+def started(device: Device, spec: ModelSpec, say: Say) -> Iterator[EngineCore]:
     """An engine with the default settings."""
     began = perf_counter()
 
     def progress(text: str) -> None:
         print(f"{perf_counter() - began:.1f} s: {text}")
 
-    loop = start(EngineConfig("random"), progress, checkpoint=Checkpoint(spec, random_weights), device=device)
-    info = loop.info
+    core = start(EngineConfig("random"), progress, checkpoint=Checkpoint(spec, random_weights), device=device)
+    info = core.info
     say(
         f"Random {info.dtype} weights, {len(spec.layers)} layers of width {spec.hidden_size}, {info.kernels} kernels, "
         f"a KV cache of {info.kv_cache_tokens:,} tokens. The start took {perf_counter() - began:.0f} s."
     )
     with frozen_heap():
-        yield loop
+        yield core
 
 
 def _bandwidth(device: Device, scale: Scale) -> float | None:
     return None if device.kind == "simulated" else Stopwatch(device, scale).bandwidth()
 
 
-def _table(loop: Loop, spec: ModelSpec, prompt_tokens: int, scale: Scale, bandwidth: float | None, say: Say) -> None:
+def _table(
+    core: EngineCore, spec: ModelSpec, prompt_tokens: int, scale: Scale, bandwidth: float | None, say: Say
+) -> None:
     say(
         f"Blocking against pipelined decoding; prompts of {prompt_tokens} tokens, replies of {scale.reply_tokens}. "
         "They are sampled with top-p, for which random weights are the worst case:"
     )
-    traffic = Traffic(loop, WORKLOADS["text"], prompt_tokens, scale.reply_tokens)
+    traffic = Traffic(core, WORKLOADS["text"], prompt_tokens, scale.reply_tokens)
     for streams in scale.streams:
         line = figures(streams, *traffic.in_turn(streams, scale.steps))
         rate = decode_bytes(spec, streams, prompt_tokens + scale.reply_tokens / 2) / line.pipelined_step_ms * 1000
@@ -98,10 +100,10 @@ def _table(loop: Loop, spec: ModelSpec, prompt_tokens: int, scale: Scale, bandwi
         say("Simulated: a step takes the article's time for Moondream 2, whatever the shapes, and reads no memory.")
 
 
-def _latency(loop: Loop, scale: Scale, say: Say) -> None:
+def _latency(core: EngineCore, scale: Scale, say: Say) -> None:
     workload = WORKLOADS["short"]
     say(f"A request has a new image of 9 crops, {_PROMPT_TOKENS} more tokens and a reply of {workload.reply_tokens}:")
-    traffic = Traffic(loop, workload, _PROMPT_TOKENS, workload.reply_tokens)
+    traffic = Traffic(core, workload, _PROMPT_TOKENS, workload.reply_tokens)
     for streams in (1, scale.streams[-1]):
         run = traffic.run(streams, depth=2, steps=scale.steps // 2)
         rate = run.tokens / workload.reply_tokens / run.seconds

@@ -14,7 +14,7 @@ from engine.bench.report.document import Say
 from engine.bench.report.intervals import Kernel, bursts, launches, own_times, read_kernels, uncovered
 from engine.bench.report.models import started
 from engine.bench.report.scales import Scale
-from engine.core.loop import Loop
+from engine.core.engine import EngineCore
 from engine.devices.interface import Device
 from engine.errors import DegasError
 from engine.protocol.request import Request, SamplingParams
@@ -31,15 +31,15 @@ def compare(device: Device, scale: Scale, say: Say) -> None:
     if device.kind != "cuda":
         say(f"This has no meaning on the {device.kind} device, whose kernels torch.profiler cannot see.")
         return
-    with started(device, scale.moondream, say) as loop:
-        unprofiled = [_reply(loop, depth, scale.reply_tokens) for depth in _DEPTHS.values()]
+    with started(device, scale.moondream, say) as core:
+        unprofiled = [_reply(core, depth, scale.reply_tokens) for depth in _DEPTHS.values()]
         # One session for all: a process's second may see no kernels.
         with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as session:
-            _reply(loop, 2, 4)  # the first replay of each graph is slow under the profiler
+            _reply(core, 2, 4)  # the first replay of each graph is slow under the profiler
             profiled = []
             for depth in _DEPTHS.values():
                 time.sleep(_PAUSE)
-                profiled.append(_reply(loop, depth, scale.reply_tokens))
+                profiled.append(_reply(core, depth, scale.reply_tokens))
     with TemporaryDirectory() as folder:
         session.export_chrome_trace(path := f"{folder}/trace.json")
         kernels = read_kernels(json.loads(Path(path).read_bytes()))
@@ -75,14 +75,14 @@ def compare(device: Device, scale: Scale, say: Say) -> None:
         )
 
 
-def _reply(loop: Loop, depth: int, tokens: int) -> list[StepTimes]:
-    loop.depth = depth
-    loop.timeline.recent.clear()
+def _reply(core: EngineCore, depth: int, tokens: int) -> list[StepTimes]:
+    core.loop.depth = depth
+    core.timeline.recent.clear()
     params = SamplingParams(max_tokens=tokens, temperature=0.7, top_p=0.9, seed=0, ignore_eos=True)
-    loop.add(Request(0, [1], params))
-    while loop.has_work:
-        loop.tick()
-    first, *rest = loop.timeline.recent
+    core.add(Request(0, [1], params))
+    while core.has_work:
+        core.tick()
+    first, *rest = core.timeline.recent
     return [first._replace(gap=0.0), *rest]  # the profiler's time begins at the first kernel
 
 

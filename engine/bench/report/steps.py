@@ -8,7 +8,7 @@ from engine.bench.figures import period
 from engine.bench.report.document import Say
 from engine.bench.report.scales import Scale
 from engine.bench.shapes import decode_bytes
-from engine.core.loop import Loop
+from engine.core.engine import EngineCore
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.results import StepTimes
 from engine.protocol.spec import ModelSpec
@@ -17,14 +17,14 @@ _REPEATS = 5  # of a prefill
 
 
 class Steps:
-    def __init__(self, loop: Loop, spec: ModelSpec, scale: Scale) -> None:
-        self._loop, self._spec, self._scale = loop, spec, scale
+    def __init__(self, core: EngineCore, spec: ModelSpec, scale: Scale) -> None:
+        self._core, self._spec, self._scale = core, spec, scale
         self._ids, self._random = count(2**40), random.Random(0)  # apart from the ids of any Traffic
-        loop.depth = 2
+        core.loop.depth = 2
 
     def decodes(self, bandwidth: float | None, say: Say) -> None:
         say("Greedy decoding, with no prefill between the steps. No two streams share a page:")
-        info = self._loop.info
+        info = self._core.info
         for streams, context in self._scale.decodes:
             if context < self._spec.context:
                 room = streams * min(context + self._scale.reply_tokens, info.max_model_len)
@@ -36,7 +36,7 @@ class Steps:
     def prefills(self, say: Say) -> None:
         say("One prompt's steps, to its first token:")
         for cached, new in self._scale.prefills:
-            if cached + new < self._loop.info.max_model_len:
+            if cached + new < self._core.info.max_model_len:
                 prefix = self._tokens(cached)
                 # The first run fills the cache.
                 _, *runs = (self._run([prefix + self._tokens(new)], 0) for _ in range(1 + _REPEATS))
@@ -62,22 +62,22 @@ class Steps:
 
     def _run(self, prompts: list[list[int]], decodes: int) -> list[StepTimes]:
         """The steps until every prompt has its first token, and `decodes` more."""
-        loop, ids = self._loop, [next(self._ids) for _ in prompts]
+        core, ids = self._core, [next(self._ids) for _ in prompts]
         params = SamplingParams(max_tokens=None if decodes else 1, temperature=0, ignore_eos=True)
         for id, prompt in zip(ids, prompts, strict=True):
-            loop.add(Request(id, prompt, params))
-        loop.timeline.recent.clear()
+            core.add(Request(id, prompt, params))
+        core.timeline.recent.clear()
         waiting = set(ids)
         while waiting:
-            waiting.difference_update(results.requests if (results := loop.tick()) else ())
+            waiting.difference_update(results.requests if (results := core.tick()) else ())
         for _ in range(decodes):
-            loop.tick()
-        steps = list(loop.timeline.recent)
+            core.tick()
+        steps = list(core.timeline.recent)
         for id in ids:
-            loop.abort(id)
-        while loop.has_work:
-            loop.tick()
+            core.abort(id)
+        while core.has_work:
+            core.tick()
         return steps
 
     def _tokens(self, size: int) -> list[int]:
-        return self._random.choices(range(self._loop.info.vocab), k=size)
+        return self._random.choices(range(self._core.info.vocab), k=size)

@@ -28,17 +28,17 @@ def test_it_writes_the_table_and_the_figures_and_a_ticks_cuda_calls_do_not_grow_
 def timed_plans(case):
     """For each timed turn: its plan, the lengths of its replies and of the queue, and the preemptions so far."""
     with stubbed_launches(), closing(TimedEngine(case)) as trial:
-        scheduler, turn, plans = trial.loop.scheduler, trial._turn, []
+        scheduler, turn, plans = trial.core.scheduler, trial._turn, []
 
         def watched():
             seconds = turn()
-            plan = trial.loop._in_flight.plan
+            plan = trial.core._in_flight.plan
             written = {len(row.state.tokens) - len(row.state.request.prompt) for row in plan.decodes}
             plans.append((plan, written, len(scheduler.waiting), scheduler.preemptions))
             return seconds
 
         trial._turn = watched
-        assert trial.loop.stats().kv_pages["cached"] > 0.75 * case.pages
+        assert trial.core.stats().kv_pages["cached"] > 0.75 * case.pages
         trial.round()
     assert len(plans) == len(trial.seconds) == ROUND_TICKS
     return zip(*plans, strict=True)

@@ -79,8 +79,8 @@ def test_every_reply_that_stops_validates_against_its_schema(tokenizer, device):
     schemas = usually(SCHEMAS[:70], full=SCHEMAS) if device == "cpu" else SCHEMAS
     grammars = [Grammar("json", json.dumps(schema)) for schema in schemas]
     params = [SamplingParams(max_tokens=64, seed=seed, grammar=grammar) for seed, grammar in enumerate(grammars)]
-    with closing(start(EngineConfig(MODEL, device=device))) as loop:
-        replies = play_together(loop, *(Request(id, prompt, each) for id, each in enumerate(params)))
+    with closing(start(EngineConfig(MODEL, device=device))) as core:
+        replies = play_together(core, *(Request(id, prompt, each) for id, each in enumerate(params)))
     assert [reply.error for reply in replies.values() if reply.error] == []
     stopped = {id: reply for id, reply in replies.items() if reply.reason == "stop"}
     assert len(stopped) >= 0.85 * len(schemas)

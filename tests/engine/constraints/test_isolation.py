@@ -16,7 +16,7 @@ from engine.constraints import limits
 from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.matching import CompiledGrammar
 from engine.protocol.request import Grammar, Request, SamplingParams
-from tests.engine.core.harness import blocking, strict_loop
+from tests.engine.core.harness import blocking, strict_core
 from tests.engine.scenarios import (
     END,
     assert_nothing_held,
@@ -40,8 +40,8 @@ def request(id, grammar=None, begins="", **settings):
     return Request(id, [1, 2, 3, 4 + id], params, resumed=byte_tokenizer().encode(begins).ids)
 
 
-def grammar_processes(loop):
-    return set(psutil.Process(loop.grammars.compiler._server._process.pid).children())
+def grammar_processes(core):
+    return set(psutil.Process(core.grammars.compiler._server._process.pid).children())
 
 
 def until(condition):
@@ -55,14 +55,14 @@ def until(condition):
 @pytest.fixture(scope="module")
 def other_engine():
     """While it is open, the tests share a fork server."""
-    with closing(strict_loop()):
+    with closing(strict_core()):
         yield
 
 
 @pytest.fixture
-def loop(other_engine):
-    with closing(strict_loop()) as loop:
-        yield loop
+def core(other_engine):
+    with closing(strict_core()) as core:
+        yield core
 
 
 @pytest.fixture
@@ -88,43 +88,43 @@ def test_rows_that_sit_steps_out_get_the_tokens_that_they_would_have_had(late_ma
     arrivals, settings = constrained(seed)
     expected = blocking(arrivals)
     late_masks()
-    loop, held = strict_loop(seed, **settings | {"pipeline_depth": depth}), []
-    finalize = loop.runner.finalize
-    loop.runner.finalize = lambda step, skipped: (held.extend(skipped), finalize(step, skipped))
-    assert_same(play(loop, arrivals), expected)
+    core, held = strict_core(seed, **settings | {"pipeline_depth": depth}), []
+    finalize = core.runner.finalize
+    core.runner.finalize = lambda step, skipped: (held.extend(skipped), finalize(step, skipped))
+    assert_same(play(core, arrivals), expected)
     assert held
-    assert_nothing_held(loop)
+    assert_nothing_held(core)
 
 
 def test_a_late_row_that_is_sampled_all_the_same_is_caught(late_masks):
-    expected = play_together(loop := strict_loop(), request(0, LETTERS))
+    expected = play_together(core := strict_core(), request(0, LETTERS))
     late_masks()
-    finalize = loop.runner.finalize
-    loop.runner.finalize = lambda step, skipped: finalize(step)
+    finalize = core.runner.finalize
+    core.runner.finalize = lambda step, skipped: finalize(step)
     with pytest.raises((AssertionError, IndexError)):  # the second from running past its pages
-        assert_same(play_together(loop, request(0, LETTERS)), expected)
+        assert_same(play_together(core, request(0, LETTERS)), expected)
 
 
-def test_others_finish_while_a_grammar_gives_no_mask_and_it_goes_on_even_if_its_process_is_killed(loop):
+def test_others_finish_while_a_grammar_gives_no_mask_and_it_goes_on_even_if_its_process_is_killed(core):
     requests = [request(0, LETTERS), request(1, Grammar("regex", "[0-9]{40}")), request(2)]
-    expected, before = play_together(strict_loop(), *requests), grammar_processes(loop)
-    loop.add(requests[0])
+    expected, before = play_together(strict_core(), *requests), grammar_processes(core)
+    core.add(requests[0])
     tokens = {0: [], 1: [], 2: []}
 
     def tick_up_to(counts):
         for _ in range(20_000):
             if all(len(tokens[id]) >= count for id, count in counts.items()):
                 return
-            if results := loop.tick():
+            if results := core.tick():
                 for id, token in zip(results.requests, results.tokens, strict=True):
                     tokens[id].append(token)
 
     tick_up_to({0: 5})
-    (process,) = grammar_processes(loop) - before
+    (process,) = grammar_processes(core) - before
     process.suspend()
     try:
-        loop.add(requests[1])
-        loop.add(requests[2])
+        core.add(requests[1])
+        core.add(requests[2])
         tick_up_to({1: 41, 2: 70})
         assert [len(tokens[id]) for id in (1, 2)] == [41, 70] and len(tokens[0]) < 10
     finally:
@@ -134,76 +134,76 @@ def test_others_finish_while_a_grammar_gives_no_mask_and_it_goes_on_even_if_its_
 
 
 @pytest.mark.parametrize("limit", [{"MASK_SECONDS": 0.2}, {"MASK_SECONDS": 600, "GRAMMAR_BYTES": 100 * 2**20}])
-def test_a_mask_past_a_limit_ends_its_reply_alone_even_among_replies_of_the_same_grammar(loop, monkeypatch, limit):
+def test_a_mask_past_a_limit_ends_its_reply_alone_even_among_replies_of_the_same_grammar(core, monkeypatch, limit):
     for name, value in limit.items():
         monkeypatch.setattr(limits, name, value)
-    replies = play_together(loop, request(0, EXPLODING, "1" * 29), request(1, EXPLODING, "A"), request(2))
+    replies = play_together(core, request(0, EXPLODING, "1" * 29), request(1, EXPLODING, "A"), request(2))
     assert replies[0].reason == "error" and "MB for one token; simplify it" in replies[0].error
     assert (len(replies[1].tokens), replies[1].tokens[-1], replies[2].reason) == (60, END, "length")
-    assert_nothing_held(loop)
+    assert_nothing_held(core)
 
 
-def test_compiling_ends_at_its_limit(loop, monkeypatch):
+def test_compiling_ends_at_its_limit(core, monkeypatch):
     monkeypatch.setattr(limits, "COMPILE_SECONDS", 0.1)
-    (reply,) = play_together(loop, request(0, Grammar("regex", SLOW_TO_COMPILE))).values()
+    (reply,) = play_together(core, request(0, Grammar("regex", SLOW_TO_COMPILE))).values()
     assert reply.error == "the regular expression is too complex: it needs over 0.1 s or 512 MB to compile; simplify it"
 
 
-def test_slow_compiles_hold_up_no_other_run_once_and_stop_when_their_last_request_leaves(loop, monkeypatch):
+def test_slow_compiles_hold_up_no_other_run_once_and_stop_when_their_last_request_leaves(core, monkeypatch):
     monkeypatch.setattr(limits, "COMPILE_SECONDS", 600)
-    before = grammar_processes(loop)
+    before = grammar_processes(core)
     for id in range(5):
-        loop.add(request(id, Grammar("regex", SLOW_TO_COMPILE + str(id % 4))))
-    loop.tick()
-    until(lambda: len(grammar_processes(loop) - before) >= 4)
-    slow = grammar_processes(loop) - before
-    loop.add(request(9, LETTERS))
-    assert until(loop.tick).compiled == [9] and len(grammar_processes(loop) - before) == 5
+        core.add(request(id, Grammar("regex", SLOW_TO_COMPILE + str(id % 4))))
+    core.tick()
+    until(lambda: len(grammar_processes(core) - before) >= 4)
+    slow = grammar_processes(core) - before
+    core.add(request(9, LETTERS))
+    assert until(core.tick).compiled == [9] and len(grammar_processes(core) - before) == 5
     for id in range(4):
-        loop.abort(id)
-    until(lambda: len(slow & grammar_processes(loop)) == 1)
-    loop.abort(4)
+        core.abort(id)
+    until(lambda: len(slow & grammar_processes(core)) == 1)
+    core.abort(4)
     assert psutil.wait_procs(slow, timeout=30)[1] == []
 
 
-def test_more_grammars_than_may_have_a_process_take_turns(loop, monkeypatch):
+def test_more_grammars_than_may_have_a_process_take_turns(core, monkeypatch):
     monkeypatch.setattr(grammar_module, "MOST_GRAMMARS", 2)
     for id in range(5):
-        loop.add(request(id, Grammar("regex", f"{id}{{9}}")))
+        core.add(request(id, Grammar("regex", f"{id}{{9}}")))
     running, finishes = [], []
-    while loop.has_work:
-        finishes += results.finishes if (results := loop.tick()) else []
-        running.append(loop.stats().running)
+    while core.has_work:
+        finishes += results.finishes if (results := core.tick()) else []
+        running.append(core.stats().running)
     assert max(running) == 2 and [each.reason for each in finishes] == ["stop"] * 5
 
 
-def test_a_check_waits_for_no_reply_to_end_and_takes_no_room(loop, monkeypatch):
+def test_a_check_waits_for_no_reply_to_end_and_takes_no_room(core, monkeypatch):
     monkeypatch.setattr(grammar_module, "MOST_GRAMMARS", 1)
-    loop.add(request(0, LETTERS))
-    until(loop.tick)
+    core.add(request(0, LETTERS))
+    until(core.tick)
     pool = ThreadPoolExecutor(1)
-    pool.submit(loop.grammars.compiler.check, digits := Grammar("regex", "[0-9]{9}")).result(timeout=30)
-    loop.add(request(1, digits))
-    loop.tick()
-    assert (loop.stats().running, loop.stats().waiting) == (1, 1)
+    pool.submit(core.grammars.compiler.check, digits := Grammar("regex", "[0-9]{9}")).result(timeout=30)
+    core.add(request(1, digits))
+    core.tick()
+    assert (core.stats().running, core.stats().waiting) == (1, 1)
 
 
-def test_a_fork_server_that_was_killed_is_replaced(loop):
-    process = loop.grammars.compiler._server._process
+def test_a_fork_server_that_was_killed_is_replaced(core):
+    process = core.grammars.compiler._server._process
     process.kill()
     process.wait()
-    assert play_together(loop, request(0, LETTERS))[0].reason == "stop"
+    assert play_together(core, request(0, LETTERS))[0].reason == "stop"
 
 
-def test_a_grammar_is_not_blamed_for_a_process_that_never_started(loop):
-    process = psutil.Process(loop.grammars.compiler._server._process.pid)
+def test_a_grammar_is_not_blamed_for_a_process_that_never_started(core):
+    process = psutil.Process(core.grammars.compiler._server._process.pid)
     process.suspend()
-    loop.add(request(0, LETTERS))
-    loop.tick()
+    core.add(request(0, LETTERS))
+    core.tick()
     process.kill()
-    (finish,) = until(loop.tick).finishes
+    (finish,) = until(core.tick).finishes
     assert finish.error == "no process could be started for structured output"
-    loop.grammars.compiler._server._process.wait()
+    core.grammars.compiler._server._process.wait()
 
 
 def test_the_last_engine_to_close_leaves_no_process(tmp_path):

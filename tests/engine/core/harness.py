@@ -2,15 +2,15 @@
 
 from functools import cache
 
-from tests.engine.scenarios import BLOCKING, assert_nothing_held, assert_same, play, scenario, tiny_loop, undisturbed
+from tests.engine.scenarios import BLOCKING, assert_nothing_held, assert_same, play, scenario, tiny_core, undisturbed
 from tests.engine.strict import StrictDevice, poison
 
 
-def strict_loop(seed=0, kernels=None, **settings):
+def strict_core(seed=0, kernels=None, **settings):
     """Whatever the scheduler frees is poisoned at once, even if the device has yet to run a step that uses it."""
-    loop = tiny_loop(device := StrictDevice(seed, kernels), **settings)
+    core = tiny_core(device := StrictDevice(seed, kernels), **settings)
     device.sealed = True
-    scheduler, programs = loop.scheduler, loop.runner.programs
+    scheduler, programs = core.scheduler, core.runner.programs
     release, take = scheduler._release, scheduler.pages.take
 
     def poison_page(page):
@@ -28,12 +28,12 @@ def strict_loop(seed=0, kernels=None, **settings):
         return page
 
     scheduler._release, scheduler.pages.take = release_and_poison, take_and_poison
-    return loop
+    return core
 
 
 def blocking(arrivals, **settings):
     """Depth 1 with room for all, no cache and no aborts."""
-    return play(strict_loop(**BLOCKING | settings), undisturbed(arrivals))
+    return play(strict_core(**BLOCKING | settings), undisturbed(arrivals))
 
 
 @cache
@@ -41,13 +41,13 @@ def expected(seed):
     return blocking(scenario(seed).arrivals)
 
 
-def check(seed, plant=lambda loop: None, **settings):
+def check(seed, plant=lambda core: None, **settings):
     """Play a scenario in tight limits and a hostile order. Returns the engine's Stats."""
     traffic = scenario(seed)
-    loop = strict_loop(seed, **traffic.settings | settings)
-    plant(loop)
-    replies = play(loop, traffic.arrivals)
-    loop.close()
+    core = strict_core(seed, **traffic.settings | settings)
+    plant(core)
+    replies = play(core, traffic.arrivals)
+    core.close()
     assert_same(replies, expected(seed))
-    assert_nothing_held(loop)
-    return loop.stats()
+    assert_nothing_held(core)
+    return core.stats()

@@ -15,7 +15,7 @@ from engine.layers.weights import random_weights
 from engine.protocol import layout
 from engine.scheduler import drafts, scheduler
 from tests.counts import usually
-from tests.engine.core.harness import blocking, expected, strict_loop
+from tests.engine.core.harness import blocking, expected, strict_core
 from tests.engine.core.test_loop import alone, request, stopping_at
 from tests.engine.drafters import ScriptedDrafter, ZeroDrafter
 from tests.engine.scenarios import (
@@ -26,7 +26,7 @@ from tests.engine.scenarios import (
     play,
     play_together,
     scenario,
-    tiny_loop,
+    tiny_core,
 )
 from tests.engine.strict import DeviceFault
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
@@ -34,11 +34,11 @@ from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
 WARM = {"temperature": 3, "ignore_eos": True, "logprobs": 2}  # so that tokens seldom repeat
 
 
-def drafting_loop(replies, most, right, seed=0, **settings):
+def drafting_core(replies, most, right, seed=0, **settings):
     """Returns the loop, and a list that gets (drafts, kept drafts, whether it was a zombie) for each decode entry."""
     drafter, seen = ScriptedDrafter(most, replies, right), []
-    loop = strict_loop(seed, drafter.kernels, drafter=drafter, **settings)
-    drafter.scheduler, collect = loop.scheduler, loop.runner.collect
+    core = strict_core(seed, drafter.kernels, drafter=drafter, **settings)
+    drafter.scheduler, collect = core.scheduler, core.runner.collect
 
     def collect_and_note(step):
         output = collect(step)
@@ -46,16 +46,16 @@ def drafting_loop(replies, most, right, seed=0, **settings):
             seen.append((drafted, count - 1, row.zombie))
         return output
 
-    loop.runner.collect = collect_and_note
-    return loop, seen
+    core.runner.collect = collect_and_note
+    return core, seen
 
 
 def check(seed, most=4, **settings):
     traffic, right = scenario(seed), partial(random.Random(seed).randint, 0, most)
-    loop, seen = drafting_loop(expected(seed), most, right, seed, **traffic.settings | settings)
-    assert_same(play(loop, traffic.arrivals), expected(seed))
-    assert_nothing_held(loop)
-    return loop.stats(), seen
+    core, seen = drafting_core(expected(seed), most, right, seed, **traffic.settings | settings)
+    assert_same(play(core, traffic.arrivals), expected(seed))
+    assert_nothing_held(core)
+    return core.stats(), seen
 
 
 def test_drafts_change_no_token_in_tight_limits_and_a_hostile_order():
@@ -76,12 +76,12 @@ def test_drafts_change_no_token_when_blocking_eager_or_many(settings):
 def test_a_step_yields_every_right_draft_and_one_token_more(right):
     asked = request(0, max_tokens=40, **WARM)
     wanted = {0: alone(asked)}
-    loop, seen = drafting_loop(wanted, layout.MAX_DRAFTS, lambda: right, seed=right)
-    assert_same(play_together(loop, asked), wanted)
+    core, seen = drafting_core(wanted, layout.MAX_DRAFTS, lambda: right, seed=right)
+    assert_same(play_together(core, asked), wanted)
     assert seen[0] == (layout.MAX_DRAFTS, right, False)
     assert all(kept == min(drafted, right) for drafted, kept, _ in seen)
     # Near the limit, positions that are booked but then rejected can cost one more step.
-    assert loop.stats().steps - math.ceil(39 / (right + 1)) in (1, 2) and not loop.stats().zombie_rows
+    assert core.stats().steps - math.ceil(39 / (right + 1)) in (1, 2) and not core.stats().zombie_rows
 
 
 @pytest.mark.parametrize("count", range(2, 8))
@@ -89,11 +89,11 @@ def test_a_stop_within_a_run_drops_the_rest_and_caches_none_of_it(count):
     # The prompt's step gives the first token, and the next the second to sixth. Position 15 ends a page.
     endless = request(0, length=13, max_tokens=40, **WARM)
     asked = stopping_at(endless, count)
-    loop, seen = drafting_loop({0: alone(endless)}, 4, lambda: 4)
-    assert_same(play_together(loop, asked), {0: alone(asked)})
-    assert seen[-1] == (4, 4, True) and loop.stats().zombie_rows == 1
-    assert loop.stats().kv_pages["cached"] == (13 + count - 1) // layout.PAGE_TOKENS
-    assert_nothing_held(loop)
+    core, seen = drafting_core({0: alone(endless)}, 4, lambda: 4)
+    assert_same(play_together(core, asked), {0: alone(asked)})
+    assert seen[-1] == (4, 4, True) and core.stats().zombie_rows == 1
+    assert core.stats().kv_pages["cached"] == (13 + count - 1) // layout.PAGE_TOKENS
+    assert_nothing_held(core)
 
 
 def test_the_next_turn_finds_no_rejected_draft_in_the_prefix_cache():
@@ -101,9 +101,9 @@ def test_the_next_turn_finds_no_rejected_draft_in_the_prefix_cache():
     wanted = {0: alone(first)}
     turn = replace(first, id=1, prompt=[*first.prompt, *wanted[0].tokens], params=replace(first.params, max_tokens=9))
     wanted[1] = alone(turn)
-    loop, _ = drafting_loop(wanted, 7, lambda: 2)
-    play_together(loop, first)
-    assert_same(replies := play_together(loop, turn), wanted)
+    core, _ = drafting_core(wanted, 7, lambda: 2)
+    play_together(core, first)
+    assert_same(replies := play_together(core, turn), wanted)
     assert replies[1].cached_tokens == 64
 
 
@@ -111,27 +111,27 @@ def test_the_next_turn_finds_no_rejected_draft_in_the_prefix_cache():
 def test_a_row_preempted_with_drafts_in_flight_loses_and_repeats_no_token(right):
     arrivals = [Arrival(0, request(id, 14 - 5 * id, max_tokens=50, **WARM)) for id in range(3)]
     wanted = blocking(arrivals)
-    loop, seen = drafting_loop(wanted, 6, lambda: right, seed=right, kv_cache_tokens=96)
-    assert_same(play(loop, arrivals), wanted)
-    assert loop.stats().preemptions and any(drafted and zombie for drafted, _, zombie in seen)
-    assert_nothing_held(loop)
+    core, seen = drafting_core(wanted, 6, lambda: right, seed=right, kv_cache_tokens=96)
+    assert_same(play(core, arrivals), wanted)
+    assert core.stats().preemptions and any(drafted and zombie for drafted, _, zombie in seen)
+    assert_nothing_held(core)
 
 
 @pytest.mark.parametrize("length", [1, SPEC.context - 3])
 def test_no_draft_runs_past_the_context(length):
     asked = request(0, length, max_tokens=None, **WARM)
     wanted = {0: alone(asked)}
-    loop, _ = drafting_loop(wanted, 15, lambda: 9, kv_cache_tokens=SPEC.context)
-    assert_same(play_together(loop, asked), wanted)
-    assert not loop.stats().preemptions
+    core, _ = drafting_core(wanted, 15, lambda: 9, kv_cache_tokens=SPEC.context)
+    assert_same(play_together(core, asked), wanted)
+    assert not core.stats().preemptions
 
 
 def test_rows_with_masks_or_penalties_run_no_draft_beside_one_that_does():
     kinds = [{"allowed_token_ids": range(99)}, {"frequency_penalty": 1}, {}]
     arrivals = [Arrival(0, request(id, **WARM | kind)) for id, kind in enumerate(kinds)]
     wanted = blocking(arrivals)
-    loop, seen = drafting_loop(wanted, 3, lambda: 3)
-    assert_same(play(loop, arrivals), wanted)
+    core, seen = drafting_core(wanted, 3, lambda: 3)
+    assert_same(play(core, arrivals), wanted)
     assert seen[:3] == [(0, 0, False), (0, 0, False), (3, 3, False)]
 
 
@@ -143,8 +143,8 @@ def test_a_row_whose_mask_is_late_sits_out_behind_one_with_drafts(monkeypatch):
         return fill_masks(*arguments)[0], [0] * (next(turns) % 2)
 
     monkeypatch.setattr("engine.core.masking.fill_masks", late_every_other_time)
-    loop, seen = drafting_loop(wanted, 3, lambda: 1)
-    assert_same(play(loop, arrivals), wanted)
+    core, seen = drafting_core(wanted, 3, lambda: 1)
+    assert_same(play(core, arrivals), wanted)
     assert (0, -1, False) in seen
 
 
@@ -155,8 +155,8 @@ def test_drafts_change_no_token_beside_images_and_regions(spec):
         traffic = vision_scenario(spec, seed)
         wanted = blocking(traffic.arrivals, spec=spec)
         settings = traffic.settings | {"spec": spec, "max_num_batched_tokens": 70}
-        loop, seen = drafting_loop(wanted, 3, partial(random.Random(seed).randint, 0, 3), seed, **settings)
-        assert_same(play(loop, traffic.arrivals), wanted)
+        core, seen = drafting_core(wanted, 3, partial(random.Random(seed).randint, 0, 3), seed, **settings)
+        assert_same(play(core, traffic.arrivals), wanted)
         kept += sum(each for _, each, _ in seen)
     assert kept
 
@@ -165,16 +165,16 @@ def test_the_drafter_gets_the_hidden_states_that_the_logits_came_from():
     drafter, pairs = ScriptedDrafter(2, {}, None), []
     drafter.kernels.script = lambda hidden, logits: pairs.append((hidden[:1].clone(), logits[:1].clone()))
     drafter.propose = lambda *arguments: None
-    loop = strict_loop(0, drafter.kernels, drafter=drafter, enforce_eager=True)
-    drafter.propose = lambda kernels, rows, batch, hidden: kernels.script(hidden, loop.runner.model.logits)
-    play_together(loop, request(0, max_tokens=6))
+    core = strict_core(0, drafter.kernels, drafter=drafter, enforce_eager=True)
+    drafter.propose = lambda kernels, rows, batch, hidden: kernels.script(hidden, core.runner.model.logits)
+    play_together(core, request(0, max_tokens=6))
     head = random_weights("lm_head.weight", (SPEC.vocab, pairs[0][0].shape[1])).float()
     assert all((hidden @ head.T).allclose(logits, atol=1e-4) for hidden, logits in pairs)
 
 
 def test_the_cpus_kernels_keep_right_drafts_and_change_no_token():
     asked = [request(id, 5 + id, max_tokens=60, temperature=1, logit_bias={0: 6}, logprobs=1) for id in range(3)]
-    plain, drafting = (tiny_loop(CpuDevice(reference=False), drafter=each) for each in (None, ZeroDrafter()))
+    plain, drafting = (tiny_core(CpuDevice(reference=False), drafter=each) for each in (None, ZeroDrafter()))
     assert_same(play_together(drafting, *asked), play_together(plain, *asked))
     assert drafting.stats().steps < plain.stats().steps
     plain.close()
@@ -184,7 +184,7 @@ def test_the_cpus_kernels_keep_right_drafts_and_change_no_token():
 def test_the_simulated_device_keeps_right_drafts_and_changes_no_token():
     spec = replace(SPEC, vocab=4)  # it picks among the lower half
     asked = [replace(request(id, max_tokens=60, temperature=1), prompt=[1]) for id in range(3)]
-    plain, drafting = (tiny_loop(SimulatedDevice(PROFILES["b200"]), spec, each) for each in (None, ZeroDrafter()))
+    plain, drafting = (tiny_core(SimulatedDevice(PROFILES["b200"]), spec, each) for each in (None, ZeroDrafter()))
     assert_same(play_together(drafting, *asked), play_together(plain, *asked))
     assert drafting.stats().steps < plain.stats().steps
 
@@ -218,7 +218,7 @@ def every_draft_is_kept(monkeypatch):
 def test_a_planted_fault_is_caught(monkeypatch, fault):
     asked = request(0, max_tokens=60, **WARM)
     wanted = {0: alone(asked)}
-    loop, _ = drafting_loop(wanted, 5, lambda: 2)
+    core, _ = drafting_core(wanted, 5, lambda: 2)
     fault(monkeypatch)
     with pytest.raises((AssertionError, DeviceFault, IndexError)):
-        assert_same(play_together(loop, asked), wanted)
+        assert_same(play_together(core, asked), wanted)

@@ -11,47 +11,47 @@ from tests.engine.strict import DeviceFault, StrictDevice, raw
 SEEDS = range(8)  # all pass without a fault, in test_equivalence
 
 
-def slot_freed_early(loop):
+def slot_freed_early(core):
     """The slot goes back when its step has been launched, and the next step takes it."""
-    launch = loop._launch
+    launch = core.loop._launch
 
     def launch_and_free():
-        loop.runner.free_slots[:] = loop.runner.slots
+        core.runner.free_slots[:] = core.runner.slots
         if step := launch():
-            loop.runner.device.drain()  # the device is done with it; only the commit is not
+            core.runner.device.drain()  # the device is done with it; only the commit is not
         return step
 
-    loop._launch = launch_and_free
+    core.loop._launch = launch_and_free
 
 
-def download_without_its_event(loop):
-    loop.runner._transfer.wait = lambda event: None
+def download_without_its_event(core):
+    core.runner._transfer.wait = lambda event: None
 
 
-def download_queued_before_the_sampler(loop):
+def download_queued_before_the_sampler(core):
     """Its wait binds to the event's previous record."""
-    sample, wait = loop.runner._sample, loop.runner._transfer.wait
-    loop.runner._transfer.wait = lambda event: None
-    loop.runner._sample = lambda step: (wait(step.events.sampled), sample(step))
+    sample, wait = core.runner._sample, core.runner._transfer.wait
+    core.runner._transfer.wait = lambda event: None
+    core.runner._sample = lambda step: (wait(step.events.sampled), sample(step))
 
 
-def sampler_does_not_wait_for_its_masks(loop):
-    loop.runner._compute.wait = lambda event: None
+def sampler_does_not_wait_for_its_masks(core):
+    core.runner._compute.wait = lambda event: None
 
 
-def row_released_under_a_zombie(loop):
-    retire = loop.scheduler._retire
+def row_released_under_a_zombie(core):
+    retire = core.scheduler._retire
 
     def retire_and_release(row):
         row.last_step = -1
         retire(row)
 
-    loop.scheduler._retire = retire_and_release
+    core.scheduler._retire = retire_and_release
 
 
-def stale_mask(loop):
+def stale_mask(core):
     """Each mask is the one from before the last commit."""
-    enqueue = loop._enqueue
+    enqueue = core._enqueue
 
     def enqueue_lagging(state):
         if state.constraint:
@@ -66,17 +66,17 @@ def stale_mask(loop):
             state.constraint.fill = fill_late
         enqueue(state)
 
-    loop._enqueue = enqueue_lagging
+    core._enqueue = enqueue_lagging
 
 
-def pinned_input_overwritten_before_its_upload(loop):
-    first, second = loop.runner.slots
+def pinned_input_overwritten_before_its_upload(core):
+    first, second = core.runner.slots
     second.inputs = first.inputs
 
 
-def value_baked_into_a_graph(loop):
+def value_baked_into_a_graph(core):
     """The sampler takes its number of rows from a Python value. That is right when eager, and frozen in a graph."""
-    programs, pack, live = loop.runner.programs, loop.runner._packer.pack, {"entries": 1}
+    programs, pack, live = core.runner.programs, core.runner._packer.pack, {"entries": 1}
 
     def pack_and_note(plan, out):
         live["entries"] = plan.entries
@@ -85,17 +85,20 @@ def value_baked_into_a_graph(loop):
     def sample(slot, bucket, *rest):
         Programs.sample(programs, slot, bucket._replace(entries=live["entries"], logits=live["entries"]), *rest)
 
-    programs.sample, loop.runner._packer.pack = sample, pack_and_note
-    loop.runner.device.sealed = False
-    loop.runner.build_graphs(capture=not loop.runner.graphs.eager)
+    programs.sample, core.runner._packer.pack = sample, pack_and_note
+    core.runner.device.sealed = False
+    core.runner.build_graphs(capture=not core.runner.graphs.eager)
 
 
-def host_reads_the_device(loop):
-    loop._commit = lambda step, results: (step.slot.samples.tokens[0].item(), Loop._commit(loop, step, results))
+def host_reads_the_device(core):
+    core.loop._commit = lambda step, results: (
+        step.slot.samples.tokens[0].item(),
+        Loop._commit(core.loop, step, results),
+    )
 
 
-def buffer_freed_under_a_graph(loop):
-    loop.runner.model._rope = None
+def buffer_freed_under_a_graph(core):
+    core.runner.model._rope = None
 
 
 FAULTS = [

@@ -10,7 +10,7 @@ from engine.core.process import EngineProcess
 from engine.errors import DegasError
 from engine.protocol.request import Request, SamplingParams, Work
 from engine.protocol.results import EngineInfo, Results, Stats
-from tests.engine.core.harness import strict_loop
+from tests.engine.core.harness import strict_core
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_its_last_word_is_why_it_could_not_start(engine, tmp_path):
 def test_stats_show_new_work_before_the_wait_for_its_first_step(monkeypatch):
     monkeypatch.setattr("engine.core.process.perf_counter", lambda: 1.0)  # so no period ends
     ours, theirs = Pipe()
-    server = EngineProcess(strict_loop(), theirs)
+    server = EngineProcess(strict_core(), theirs)
     ours.send(Work([Request(0, [1, 2, 3], SamplingParams(max_tokens=9, ignore_eos=True))]))
     for _ in range(3):
         server.turn()

@@ -8,7 +8,7 @@ from engine.errors import DegasError
 from engine.protocol.request import Request, SamplingParams
 from engine.runner.buckets import decode_buckets, mixed_buckets, sampler_buckets
 from engine.scheduler.scheduler import Limits
-from tests.engine.scenarios import ROOMY, SPEC, play_together, tiny_loop
+from tests.engine.scenarios import ROOMY, SPEC, play_together, tiny_core
 from tests.engine.strict import StrictDevice
 from tests.engine.vision_scenarios import MOONDREAM
 
@@ -20,9 +20,9 @@ def as_a_gpu():
 
 
 def test_a_sound_device_passes_the_self_check_and_keeps_nothing_of_it():
-    loop = tiny_loop(as_a_gpu())
-    assert loop.stats().steps == 0 and loop.stats().kv_pages["cached"] == 0
-    assert len(play_together(loop, Request(0, [1], SamplingParams(max_tokens=3, ignore_eos=True)))[0].tokens) == 3
+    core = tiny_core(as_a_gpu())
+    assert core.stats().steps == 0 and core.stats().kv_pages["cached"] == 0
+    assert len(play_together(core, Request(0, [1], SamplingParams(max_tokens=3, ignore_eos=True)))[0].tokens) == 3
 
 
 def test_the_self_check_names_a_graph_that_differs_from_eager():
@@ -37,7 +37,7 @@ def test_the_self_check_names_a_graph_that_differs_from_eager():
 
     device.capture = capture_without_the_last_layer
     with pytest.raises(DegasError, match=r"(prefill|decode) graph.*--enforce-eager"):
-        tiny_loop(device)
+        tiny_core(device)
 
 
 def test_the_self_check_names_an_encoder_graph_that_differs_from_eager():
@@ -50,10 +50,10 @@ def test_the_self_check_names_an_encoder_graph_that_differs_from_eager():
             graph._calls.pop()
         return graphs
 
-    tiny_loop(as_a_gpu(), MOONDREAM)
+    tiny_core(as_a_gpu(), MOONDREAM)
     device.capture = capture_without_the_encoders_last_kernel
     with pytest.raises(DegasError, match="image encoder graph"):
-        tiny_loop(device, MOONDREAM)
+        tiny_core(device, MOONDREAM)
 
 
 def test_the_self_check_fails_when_graphs_and_eager_agree_on_nan():
@@ -66,15 +66,15 @@ def test_the_kv_cache_takes_the_memory_that_the_device_has_left():
     device = StrictDevice(0)
     attention = SPEC.layers[0].attention
     token_bytes = len(SPEC.layers) * 2 * attention.kv_heads * attention.head_dim * torch.float32.itemsize
-    assert tiny_loop(device, kv_cache_tokens=None).info.kv_cache_tokens == device.cache_bytes() // token_bytes
+    assert tiny_core(device, kv_cache_tokens=None).info.kv_cache_tokens == device.cache_bytes() // token_bytes
 
 
 def test_a_small_kv_cache_shortens_the_context_unless_one_was_asked_for():
-    assert tiny_loop(StrictDevice(0), kv_cache_tokens=30).info.max_model_len == 32
+    assert tiny_core(StrictDevice(0), kv_cache_tokens=30).info.max_model_len == 32
     with pytest.raises(DegasError, match="KV cache holds 32 tokens"):
-        tiny_loop(StrictDevice(0), kv_cache_tokens=30, max_model_len=64)
+        tiny_core(StrictDevice(0), kv_cache_tokens=30, max_model_len=64)
     with pytest.raises(DegasError, match="model's context, 96"):
-        tiny_loop(StrictDevice(0), max_model_len=97)
+        tiny_core(StrictDevice(0), max_model_len=97)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from engine.protocol.automata import coordinate_token, size_token, values_of
 from engine.protocol.layout import COORDINATE_IDS, SIZE_IDS
 from engine.protocol.request import ImageInput
 from tests.counts import usually
-from tests.engine.core.harness import blocking, strict_loop
+from tests.engine.core.harness import blocking, strict_core
 from tests.engine.scenarios import (
     END,
     Arrival,
@@ -34,12 +34,12 @@ both_models = pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM], ids=["moondr
 all_models = pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM, SPANS], ids=["moondream", "smolvlm", "spans"])
 
 
-def check(spec, seed, plant=lambda loop: None):
+def check(spec, seed, plant=lambda core: None):
     traffic = vision_scenario(spec, seed)
-    plant(loop := strict_loop(seed, spec=spec, **traffic.settings))
-    assert_same(play(loop, traffic.arrivals), blocking(traffic.arrivals, spec=spec))
-    assert_nothing_held(loop)
-    return loop.stats()
+    plant(core := strict_core(seed, spec=spec, **traffic.settings))
+    assert_same(play(core, traffic.arrivals), blocking(traffic.arrivals, spec=spec))
+    assert_nothing_held(core)
+    return core.stats()
 
 
 @all_models
@@ -54,10 +54,10 @@ def test_choices_about_an_image_that_give_their_rows_up_go_on_unchanged(spec, ti
     many = [about(spec, [id // 2], [7], id, temperature=1, logprobs=1, max_tokens=20) for id in range(4)]
     arrivals = [Arrival(0, replace(each, group=0)) for each in many]
     arrivals += [Arrival(tick + id, about(spec, [id], [9], 4 + id)) for id in range(2)]
-    loop = strict_loop(tick, spec=spec, max_num_seqs=3, kv_cache_tokens=192, enable_prefix_caching=tick > 3)
-    assert_same(play(loop, arrivals), blocking(arrivals, spec=spec))
-    assert_nothing_held(loop)
-    assert loop.stats().displacements
+    core = strict_core(tick, spec=spec, max_num_seqs=3, kv_cache_tokens=192, enable_prefix_caching=tick > 3)
+    assert_same(play(core, arrivals), blocking(arrivals, spec=spec))
+    assert_nothing_held(core)
+    assert core.stats().displacements
 
 
 def with_images(*images):
@@ -72,30 +72,30 @@ def test_an_image_of_several_tiles_gives_what_its_tiles_give_one_by_one():
         for image in (short, long)
         for at, crop in enumerate(image.crops)
     ]
-    assert_same(*(play_together(strict_loop(spec=SPANS), with_images(*each)) for each in ([short, long], tiles)))
+    assert_same(*(play_together(strict_core(spec=SPANS), with_images(*each)) for each in ([short, long], tiles)))
 
 
 def test_each_span_is_one_entry_that_sees_to_its_own_end():
-    loop, chunks = strict_loop(spec=SPANS, max_num_seqs=2, max_num_batched_tokens=24), []
-    launch = loop.runner.launch
-    loop.runner.launch = lambda plan: (chunks.extend(plan.chunks), launch(plan))[1]
-    play_together(loop, with_images(image_input(SPANS, 0, 4), image_input(SPANS, 1, 11), image_input(SPANS, 3, 28)))
+    core, chunks = strict_core(spec=SPANS, max_num_seqs=2, max_num_batched_tokens=24), []
+    launch = core.runner.launch
+    core.runner.launch = lambda plan: (chunks.extend(plan.chunks), launch(plan))[1]
+    play_together(core, with_images(image_input(SPANS, 0, 4), image_input(SPANS, 1, 11), image_input(SPANS, 3, 28)))
     entries = [(chunk.start, chunk.size, chunk.visible_until) for chunk in chunks]
     assert entries == [(0, 3, 0), (3, 7, 8), (10, 17, 27), (27, 13, 36)]
 
 
 def test_a_page_that_has_seen_an_image_beyond_its_end_is_not_shared_with_another_image():
-    loop, (first, second) = strict_loop(spec=SPANS), (with_images(image_input(SPANS, id, 16)) for id in (0, 4))
-    play_together(loop, first)
-    replies = play_together(loop, replace(second, id=1))
+    core, (first, second) = strict_core(spec=SPANS), (with_images(image_input(SPANS, id, 16)) for id in (0, 4))
+    play_together(core, first)
+    replies = play_together(core, replace(second, id=1))
     assert replies[1].cached_tokens == 0
-    assert_same(replies, play_together(strict_loop(spec=SPANS), replace(second, id=1)))
+    assert_same(replies, play_together(strict_core(spec=SPANS), replace(second, id=1)))
 
 
 def test_an_encoder_that_does_not_wait_for_its_pixels_is_caught():
-    def plant(loop):
-        wait, landed = loop.runner._compute.wait, [slot.images.landed for slot in loop.runner.slots]
-        loop.runner._compute.wait = lambda event: event in landed or wait(event)
+    def plant(core):
+        wait, landed = core.runner._compute.wait, [slot.images.landed for slot in core.runner.slots]
+        core.runner._compute.wait = lambda event: event in landed or wait(event)
 
     with pytest.raises((AssertionError, DeviceFault)):
         check(MOONDREAM, 0, plant)
@@ -104,11 +104,11 @@ def test_an_encoder_that_does_not_wait_for_its_pixels_is_caught():
 @pytest.mark.parametrize(("name", "grammar"), [("detect", DETECT_BY_MASKS), ("point", POINT_BY_MASKS)])
 def test_device_tables_give_the_same_as_host_masks_and_never_hold_the_sampler_back(name, grammar):
     def replies(**how):
-        loop = strict_loop(spec=MOONDREAM)
+        core = strict_core(spec=MOONDREAM)
         found = play_together(
-            loop, *(about(MOONDREAM, [id % 4], [7 * id, 3 * id + 1], id, max_tokens=30, **how) for id in range(24))
+            core, *(about(MOONDREAM, [id % 4], [7 * id, 3 * id + 1], id, max_tokens=30, **how) for id in range(24))
         )
-        return found, loop.stats().host_seconds["masks"]
+        return found, core.stats().host_seconds["masks"]
 
     (by_tables, waited), (by_masks, _) = replies(regions=name), replies(regions="free", grammar=grammar)
     assert_same(by_tables, by_masks)
@@ -120,42 +120,42 @@ def test_device_tables_give_the_same_as_host_masks_and_never_hold_the_sampler_ba
 
 
 def test_the_region_heads_run_only_when_a_row_can_use_them():
-    loop, calls = strict_loop(spec=MOONDREAM), []
-    for table in loop.runner.graphs.sample_and_locate.values():
+    core, calls = strict_core(spec=MOONDREAM), []
+    for table in core.runner.graphs.sample_and_locate.values():
         table.launches[:] = [lambda launch=launch: (calls.append(1), launch()) for launch in table.launches]
-    play_together(loop, about(MOONDREAM, [0], [1]))
+    play_together(core, about(MOONDREAM, [0], [1]))
     assert not calls
-    play_together(loop, about(MOONDREAM, [0], [1], id=1, regions="point"))
+    play_together(core, about(MOONDREAM, [0], [1], id=1, regions="point"))
     assert calls
 
 
 @both_models
 def test_a_second_question_about_an_image_skips_the_encoder_and_its_prefill(spec):
     images = [1] if spec.regions else [1, 2, 3, 4]
-    loop, second = strict_loop(spec=spec), about(spec, images, [8, 9], id=1)
-    play_together(loop, about(spec, images, [7]))
-    crops = loop.stats().encoded_crops
-    reply = play_together(loop, second)[1]
-    assert (reply.cached_tokens, loop.stats().encoded_crops) == (32, crops)
-    assert reply.tokens == play_together(strict_loop(spec=spec), second)[1].tokens
+    core, second = strict_core(spec=spec), about(spec, images, [8, 9], id=1)
+    play_together(core, about(spec, images, [7]))
+    crops = core.stats().encoded_crops
+    reply = play_together(core, second)[1]
+    assert (reply.cached_tokens, core.stats().encoded_crops) == (32, crops)
+    assert reply.tokens == play_together(strict_core(spec=spec), second)[1].tokens
 
 
 @both_models
 def test_other_images_and_other_tenants_share_neither_pages_nor_features(spec):
-    loop, question = strict_loop(spec=spec), range(30)
-    first = play_together(loop, about(spec, [0], question, logprobs=0))[0]
-    crops = loop.stats().encoded_crops
+    core, question = strict_core(spec=spec), range(30)
+    first = play_together(core, about(spec, [0], question, logprobs=0))[0]
+    crops = core.stats().encoded_crops
     tenant = replace(about(spec, [0], question, id=2), cache_salt="tenant")
-    replies = play_together(loop, about(spec, [4], question, id=1, logprobs=0), tenant)
-    assert [reply.cached_tokens for reply in replies.values()] == [0, 0] and loop.stats().encoded_crops == 3 * crops
+    replies = play_together(core, about(spec, [4], question, id=1, logprobs=0), tenant)
+    assert [reply.cached_tokens for reply in replies.values()] == [0, 0] and core.stats().encoded_crops == 3 * crops
     assert replies[1].logprobs != first.logprobs
 
 
 def test_a_step_encodes_within_its_budget_while_other_rows_decode():
-    loop, plans = strict_loop(spec=MOONDREAM), []
-    pack = loop.runner._packer.pack
-    loop.runner._packer.pack = lambda plan, out: (plans.append(plan), pack(plan, out))[1]
-    play_together(loop, *(about(MOONDREAM, [id], [1], id, ignore_eos=True) for id in range(3)))
+    core, plans = strict_core(spec=MOONDREAM), []
+    pack = core.runner._packer.pack
+    core.runner._packer.pack = lambda plan, out: (plans.append(plan), pack(plan, out))[1]
+    play_together(core, *(about(MOONDREAM, [id], [1], id, ignore_eos=True) for id in range(3)))
     assert [(len(plan.encoded), len(plan.decodes)) for plan in plans[:4]] == [(1, 0), (1, 1), (1, 2), (0, 3)]
 
 
@@ -167,7 +167,7 @@ def test_a_reply_resumed_on_another_engine_goes_on_as_it_would_have(traffic):
     whole = blocking(arrivals, **settings)
     halves = {id: reply.tokens[: len(reply.tokens) // 2] for id, reply in whole.items()}
     resumed = [replace(each, request=replace(each.request, resumed=halves[each.request.id])) for each in arrivals]
-    for id, rest in play(strict_loop(**settings), undisturbed(resumed)).items():
+    for id, rest in play(strict_core(**settings), undisturbed(resumed)).items():
         assert (halves[id] + rest.tokens, rest.reason) == (whole[id].tokens, whole[id].reason)
 
 
@@ -198,9 +198,9 @@ def test_values_survive_being_tokens():
 )
 def test_a_request_that_does_not_suit_the_model_is_refused(spec, bad, cause):
     with pytest.raises(RequestError, match=cause):
-        strict_loop(spec=spec).add(bad)
+        strict_core(spec=spec).add(bad)
 
 
 def test_a_step_too_small_for_an_unsplit_image_is_refused_at_start():
     with pytest.raises(DegasError, match="at least 44"):
-        strict_loop(spec=MOONDREAM, max_num_batched_tokens=43)
+        strict_core(spec=MOONDREAM, max_num_batched_tokens=43)

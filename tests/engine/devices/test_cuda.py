@@ -99,8 +99,8 @@ def test_auto_explains_a_driver_that_is_too_old(fake, monkeypatch, supported, ca
 def test_a_large_card_takes_larger_steps(fake, monkeypatch, free, asked, tokens):
     fake.free = free * GIB
     monkeypatch.setattr(CudaDevice, "pads", False)
-    with on_cuda(max_num_batched_tokens=asked) as loop:
-        assert loop.runner.limits.step_tokens == tokens
+    with on_cuda(max_num_batched_tokens=asked) as core:
+        assert core.runner.limits.step_tokens == tokens
 
 
 def test_a_card_that_has_no_room_for_a_context_is_explained_in_one_line(fake):

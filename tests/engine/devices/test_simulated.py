@@ -8,7 +8,7 @@ from engine.devices.profiles import PROFILES
 from engine.devices.simulated import SimulatedDevice
 from engine.errors import DegasError
 from engine.layers.weights import no_weights
-from tests.engine.scenarios import BLOCKING, assert_nothing_held, assert_same, play, scenario, tiny_loop, undisturbed
+from tests.engine.scenarios import BLOCKING, assert_nothing_held, assert_same, play, scenario, tiny_core, undisturbed
 
 
 def test_a_steps_time_is_the_tables_interpolated_plus_its_prompt_tokens():
@@ -36,9 +36,9 @@ def test_a_model_that_the_card_could_not_hold_is_refused():
 
 def test_simulated_tokens_obey_masks_and_do_not_depend_on_the_schedule():
     traffic = scenario(1)
-    loops = [tiny_loop(SimulatedDevice(PROFILES["b200"]), **settings) for settings in (traffic.settings, BLOCKING)]
-    replies = play(loops[0], traffic.arrivals)
-    assert_same(replies, play(loops[1], undisturbed(traffic.arrivals)))
+    cores = [tiny_core(SimulatedDevice(PROFILES["b200"]), **settings) for settings in (traffic.settings, BLOCKING)]
+    replies = play(cores[0], traffic.arrivals)
+    assert_same(replies, play(cores[1], undisturbed(traffic.arrivals)))
     assert not any(reply.error for reply in replies.values())
     assert any(arrival.request.params.grammar for arrival in traffic.arrivals)
-    assert_nothing_held(loops[0])
+    assert_nothing_held(cores[0])

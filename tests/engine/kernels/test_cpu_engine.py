@@ -10,12 +10,12 @@ from engine.devices.cpu import CpuDevice
 from engine.kernels.operands import ints
 from engine.protocol.request import Request, SamplingParams
 from tests.counts import usually
-from tests.engine.scenarios import Arrival, assert_same, play, scenario, tiny_loop, undisturbed
+from tests.engine.scenarios import Arrival, assert_same, play, scenario, tiny_core, undisturbed
 
 
 def replies(arrivals, reference=False, **settings):
-    with closing(tiny_loop(CpuDevice(reference), **settings)) as loop:
-        return play(loop, arrivals)
+    with closing(tiny_core(CpuDevice(reference), **settings)) as core:
+        return play(core, arrivals)
 
 
 @pytest.mark.parametrize("seed", usually([0, 3], full=range(4)))

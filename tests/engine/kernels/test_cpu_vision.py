@@ -12,7 +12,7 @@ from engine.kernels.ops.attention import crops_case
 from engine.runner.selfcheck import check
 from tests.counts import usually
 from tests.engine.kernels.test_cpu_engine import replies
-from tests.engine.scenarios import assert_same, tiny_loop, undisturbed
+from tests.engine.scenarios import assert_same, tiny_core, undisturbed
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
 
 
@@ -51,7 +51,7 @@ def test_a_text_model_compiles_no_vision_kernel(monkeypatch):
     def modules(**settings):
         seen = set()
         monkeypatch.setattr(tape, "compiled", lambda kernel, kinds: seen.add(kernel.__module__) or real(kernel, kinds))
-        with closing(tiny_loop(CpuDevice(reference=False), **settings)):
+        with closing(tiny_core(CpuDevice(reference=False), **settings)):
             return {name.rpartition(".")[2] for name in seen}
 
     real = tape.compiled

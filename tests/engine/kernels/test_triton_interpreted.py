@@ -18,7 +18,7 @@ from tests.engine.kernels import hostile
 from tests.engine.kernels.cases import TINY, KernelCases, fill_with_noise, note_turns
 from tests.engine.kernels.cases_vision import SEEING, VisionCases
 from tests.engine.kernels.checks import check_attention, check_op
-from tests.engine.scenarios import assert_nothing_held, assert_same, play_together, tiny_loop
+from tests.engine.scenarios import assert_nothing_held, assert_same, play_together, tiny_core
 from tests.engine.specs import varied
 from tests.engine.strict import StrictDevice
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, about
@@ -87,20 +87,20 @@ def test_a_whole_model_gives_the_reference_kernels_tokens_and_logprobs():
         Request(2, [*prompt[:17], 9], SamplingParams(max_tokens=3, seed=2, allowed_token_ids=[3, 50, 99], logprobs=0)),
     ]
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 12}
-    loop = tiny_loop(interpreter(processors=1), **limits)
-    replies = play_together(loop, *requests)
-    assert_same(replies, play_together(tiny_loop(StrictDevice(0), **limits), *requests))
+    core = tiny_core(interpreter(processors=1), **limits)
+    replies = play_together(core, *requests)
+    assert_same(replies, play_together(tiny_core(StrictDevice(0), **limits), *requests))
     assert [len(reply.tokens) for reply in replies.values()] == [4, 4, 3]
-    assert (loop.info.kernels, replies[2].cached_tokens) == ("triton", 16)
-    assert_nothing_held(loop)
+    assert (core.info.kernels, replies[2].cached_tokens) == ("triton", 16)
+    assert_nothing_held(core)
 
 
 def same_as_the_reference(spec, requests, **limits):
     """One layer and few buckets, since the interpreter takes milliseconds for each line of each operation."""
     spec, limits = varied(spec, layers=1), {"max_num_seqs": 2} | limits
-    replies = play_together(loop := tiny_loop(interpreter(processors=1), spec, **limits), *requests)
-    assert_same(replies, play_together(tiny_loop(StrictDevice(0), spec, **limits), *requests))
-    assert_nothing_held(loop)
+    replies = play_together(core := tiny_core(interpreter(processors=1), spec, **limits), *requests)
+    assert_same(replies, play_together(tiny_core(StrictDevice(0), spec, **limits), *requests))
+    assert_nothing_held(core)
     return replies
 
 

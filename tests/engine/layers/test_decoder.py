@@ -9,7 +9,7 @@ from torch.nn import functional
 from engine.layers.weights import random_weights
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.spec import dense_spec
-from tests.engine.core.harness import strict_loop
+from tests.engine.core.harness import strict_core
 from tests.engine.scenarios import SPEC, play_together
 
 SIZE = SPEC.hidden_size
@@ -70,7 +70,7 @@ def test_layers_that_differ_give_the_plain_forwards_logprobs(layers):
     names = replace(SPEC.names, layers=replace(SPEC.names.layers, up=("mlp.up",)))
     spec, prompt = replace(SPEC, layers=layers, names=names), list(range(5, 25))
     params = SamplingParams(max_tokens=4, temperature=0, logprobs=0, ignore_eos=True)
-    reply = play_together(strict_loop(spec=spec), Request(0, prompt, params))[0]
+    reply = play_together(strict_core(spec=spec), Request(0, prompt, params))[0]
     best = plain_logits(spec, prompt + reply.tokens[:-1])[-4:].log_softmax(1).max(1)
     assert [group.layers for group in spec.kv_groups] == [(0, 2), (1,)]
     assert reply.tokens == best.indices.tolist()

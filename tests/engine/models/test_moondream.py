@@ -25,9 +25,9 @@ CYCLES = {"point": [COORDINATE] * 2, "detect": [COORDINATE, COORDINATE, SIZE], "
 class Engine:
     def __init__(self, folder, kernels, dtype="float32"):
         sizes = {"max_num_seqs": 4, "kv_cache_tokens": 1024}
-        self.loop = start(EngineConfig(str(folder), device="cpu", dtype=dtype, kernels=kernels, **sizes))
-        self.close, self.model, self.plain = self.loop.close, self.loop.runner.model, PlainMoondream(folder)
-        self.processor, self.ids = processor_of(folder, self.loop.info.vision), itertools.count()
+        self.core = start(EngineConfig(str(folder), device="cpu", dtype=dtype, kernels=kernels, **sizes))
+        self.close, self.model, self.plain = self.core.close, self.core.runner.model, PlainMoondream(folder)
+        self.processor, self.ids = processor_of(folder, self.core.info.vision), itertools.count()
 
     def request(self, image, tokens, length=1, regions=None):
         opening, images, id = [END], [], next(self.ids)
@@ -41,9 +41,9 @@ class Engine:
         """Each reply, with values in place of the tokens that carry them."""
         replies = {request.id: [] for request in requests}
         for request in requests:
-            self.loop.add(request)
-        while self.loop.has_work:
-            if results := self.loop.tick():
+            self.core.add(request)
+        while self.core.has_work:
+            if results := self.core.tick():
                 for id, token in zip(results.requests, results.tokens, strict=True):
                     replies[id].append(list(values_of(token)) if is_value(token) else token)
         return list(replies.values())

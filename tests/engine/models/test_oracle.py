@@ -52,15 +52,15 @@ both_kernels = pytest.mark.parametrize("kernels", ["auto", "reference"])
 def our_logits(model, tokens, ends, **settings):
     """The logits after each of `ends` tokens. Each step finds the KV of the earlier ones in the prefix cache."""
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 48, "kv_cache_tokens": 256}
-    loop, lines = start(EngineConfig(str(model), device="cpu", **sizes, **settings)), []
+    core, lines = start(EngineConfig(str(model), device="cpu", **sizes, **settings)), []
     try:
         for id, end in enumerate(ends):
-            loop.add(Request(id, tokens[:end], SamplingParams(max_tokens=1)))
-            while loop.has_work:
-                loop.tick()
-            lines.append(loop.runner.model.logits[0].to(torch.float32, copy=True))
+            core.add(Request(id, tokens[:end], SamplingParams(max_tokens=1)))
+            while core.has_work:
+                core.tick()
+            lines.append(core.runner.model.logits[0].to(torch.float32, copy=True))
     finally:
-        loop.close()
+        core.close()
     return torch.stack(lines)
 
 

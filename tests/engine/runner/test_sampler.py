@@ -6,7 +6,7 @@ import transformers
 
 from engine.kernels.ops.noise import gumbel
 from engine.protocol.request import Request, SamplingParams
-from tests.engine.core.harness import strict_loop
+from tests.engine.core.harness import strict_core
 from tests.engine.scenarios import SPEC, play_together
 from tests.engine.strict import raw
 
@@ -40,13 +40,13 @@ def test_noise_is_finite_and_has_gumbels_moments():
     ],
 )
 def test_each_token_is_the_one_that_transformers_scores_and_the_noise_choose(settings, processors):
-    loop, tokens = strict_loop(pipeline_depth=1), list(PROMPT)
-    loop.add(Request(0, PROMPT, SamplingParams(max_tokens=40, seed=11, temperature=0.8, ignore_eos=True, **settings)))
+    core, tokens = strict_core(pipeline_depth=1), list(PROMPT)
+    core.add(Request(0, PROMPT, SamplingParams(max_tokens=40, seed=11, temperature=0.8, ignore_eos=True, **settings)))
     warm = transformers.TemperatureLogitsWarper(0.8)
     filters = "Warper" in type(processors[0]).__name__
-    while loop.has_work:
-        (token,) = loop.tick().tokens
-        scores = raw(loop.runner.model.logits)[:1].clone()
+    while core.has_work:
+        (token,) = core.tick().tokens
+        scores = raw(core.runner.model.logits)[:1].clone()
         for processor in [warm, *processors] if filters else [*processors, warm]:
             scores = processor(torch.tensor([tokens]), scores)
         assert token == (scores[0] + gumbel(11, 0, len(tokens), torch.arange(SPEC.vocab))).argmax()
@@ -54,23 +54,23 @@ def test_each_token_is_the_one_that_transformers_scores_and_the_noise_choose(set
 
 
 def test_presence_and_frequency_count_the_reply_and_not_the_prompt():
-    loop, uses = strict_loop(pipeline_depth=1), torch.zeros(SPEC.vocab)
+    core, uses = strict_core(pipeline_depth=1), torch.zeros(SPEC.vocab)
     params = SamplingParams(
         max_tokens=60, temperature=0, presence_penalty=-0.6, frequency_penalty=0.25, ignore_eos=True
     )
-    loop.add(Request(0, PROMPT, params))
-    while loop.has_work:
-        (token,) = loop.tick().tokens
-        assert token == (raw(loop.runner.model.logits)[0] - 0.25 * uses + 0.6 * (uses > 0)).argmax()
+    core.add(Request(0, PROMPT, params))
+    while core.has_work:
+        (token,) = core.tick().tokens
+        assert token == (raw(core.runner.model.logits)[0] - 0.25 * uses + 0.6 * (uses > 0)).argmax()
         uses[token] += 1
     assert uses.max() > 1
 
 
 def test_scoring_a_prompt_gives_the_logprobs_that_generating_it_gave():
     params = SamplingParams(max_tokens=30, seed=1, logprobs=2, ignore_eos=True)
-    generated = play_together(loop := strict_loop(), Request(0, PROMPT, params))[0]
+    generated = play_together(core := strict_core(), Request(0, PROMPT, params))[0]
     scoring = SamplingParams(max_tokens=1, logprobs=2, prompt_logprobs=True)
-    scored = play_together(loop, Request(1, PROMPT + generated.tokens, scoring))[1].prompt_logprobs
+    scored = play_together(core, Request(1, PROMPT + generated.tokens, scoring))[1].prompt_logprobs
     assert [each.token for each in scored] == PROMPT[1:] + generated.tokens
     assert [each.logprob for each in scored[-30:]] == pytest.approx(
         [each.logprob for each in generated.logprobs], abs=1e-4

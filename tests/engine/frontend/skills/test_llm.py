@@ -53,9 +53,9 @@ def check_shapes(results, most):
 
 def test_skills_share_a_batch_and_each_gives_what_it_gives_alone(moondream):
     batch = calls(0, max_tokens=40, max_objects=3)
-    steps = moondream._driver._loop.stats().steps
+    steps = moondream._driver._core.stats().steps
     results = moondream.skills(batch)
-    assert moondream._driver._loop.stats().steps - steps < 60
+    assert moondream._driver._core.stats().steps - steps < 60
     assert results == [moondream.skills(call)[0] for call in batch]
     check_shapes(results, most=3)
     assert results[3]["points"] and results[4]["objects"] and results[5]["bbox"]
@@ -110,7 +110,7 @@ def test_real_smolvlm_sees_the_picture_and_encodes_it_once_for_two_questions():
     with LLM(SMOLVLM, device="cpu", max_model_len=256, max_num_seqs=2, kv_cache_tokens=512) as llm:
         (colour,) = llm.skills(call | {"question": "What color is the shape?"})
         (shape,) = llm.skills(call | {"question": "What shape is this?"})
-        assert llm._driver._loop.stats().encoded_crops == 1
+        assert llm._driver._core.stats().encoded_crops == 1
     assert "red" in colour["answer"].lower() and "circle" in shape["answer"].lower()
 
 

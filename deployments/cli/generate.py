@@ -111,18 +111,12 @@ def _load(model: str, progress: TimedProgress, settings: dict[str, Any]) -> "LLM
     from deployments.cluster.local.machine import count_gpus
     from deployments.cluster.placement import NO_GPU
     from engine.core.memory import ENGINE_BYTES, check_memory
-    from engine.core.vetting import vet
-
-    config = EngineConfig(model, **settings)
-    if config.device == "cuda" and not count_gpus():
-        raise DegasError(NO_GPU)
-    check_memory({"the engine": ENGINE_BYTES}, "free some")
-    folder = vet(config, progress).download(progress).model
-    progress("starting the engine")
-
     from engine.llm import LLM
 
-    return LLM(folder, progress=progress, **settings | {"revision": None})  # the folder is that revision
+    if EngineConfig(model, **settings).device == "cuda" and not count_gpus():
+        raise DegasError(NO_GPU)
+    check_memory({"the engine": ENGINE_BYTES}, "free some")
+    return LLM(model, progress=progress, **settings)
 
 
 def _check_skill(skill: str, images: int, flags: dict[str, Any]) -> None:

@@ -134,20 +134,34 @@ class Cluster(Server):
         text = "".join(choice["text"] for choice in choices)
         return text, choices[-1]["finish_reason"], last["usage"]["completion_tokens"]
 
+    def complete(self, body):
+        """As `stream`, for a reply that comes in one piece."""
+        with contextlib.closing(http.client.HTTPConnection(self.address, timeout=PATIENCE)) as connection:
+            connection.request("POST", "/v1/completions", json.dumps(body))
+            response = connection.getresponse()
+            assert response.status == 200, response.read()
+            reply = json.load(response)
+        (choice,) = reply["choices"]
+        return choice["text"], choice["finish_reason"], reply["usage"]["completion_tokens"]
+
     @contextlib.contextmanager
-    def load(self, callers, model, prompt_tokens, max_tokens):
-        """Callers that each send one stream after another until the block ends. Every stream must be whole."""
+    def load(self, model, prompt_tokens, max_tokens, *, streamed=0, plain=0):
+        """Callers that each send one request after another until the block ends. Every reply must be whole.
+
+        A streamed token takes CPU in five processes, which the replicas that are starting meanwhile then lack.
+        """
+        senders = [self.stream] * streamed + [self.complete] * plain
         over, numbers = threading.Event(), count(secrets.randbelow(20000) + 100)
 
-        def call():
+        def call(send):
             done = 0
             while not done or not over.is_set():
                 body = {"model": model, "prompt": [next(numbers)] * prompt_tokens, "max_tokens": max_tokens}
-                assert self.stream(body | {"ignore_eos": True})[1:] == ("length", max_tokens)
+                assert send(body | {"ignore_eos": True})[1:] == ("length", max_tokens)
                 done += 1
 
-        with ThreadPoolExecutor(callers) as pool:
-            calls = [pool.submit(call) for _ in range(callers)]
+        with ThreadPoolExecutor(len(senders)) as pool:
+            calls = [pool.submit(call, send) for send in senders]
             try:
                 yield lambda: [each.result() for each in calls if each.done()]  # raises what a caller met
             finally:

@@ -133,12 +133,12 @@ def test_replicas_go_from_zero_to_three_and_back_and_long_requests_that_fill_the
 
     assert wanted() == 0 and not cluster.engines("elastic")
     until(lambda: cluster.ask("/health")[0] == 200)
-    with cluster.load(1, "elastic", 10, 200) as check:
+    with cluster.load("elastic", 10, 200, streamed=1) as check:
         until(lambda: check() or cluster.replicas("elastic", "ready"))
         assert wanted() == 1 and decisions("kv") == 0
-        with cluster.load(3, "elastic", 1200, 300):
+        with cluster.load("elastic", 1200, 300, plain=3):
             until(lambda: check() or (decisions("kv") and wanted() > 1))
-            with cluster.load(8, "elastic", 1200, 300):
+            with cluster.load("elastic", 1200, 300, plain=8):
                 until(lambda: check() or len(cluster.replicas("elastic", "ready")) == 3)
                 taken = gpus(cluster, "steady", "elastic")
                 assert len(set(taken)) == len(taken) == 5 and len({node for node, _ in taken}) == 2
@@ -167,7 +167,7 @@ def test_redeploy_fails_no_request_starts_new_replicas_first_and_leaves_other_mo
         return any(each["state"] == "draining" and each["running"] for each in cluster.status("steady")["replicas"])
 
     endless = cluster.send("/v1/completions", {"model": "steady", "prompt": [7], "n": 128, "ignore_eos": True})
-    with cluster.load(6, "steady", 20, 500) as check, ThreadPoolExecutor(1) as pool:
+    with cluster.load("steady", 20, 500, streamed=usually(2, full=6), plain=4) as check, ThreadPoolExecutor(1) as pool:
         deploying = pool.submit(cluster.deploy, changed, builder=True)
         until(lambda: check() or deploying.done() or cluster.replicas("steady") - old)
         assert cluster.replicas("steady", "draining") == set()

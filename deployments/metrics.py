@@ -67,7 +67,7 @@ class ReplicaReport:
 
 
 @dataclass(frozen=True)
-class Scale:
+class ReplicaCounts:
     """How many replicas a model has, and why."""
 
     model: str
@@ -92,7 +92,7 @@ Owned = tuple[dict[str, str], Iterable[Metric]]  # labels, and the families that
 
 
 def exposition(
-    reports: Iterable[ReplicaReport], scales: Iterable[Scale] = (), errors: Iterable[ErrorCounts] = ()
+    reports: Iterable[ReplicaReport], scales: Iterable[ReplicaCounts] = (), errors: Iterable[ErrorCounts] = ()
 ) -> bytes:
     owned: list[Owned] = [({"model": each.model, "replica": each.replica}, _families(each)) for each in reports]
     owned += [({"model": each.model}, _scale_families(each)) for each in scales]
@@ -115,7 +115,7 @@ class _Merged(Collector):
         return merged.values()
 
 
-def _scale_families(scale: Scale) -> Iterator[Metric]:
+def _scale_families(scale: ReplicaCounts) -> Iterator[Metric]:
     (fewest, most), decisions = scale.bounds, dict.fromkeys(map(str, REASONS), 0) | scale.decisions
     yield _gauges("replicas", "Replicas of the model.", "state", {"wanted": scale.wanted, "ready": scale.ready})
     yield _gauges("replica_limit", "The bounds on their number.", "bound", {"min": fewest, "max": most})

@@ -13,7 +13,7 @@ from deployments import metrics
 from deployments.api.dialect import Route
 from deployments.api.errors import ApiError, json_response
 from deployments.gateway.model_client import ModelClient
-from deployments.metrics import ErrorCounts, ReplicaReport, Scale
+from deployments.metrics import ErrorCounts, ReplicaCounts, ReplicaReport
 from deployments.ray_compat import internals
 from deployments.ray_compat.deployment_client import ANSWER_SECONDS, DeploymentClient, Member, Roster
 from engine.core.trace import spans, trace_events
@@ -110,13 +110,13 @@ def _draining(roster: Roster) -> set[str]:
     return {replica for replica, member in roster.members.items() if member.state == "draining"}
 
 
-async def _scale(model: ModelClient) -> tuple[Scale, list[ReplicaReport]]:
+async def _scale(model: ModelClient) -> tuple[ReplicaCounts, list[ReplicaReport]]:
     config = model.config
     roster, reports = await _survey(model)
     decisions = await model.replicas.decisions() if config.scales else None
     counts = decisions.counts if decisions else {}
     ready = len({report.replica for report in reports} - _draining(roster))
-    return Scale(model.name, roster.wanted, ready, config.bounds, config.target_ttft, counts), reports
+    return ReplicaCounts(model.name, roster.wanted, ready, config.bounds, config.target_ttft, counts), reports
 
 
 async def _status(model: ModelClient) -> dict[str, Any]:

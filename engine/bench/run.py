@@ -39,7 +39,7 @@ class Run:
     phases: list[tuple[float, str]]  # the host's, for the last part of the run
 
 
-class Traffic:
+class Streams:
     """A reply is cut off from outside after `reply_tokens`. Like an end token, that leaves a zombie."""
 
     def __init__(self, core: EngineCore, workload: Workload, prompt_tokens: int, reply_tokens: int) -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from engine.bench.columns import table_of_figures
 from engine.bench.figures import Figures, figures
-from engine.bench.run import Run, Traffic
+from engine.bench.run import Run, Streams
 from engine.bench.workloads import WORKLOADS
 from engine.core.engine import EngineCore
 from engine.core.trace import spans, trace_events
@@ -99,7 +99,7 @@ _COLUMNS = {
 def measure(core: EngineCore, method: Method, streams: Sequence[int], progress: Callable[[str], None]) -> Report:
     if max(streams) > core.info.max_num_seqs:
         raise DegasError(f"{max(streams)} streams need --max-num-seqs, now {core.info.max_num_seqs}, to be as many")
-    traffic = Traffic(core, WORKLOADS[method.workload], method.prompt_tokens, method.reply_tokens)
+    traffic = Streams(core, WORKLOADS[method.workload], method.prompt_tokens, method.reply_tokens)
     table = []
     for count in sorted(streams):
         progress(f"measuring {count} streams")

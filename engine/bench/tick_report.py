@@ -12,16 +12,16 @@ from rich.console import Console
 
 from engine.bench.columns import table_of_figures
 from engine.bench.run import frozen_heap
-from engine.bench.tick_run import ROUND_TICKS, TimedEngine, Workload
+from engine.bench.tick_run import ROUND_TICKS, TickLoad, TimedEngine
 from engine.bench.tick_stubs import stubbed_launches
 
 LOOP_PASSES = 1000
-STEADY = (Workload(1), Workload(32), Workload(256))
+STEADY = (TickLoad(1), TickLoad(32), TickLoad(256))
 # name: (the field that grows tenfold, before, after)
 GROWTHS = {
-    "waiting requests": ("waiting", Workload(32, waiting=100), Workload(32, waiting=1000)),
-    "cached pages": ("pages", Workload(32, waiting=100), Workload(32, waiting=100, pages=100_000)),
-    "output tokens": ("written", Workload(32, written=400), Workload(32, written=4000)),
+    "waiting requests": ("waiting", TickLoad(32, waiting=100), TickLoad(32, waiting=1000)),
+    "cached pages": ("pages", TickLoad(32, waiting=100), TickLoad(32, waiting=100, pages=100_000)),
+    "output tokens": ("written", TickLoad(32, written=400), TickLoad(32, written=4000)),
 }
 
 
@@ -46,7 +46,7 @@ class Growth:
 
 
 @dataclass(frozen=True)
-class Report:
+class TickReport:
     python: str
     ticks: int  # timed for each figure
     python_loop_ms: float
@@ -75,25 +75,25 @@ class Report:
         return json.dumps(asdict(self), indent=2)
 
 
-def measure(rounds: int, progress: Callable[[str], None]) -> Report:
+def measure(rounds: int, progress: Callable[[str], None]) -> TickReport:
     """All cases and the fixed loop take turns, so that a machine whose speed drifts favours none."""
     cases = dict.fromkeys([*STEADY, *(case for _, *pair in GROWTHS.values() for case in pair)])
     loops: list[float] = []
     with stubbed_launches(), frozen_heap(), ExitStack() as stack:
         progress("filling the caches")
-        trials = {case: stack.enter_context(closing(TimedEngine(case))) for case in cases}
+        engines = {case: stack.enter_context(closing(TimedEngine(case))) for case in cases}
         progress("measuring")
         for _ in range(rounds):
-            for trial in trials.values():
-                trial.round()
+            for timed in engines.values():
+                timed.round()
                 loops += [_python_loop() for _ in range(ROUND_TICKS // 4)]
-    core = fmean(loops)
-    return Report(
+    loop = fmean(loops)
+    return TickReport(
         platform.python_version(),
         rounds * ROUND_TICKS,
-        1000 * core,
-        [_steady(trials[case], core) for case in STEADY],
-        [_growth(name, field, trials[before], trials[after]) for name, (field, before, after) in GROWTHS.items()],
+        1000 * loop,
+        [_steady(engines[case], loop) for case in STEADY],
+        [_growth(name, field, engines[before], engines[after]) for name, (field, before, after) in GROWTHS.items()],
     )
 
 
@@ -104,11 +104,11 @@ def _python_loop() -> float:
     return thread_time() - began
 
 
-def _steady(trial: TimedEngine, loop_seconds: float) -> Steady:
-    seconds = trial.seconds
+def _steady(timed: TimedEngine, loop_seconds: float) -> Steady:
+    seconds = timed.seconds
     mean, middle, tail = fmean(seconds), median(seconds), quantiles(seconds, n=100)[-1]
-    calls = {name: total / len(seconds) for name, total in trial.calls.items()}
-    return Steady(trial.case.streams, 1000 * mean, 1000 * middle, 1000 * tail, mean / loop_seconds, calls)
+    calls = {name: total / len(seconds) for name, total in timed.calls.items()}
+    return Steady(timed.case.streams, 1000 * mean, 1000 * middle, 1000 * tail, mean / loop_seconds, calls)
 
 
 def _growth(name: str, field: str, before: TimedEngine, after: TimedEngine) -> Growth:

@@ -24,7 +24,7 @@ _MODEL, _PROMPT_TOKENS, _FILLING_TOKENS = "smollm2-135m", 32, 2048
 
 
 @dataclass(frozen=True)
-class Workload:
+class TickLoad:
     streams: int
     written: int = 100  # tokens of each reply when a round begins
     pages: int = 10_000  # all held or cached, so each new page evicts one
@@ -34,7 +34,7 @@ class Workload:
 class TimedEngine:
     """Use it inside `stubbed_launches`."""
 
-    def __init__(self, case: Workload) -> None:
+    def __init__(self, case: TickLoad) -> None:
         self.case = case
         self.seconds: list[float] = []  # of each timed turn, on the processor
         self.calls: Counter[str] = Counter()  # to CUDA, in those turns

@@ -7,7 +7,7 @@ from typing import Any, Generic, ParamSpec
 
 from torch import Tensor
 
-from engine.kernels.operands import Operands, Workload
+from engine.kernels.operands import Operands, TimingShapes
 from engine.protocol.spec import ModelSpec
 
 P = ParamSpec("P")
@@ -42,7 +42,7 @@ class Op(Generic[P]):
     name: str  # also that of its kernel in each set
     reference: Callable[P, None]  # in plain torch; its signature and docstring are the contract of every kernel
     cases: Callable[[ModelSpec, Operands], Iterator[Case]]  # at a model's sizes; none if the model has no use for it
-    timings: Callable[[Workload], Iterator[Timing]]
+    timings: Callable[[TimingShapes], Iterator[Timing]]
 
     def call(self, kernels: Any, *arguments: Any) -> None:
         getattr(kernels, self.name)(*arguments)

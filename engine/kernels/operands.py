@@ -47,7 +47,7 @@ class Noise:
 
 
 @dataclass(frozen=True)
-class Workload:
+class TimingShapes:
     """The sizes for timings: a decode step's, a prefill's and an image's, in two models."""
 
     device: str  # its kind

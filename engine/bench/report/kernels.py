@@ -14,7 +14,7 @@ from engine.devices.choice import open_device
 from engine.devices.interface import Device
 from engine.kernels.interface import OPS
 from engine.kernels.op import Op, Timing
-from engine.kernels.operands import Noise, Workload
+from engine.kernels.operands import Noise, TimingShapes
 
 
 def compare(device: Device, scale: Scale, say: Say) -> None:
@@ -62,5 +62,5 @@ def compare(device: Device, scale: Scale, say: Say) -> None:
 
 def _timings(device: str, scale: Scale, noise: Noise) -> Iterator[tuple[Op[...], Timing]]:
     models = scale.llama, scale.moondream, scale.vision
-    work = Workload(device, noise, *models, scale.streams[-1], scale.prefill_tokens, scale.image_prompt, GRID)
+    work = TimingShapes(device, noise, *models, scale.streams[-1], scale.prefill_tokens, scale.image_prompt, GRID)
     return ((op, timing) for op in reversed(OPS) for timing in op.timings(work))

@@ -10,7 +10,7 @@ from engine.bench.report.document import Say
 from engine.bench.report.scales import Scale
 from engine.bench.report.steps import Steps
 from engine.bench.report.stopwatch import Stopwatch
-from engine.bench.run import Traffic, frozen_heap
+from engine.bench.run import Streams, frozen_heap
 from engine.bench.shapes import decode_bytes
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
@@ -70,7 +70,7 @@ def _table(
         f"Blocking against pipelined decoding; prompts of {prompt_tokens} tokens, replies of {scale.reply_tokens}. "
         "They are sampled with top-p, for which random weights are the worst case:"
     )
-    traffic = Traffic(core, WORKLOADS["text"], prompt_tokens, scale.reply_tokens)
+    traffic = Streams(core, WORKLOADS["text"], prompt_tokens, scale.reply_tokens)
     for streams in scale.streams:
         line = figures(streams, *traffic.in_turn(streams, scale.steps))
         rate = decode_bytes(spec, streams, prompt_tokens + scale.reply_tokens / 2) / line.pipelined_step_ms * 1000
@@ -103,7 +103,7 @@ def _table(
 def _latency(core: EngineCore, scale: Scale, say: Say) -> None:
     workload = WORKLOADS["short"]
     say(f"A request has a new image of 9 crops, {_PROMPT_TOKENS} more tokens and a reply of {workload.reply_tokens}:")
-    traffic = Traffic(core, workload, _PROMPT_TOKENS, workload.reply_tokens)
+    traffic = Streams(core, workload, _PROMPT_TOKENS, workload.reply_tokens)
     for streams in (1, scale.streams[-1]):
         run = traffic.run(streams, depth=2, steps=scale.steps // 2)
         rate = run.tokens / workload.reply_tokens / run.seconds

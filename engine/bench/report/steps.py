@@ -19,7 +19,7 @@ _REPEATS = 5  # of a prefill
 class Steps:
     def __init__(self, core: EngineCore, spec: ModelSpec, scale: Scale) -> None:
         self._core, self._spec, self._scale = core, spec, scale
-        self._ids, self._random = count(2**40), random.Random(0)  # apart from the ids of any Traffic
+        self._ids, self._random = count(2**40), random.Random(0)  # apart from the ids of any Streams
         core.loop.depth = 2
 
     def decodes(self, bandwidth: float | None, say: Say) -> None:

@@ -40,16 +40,16 @@ def _run(device: Device, say: Say, *selection: str) -> None:
 def run_folder(folder: Path, workers: int, say: Say, *selection: str) -> None:
     import pytest
 
-    tally = _Outcomes(say)
+    outcomes = _Outcomes(say)
     options = [str(folder), "-q", "--tb=short", "--disable-warnings", "-o", "addopts=", "-p", "no:cacheprovider"]
     options += selection
     parallel = ["-n", str(workers), "--dist", "worksteal"] if workers > 1 else []
     statuses = [
-        pytest.main([*options, *parallel, "-m", "not whole_card"], [tally]),
-        pytest.main([*options, "-m", "whole_card"], [tally]),
+        pytest.main([*options, *parallel, "-m", "not whole_card"], [outcomes]),
+        pytest.main([*options, "-m", "whole_card"], [outcomes]),
     ]
-    say({outcome: tally.counts[outcome] for outcome in ("passed", "failed", "skipped")})
-    if set(statuses) - {pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED} or not tally.counts["passed"]:
+    say({outcome: outcomes.counts[outcome] for outcome in ("passed", "failed", "skipped")})
+    if set(statuses) - {pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED} or not outcomes.counts["passed"]:
         raise DegasError("not all of the tests ran and passed")
 
 

@@ -43,7 +43,7 @@ class OneOf:
 
 
 @dataclass(frozen=True)
-class Group:
+class Parentheses:
     options: tuple[tuple["Term", ...], ...]
     opening: str = "(?:"  # or that of a capture or a lookaround
 
@@ -56,14 +56,14 @@ class Repeat:
 
 
 @dataclass(frozen=True)
-class Mark:
+class Assertion:
     """An anchor, a boundary or a backreference, as the `regex` module writes it."""
 
     text: str
 
 
-Term = OneOf | Group | Repeat | Mark
-START, END = Mark(r"\A"), Mark(r"\Z")
+Term = OneOf | Parentheses | Repeat | Assertion
+START, END = Assertion(r"\A"), Assertion(r"\Z")
 
 
 class Pattern:
@@ -91,7 +91,7 @@ class Pattern:
 def _size(term: Term) -> int:
     """The `regex` module copies a term for each time that it must occur."""
     match term:
-        case Group(options):
+        case Parentheses(options):
             return 1 + sum(_size(each) for option in options for each in option)
         case Repeat(inner, least):
             return (least + 1) * _size(inner)
@@ -105,7 +105,7 @@ def _written(term: Term) -> str:
         case OneOf(characters):
             runs = "".join(rf"\U{low:08x}-\U{high:08x}" for low, high in characters)
             return f"[{runs}]" if runs else "(?!)"
-        case Group(options, opening):
+        case Parentheses(options, opening):
             return opening + "|".join("".join(map(_written, option)) for option in options) + ")"
         case Repeat(inner, least, most):
             return f"(?:{_written(inner)}){{{least},{'' if most is None else most}}}"
@@ -119,8 +119,8 @@ class _Parser:
         self._captures: list[str | None] = []  # their names
         self._runs = 0
 
-    def whole(self) -> Group:
-        group = Group(self._options(0))
+    def whole(self) -> Parentheses:
+        group = Parentheses(self._options(0))
         if self._at < len(self._source):
             raise ValueError("a ) closes no group")
         return group
@@ -165,13 +165,13 @@ class _Parser:
             return self._group(depth)
         if mark := self._take(r"[$^]|\\[AZzbB]"):
             if "m" in self._flags and mark[0] in "^$":
-                return Mark(f"(?m:{mark[0]})")
-            return START if mark[0] in ("^", r"\A") else Mark(mark[0]) if mark[0] in (r"\b", r"\B") else END
+                return Assertion(f"(?m:{mark[0]})")
+            return START if mark[0] in ("^", r"\A") else Assertion(mark[0]) if mark[0] in (r"\b", r"\B") else END
         if reference := self._take(r"\\([1-9]\d?)|\\k<(\w+)>"):
             number = self._captures.index(reference[2]) + 1 if reference[2] in self._captures else 0
             if not 0 < (number := int(reference[1]) if reference[1] else number) <= len(self._captures):
                 raise ValueError(f"{reference[0]} refers to no earlier group")
-            return Mark(rf"(?({number})\g<{number}>)")
+            return Assertion(rf"(?({number})\g<{number}>)")
         negated = False
         if self._take(r"\."):
             characters = EVERY if "s" in self._flags else _DOT
@@ -185,7 +185,7 @@ class _Parser:
             raise ValueError("its character classes are too large")
         return OneOf(complement(characters) if negated else characters)
 
-    def _group(self, depth: int) -> Group:
+    def _group(self, depth: int) -> Parentheses:
         outer, opening = self._flags, "(?:"
         if look := self._take(r"\?<?[=!]"):
             opening = "(" + look[0]
@@ -200,7 +200,7 @@ class _Parser:
         if not self._take(r"\)"):
             raise ValueError("a ( is unclosed")
         self._flags = outer
-        return Group(options, opening)
+        return Parentheses(options, opening)
 
     def _class(self) -> Characters:
         runs: set[tuple[int, int]] = set()

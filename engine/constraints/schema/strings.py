@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from engine.constraints.schema.characters import EVERY, Characters, single, spellings
-from engine.constraints.schema.patterns import END, START, Group, Mark, OneOf, Pattern, Repeat, Term
+from engine.constraints.schema.patterns import END, START, Assertion, OneOf, Parentheses, Pattern, Repeat, Term
 from engine.constraints.schema.rules import Rules, counted
 
 _QUOTE, _NOTHING = r'"\""', '""'
@@ -115,13 +115,13 @@ class _Search:
         if rest is None or not self._survey(term).assertions:
             return rest and self._joined(self._plain(term), rest)
         match term:
-            case Mark() if term == START and first is not None:
+            case Assertion() if term == START and first is not None:
                 return rest if first else None
-            case Mark() if term == END:
+            case Assertion() if term == END:
                 return _NOTHING if rest in (self._anything, _NOTHING) else self._both(_NOTHING, rest)
-            case Group(options, "(?:" | "("):
+            case Parentheses(options, "(?:" | "("):
                 return self._either([self._sequence(option, rest, first) for option in options])
-            case Group(options, "(?=" | "(?!" as opening):
+            case Parentheses(options, "(?=" | "(?!" as opening):
                 return self._lookahead(options, opening == "(?!", rest, first)
             case Repeat(inner, least, 1):
                 return self._either([self._before(inner, rest, first), None if least else rest])
@@ -160,7 +160,7 @@ class _Search:
         match term:
             case OneOf(characters):
                 return self._strings.one_of(characters, self._every)
-            case Group(options, "(?:" | "("):
+            case Parentheses(options, "(?:" | "("):
                 return self._either([self._joined(*map(self._plain, option)) for option in options])
             case Repeat(inner, least, most):
                 if (once := self._plain(inner)) in (None, _NOTHING) or most == 0:
@@ -172,7 +172,7 @@ class _Search:
     def _survey(self, term: Term) -> _Survey:
         if id(term) not in self._surveys:
             match term:
-                case Group(options, opening):
+                case Parentheses(options, opening):
                     inner = [[self._survey(each) for each in option] for option in options]
                     flat, looks = [each for option in inner for each in option], opening not in ("(?:", "(")
                     widths = {True for each in flat if True in each.widths}
@@ -182,7 +182,7 @@ class _Search:
                 case Repeat(once, least):
                     survey = self._survey(once)
                     survey = survey if least else survey._replace(widths=survey.widths | {False})
-                case Mark(text):
+                case Assertion(text):
                     survey = _Survey(1, term == START, {True, False} if r"\g" in text else {False})
                 case _:
                     survey = _Survey(0, False, {True})

@@ -6,7 +6,7 @@ import torch
 
 from engine.kernels.arguments import Batch, RowTable, Samples
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import Operands, Workload, ints, junk_rows, junk_samples
+from engine.kernels.operands import Operands, TimingShapes, ints, junk_rows, junk_samples
 from engine.kernels.ops.inputs import even_step, prepared
 from engine.protocol import layout
 from engine.protocol.layout import MAX_DRAFTS, PAGE_TOKENS
@@ -55,7 +55,7 @@ def _cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
     yield Case(advance.call, (out, rows, batch), {"the counts": out.counts, "the row table": rows.cells})
 
 
-def _timings(work: Workload) -> Iterator[Timing]:
+def _timings(work: TimingShapes) -> Iterator[Timing]:
     out, (rows, batch) = junk_samples(work.rows, work.rows), even_step(work.rows, PAGE_TOKENS, 1)
     out.tokens.zero_()
     batch.draws[:, layout.DRAW_ACTION] = layout.SAMPLE

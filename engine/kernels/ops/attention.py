@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from engine.kernels.arguments import Batch, RowTable
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import Operands, Workload, ints, junk_rows
+from engine.kernels.operands import Operands, TimingShapes, ints, junk_rows
 from engine.kernels.ops.inputs import Runs, even_step, prepared
 from engine.kernels.ops.rotary import rotary_case
 from engine.protocol import layout
@@ -95,7 +95,7 @@ def _paged(make: Operands, runs: Runs) -> tuple[RowTable, Tensor, int]:
     return rows, ints(earlier), pages
 
 
-def _attend_timings(work: Workload) -> Iterator[Timing]:
+def _attend_timings(work: TimingShapes) -> Iterator[Timing]:
     def timing(model: ModelSpec, rows: int, context: int, count: int = 1, bidirectional: bool = False) -> Timing:
         spec, noise, (table, batch) = model.layers[0].attention, work.noise, even_step(rows, context, count)
         batch.entries[:rows, layout.VISIBLE_UNTIL], dim, tokens = count * bidirectional, spec.head_dim, rows * count
@@ -144,7 +144,7 @@ def crops_case(make: Operands, heads: int, head_dim: int, patches: int, crops: i
     return Case(attend_crops.call, arguments, {"the attended values": out[:live]}, make.rounding)
 
 
-def _crops_timings(work: Workload) -> Iterator[Timing]:
+def _crops_timings(work: TimingShapes) -> Iterator[Timing]:
     spec, noise, lines = work.vision, work.noise, work.patches
     each = noise(work.crops, spec.heads, spec.patches, spec.hidden_size // spec.heads)
     qkv, out = noise(lines, 3 * spec.hidden_size), noise(lines, spec.hidden_size)
@@ -152,7 +152,7 @@ def _crops_timings(work: Workload) -> Iterator[Timing]:
     yield Timing(f"{work.crops} crops", arguments, 4 * each.nbytes, rivals, flops=4 * each.numel() * spec.patches)
 
 
-def _rivals(work: Workload, queries: Tensor, keys: Tensor, causal: bool) -> dict[str, partial[Any]]:
+def _rivals(work: TimingShapes, queries: Tensor, keys: Tensor, causal: bool) -> dict[str, partial[Any]]:
     """Each tensor is [rows, heads, tokens, head_dim]."""
 
     def sdpa(queries: Tensor, keys: Tensor, values: Tensor, backend: SDPBackend) -> Tensor:

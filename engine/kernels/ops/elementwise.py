@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from engine.kernels.arguments import aligned
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import JUNK, Operands, Workload, ints
+from engine.kernels.operands import JUNK, Operands, TimingShapes, ints
 from engine.protocol.layout import FEATURE_IDS, SIZE_IDS
 from engine.protocol.merging import Stitch
 from engine.protocol.spec import ModelSpec
@@ -28,7 +28,7 @@ def _silu_mul_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         yield Case(silu_mul.call, (gate_up, out, make.live), {"the product": out[: make.lines]}, make.rounding)
 
 
-def _silu_mul_timings(work: Workload) -> Iterator[Timing]:
+def _silu_mul_timings(work: TimingShapes) -> Iterator[Timing]:
     def rival(gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, dim=1)
         return functional.silu(gate).mul_(up)
@@ -63,7 +63,7 @@ def _gather_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         yield Case(gather.call, arguments, {"the lines": out[:live]}, name="gather from a range")
 
 
-def _gather_timings(work: Workload) -> Iterator[Timing]:
+def _gather_timings(work: TimingShapes) -> Iterator[Timing]:
     for lines in (1, work.prefill):
         x, order = work.noise(lines, work.llama.hidden_size), torch.randperm(lines).int()
         rivals = {"index_select": partial(torch.index_select, x, 0, order)}
@@ -87,7 +87,7 @@ def _scatter_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         yield Case(scatter.call, (make.padded(spec.hidden_size), indices, out, make.live), {"the lines": out})
 
 
-def _scatter_timings(work: Workload) -> Iterator[Timing]:
+def _scatter_timings(work: TimingShapes) -> Iterator[Timing]:
     x, order = work.noise(work.vision.most_tokens, work.moondream.hidden_size), torch.randperm(work.vision.most_tokens)
     rivals = {"index_copy": partial(Tensor.index_copy_, x, 0, order, x)}
     yield Timing(f"{len(x)} x {x.shape[1]}", (x, order.int(), x, ints([len(x)])), 2 * x.nbytes, rivals)
@@ -118,7 +118,7 @@ def _average_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         yield Case(average.call, (source, indices, out, make.live), {"the means": out[: make.lines]}, make.rounding)
 
 
-def _average_timings(work: Workload) -> Iterator[Timing]:
+def _average_timings(work: TimingShapes) -> Iterator[Timing]:
     spec, most = work.vision, work.vision.most_sources
     assert isinstance(spec.merge, Stitch)
     listed = spec.merge.sources(spec.across, work.grid)
@@ -149,7 +149,7 @@ def _normalise_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         yield Case(normalise.call, (pixels, out, make.live), {"the pixels": out[: make.lines]}, make.rounding)
 
 
-def _normalise_timings(work: Workload) -> Iterator[Timing]:
+def _normalise_timings(work: TimingShapes) -> Iterator[Timing]:
     def rival(pixels: Tensor, out: Tensor) -> Tensor:
         return out.copy_(pixels).div_(127.5).sub_(1)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.kernels.arguments import Batch, RowTable
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import JUNK, Operands, Workload, ints, junk, junk_rows
+from engine.kernels.operands import JUNK, Operands, TimingShapes, ints, junk, junk_rows
 from engine.protocol import layout
 from engine.protocol.layout import FROM_ROW, PAGE_TOKENS
 from engine.protocol.spec import ModelSpec
@@ -70,7 +70,7 @@ def prepare_case(make: Operands, vocab: int, runs: Runs, entries: int, tokens: i
     return Case(prepare.call, (inputs, rows, batch), {"the row table": rows.cells, **filled})
 
 
-def _timings(work: Workload) -> Iterator[Timing]:
+def _timings(work: TimingShapes) -> Iterator[Timing]:
     inputs = _packed([(row, FROM_ROW, 1) for row in range(work.rows)])
     yield Timing(f"{work.rows} rows", (inputs, *even_step(work.rows, PAGE_TOKENS, 1)), 2 * inputs.nbytes)
 

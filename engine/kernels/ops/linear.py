@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from engine.kernels.arguments import Matrix
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import Noise, Operands, Unpacked, Workload, ints
+from engine.kernels.operands import Noise, Operands, TimingShapes, Unpacked, ints
 from engine.protocol.spec import ModelSpec
 
 _EXTREMES = [-60_000.0, -30.0, 30.0, 10_000.0]  # for a GELU
@@ -43,7 +43,7 @@ def _cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         yield case(x.bfloat16().to(make.dtype), copies, torch.zeros_like(bias), make.rounding, gelu=True)
 
 
-def _timings(work: Workload) -> Iterator[Timing]:
+def _timings(work: TimingShapes) -> Iterator[Timing]:
     def layer(lines: int, width: int, qkv: int, up: int, down: int, biased: bool) -> Iterator[Timing]:
         for inputs, outputs in [(width, qkv), (width, width), (width, up), (down, width)]:
             yield _timing(work.noise, lines, inputs, outputs, biased)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import Operands, Workload, ints
+from engine.kernels.operands import Operands, TimingShapes, ints
 from engine.protocol.spec import ModelSpec
 
 
@@ -33,7 +33,7 @@ def _rms_norm_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
             yield Case(rms_norm.call, arguments, {"the sum": x[:n], "the norm": out[:n]}, make.rounding)
 
 
-def _rms_norm_timings(work: Workload) -> Iterator[Timing]:
+def _rms_norm_timings(work: TimingShapes) -> Iterator[Timing]:
     def rival(x: Tensor, update: Tensor, weight: Tensor) -> Tensor:
         return functional.rms_norm(x.add_(update), weight.shape, weight, 1e-5)
 
@@ -69,7 +69,7 @@ def _layer_norm_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         yield Case(layer_norm.call, arguments, {"the sum": x[:n], "the norm": out[:n]}, make.rounding)
 
 
-def _layer_norm_timings(work: Workload) -> Iterator[Timing]:
+def _layer_norm_timings(work: TimingShapes) -> Iterator[Timing]:
     def rival(x: Tensor, update: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return functional.layer_norm(x.add_(update), weight.shape, weight, bias, 1e-5)
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from engine.kernels.arguments import Batch, RegionScores, RowTable, Samples, aligned
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import JUNK, Operands, Workload, ints, junk_rows, junk_samples
+from engine.kernels.operands import JUNK, Operands, TimingShapes, ints, junk_rows, junk_samples
 from engine.kernels.ops.inputs import junk_batch
 from engine.protocol import layout
 from engine.protocol.automata import automata_table
@@ -48,7 +48,7 @@ def _fourier_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         yield Case(fourier.call, arguments, {"the waves": out[:live]}, max(make.rounding, 2e-3))
 
 
-def _fourier_timings(work: Workload) -> Iterator[Timing]:
+def _fourier_timings(work: TimingShapes) -> Iterator[Timing]:
     assert work.moondream.regions
     coordinates, sizes = work.moondream.regions.coordinate_features, work.moondream.regions.size_features
     speeds, rows = (work.noise(1, coordinates).float(), work.noise(2, sizes).float()), work.rows
@@ -110,7 +110,7 @@ def _locate_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
     )
 
 
-def _locate_timings(work: Workload) -> Iterator[Timing]:
+def _locate_timings(work: TimingShapes) -> Iterator[Timing]:
     for case in locate.cases(work.moondream, Operands(work.noise.dtype)):
         sizes = case.arguments[0].sizes
         yield Timing(f"{len(sizes)} rows", case.arguments, sizes.nbytes)

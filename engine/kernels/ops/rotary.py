@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.kernels.arguments import Batch, HeadNorms
 from engine.kernels.op import Case, Op, Results, Timing
-from engine.kernels.operands import Operands, Workload, junk_rows
+from engine.kernels.operands import Operands, TimingShapes, junk_rows
 from engine.kernels.ops.inputs import even_step, prepared
 from engine.kernels.ops.norms import rms_normalised
 from engine.protocol import layout
@@ -71,7 +71,7 @@ def _rope(positions: int, head_dim: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-def _timings(work: Workload) -> Iterator[Timing]:
+def _timings(work: TimingShapes) -> Iterator[Timing]:
     spec, noise = work.llama.layers[0].attention, work.noise
     for lines in (1, work.prefill):
         qkv, waves = noise(lines, spec.heads + 2 * spec.kv_heads, spec.head_dim), noise(lines, 1, spec.head_dim)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine.kernels.arguments import Batch, RowTable, Samples
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import Operands, Workload, junk_rows, junk_samples
+from engine.kernels.operands import Operands, TimingShapes, junk_rows, junk_samples
 from engine.kernels.ops.inputs import prepared
 from engine.kernels.ops.noise import gumbel
 from engine.protocol import layout
@@ -155,7 +155,7 @@ def _fill_row(make: Operands, cells: Tensor, counts_column: int, draw: Draw) -> 
         (cells.view(torch.float32) if isinstance(value, float) else cells)[column] = value
 
 
-def _timings(work: Workload) -> Iterator[Timing]:
+def _timings(work: TimingShapes) -> Iterator[Timing]:
     """Random weights give flat logits, which are top-p's worst case. A trained model's fall off as a power."""
     warm = {layout.TEMPERATURE: 0.7, layout.TOP_P: 0.9}
     for rows in (1, work.rows):

@@ -19,7 +19,7 @@ from engine.kernels.triton.decode_attention import attend_splits
 from engine.kernels.triton.gpu import Gpu
 
 
-class Tiling(NamedTuple):
+class TileShape(NamedTuple):
     """Chosen from the compiler's counts of registers and shared memory."""
 
     lines: int  # of queries
@@ -43,7 +43,7 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
         "ENTRIES": max(256, triton.next_power_of_2(entries)),
     }
 
-    def options(tiling: Tiling) -> dict[str, object]:
+    def options(tiling: TileShape) -> dict[str, object]:
         launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
         return launch | {"SCALE": math.log2(math.e) / math.sqrt(head_dim)}
 
@@ -69,21 +69,21 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
     )  # fmt: skip
 
 
-def _chunk_tiling(padded_dim: int, dtype: torch.dtype, gpu: Gpu) -> Tiling:
+def _chunk_tiling(padded_dim: int, dtype: torch.dtype, gpu: Gpu) -> TileShape:
     if dtype == torch.float32:
-        return Tiling(16, 32 if padded_dim <= 128 else 16, 8, 2, 1)
+        return TileShape(16, 32 if padded_dim <= 128 else 16, 8, 2, 1)
     if padded_dim <= 64:
-        return Tiling(64, 64, 4, 3, 2)
+        return TileShape(64, 64, 4, 3, 2)
     if padded_dim <= 128:
-        return Tiling(128, 64, 8, 3, 1)
-    return Tiling(64, 32, 8, 3 if gpu.capability == (9, 0) else 2, 1)
+        return TileShape(128, 64, 8, 3, 1)
+    return TileShape(64, 32, 8, 3 if gpu.capability == (9, 0) else 2, 1)
 
 
-def _decode_tiling(padded_dim: int, dtype: torch.dtype) -> Tiling:
+def _decode_tiling(padded_dim: int, dtype: torch.dtype) -> TileShape:
     if dtype == torch.float32:
-        return Tiling(16, 32 if padded_dim <= 128 else 16, 4, 2, 4)
+        return TileShape(16, 32 if padded_dim <= 128 else 16, 4, 2, 4)
     if padded_dim <= 64:
-        return Tiling(16, 64, 4, 3, 4, 128)
+        return TileShape(16, 64, 4, 3, 4, 128)
     if padded_dim <= 128:
-        return Tiling(16, 64, 4, 2, 4, 128)
-    return Tiling(16, 32, 4, 2, 4)
+        return TileShape(16, 64, 4, 2, 4, 128)
+    return TileShape(16, 32, 4, 2, 4)

@@ -6,16 +6,16 @@ from click.testing import CliRunner
 
 from engine.bench import tick_report
 from engine.bench.tick import tick
-from engine.bench.tick_run import ROUND_TICKS, TimedEngine, Workload
+from engine.bench.tick_run import ROUND_TICKS, TickLoad, TimedEngine
 from engine.bench.tick_stubs import stubbed_launches
 
 CALLS = {"replay": 2, "copy": 2, "record": 5, "wait": 1, "synchronize": 1, "elapsed_time": 4, "enter_stream": 4}
 
 
 def test_it_writes_the_table_and_the_figures_and_a_ticks_cuda_calls_do_not_grow_with_its_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(tick_report, "STEADY", (Workload(1, pages=256), Workload(8, pages=256)))
+    monkeypatch.setattr(tick_report, "STEADY", (TickLoad(1, pages=256), TickLoad(8, pages=256)))
     monkeypatch.setattr(
-        tick_report, "GROWTHS", {"cached pages": ("pages", Workload(1, pages=256), Workload(1, pages=2560))}
+        tick_report, "GROWTHS", {"cached pages": ("pages", TickLoad(1, pages=256), TickLoad(1, pages=2560))}
     )
     result = CliRunner().invoke(tick, ["--rounds", "1", "--json", str(tmp_path / "f.json")], catch_exceptions=False)
     assert "launches stubbed" in result.stdout and "cached pages" in result.stdout
@@ -27,30 +27,30 @@ def test_it_writes_the_table_and_the_figures_and_a_ticks_cuda_calls_do_not_grow_
 
 def timed_plans(case):
     """For each timed turn: its plan, the lengths of its replies and of the queue, and the preemptions so far."""
-    with stubbed_launches(), closing(TimedEngine(case)) as trial:
-        scheduler, turn, plans = trial.core.scheduler, trial._turn, []
+    with stubbed_launches(), closing(TimedEngine(case)) as timed:
+        scheduler, turn, plans = timed.core.scheduler, timed._turn, []
 
         def watched():
             seconds = turn()
-            plan = trial.core._in_flight.plan
+            plan = timed.core.loop._in_flight.plan
             written = {len(row.state.tokens) - len(row.state.request.prompt) for row in plan.decodes}
             plans.append((plan, written, len(scheduler.waiting), scheduler.preemptions))
             return seconds
 
-        trial._turn = watched
-        assert trial.core.stats().kv_pages["cached"] > 0.75 * case.pages
-        trial.round()
-    assert len(plans) == len(trial.seconds) == ROUND_TICKS
+        timed._turn = watched
+        assert timed.core.stats().kv_pages["cached"] > 0.75 * case.pages
+        timed.round()
+    assert len(plans) == len(timed.seconds) == ROUND_TICKS
     return zip(*plans, strict=True)
 
 
 def test_a_steady_case_times_only_whole_decode_steps_with_their_page_boundaries():
-    plans, written, _, _ = timed_plans(Workload(16, written=400, pages=768))
+    plans, written, _, _ = timed_plans(TickLoad(16, written=400, pages=768))
     assert {(len(plan.decodes), plan.tokens) for plan in plans} == {(16, 16)}
     assert sum(len(plan.grown) for plan in plans) == ROUND_TICKS and min(written[0]) > 400
 
 
 def test_a_case_with_a_queue_keeps_it_long_while_requests_come_and_go():
-    plans, _, waiting, preemptions = timed_plans(Workload(8, written=40, pages=256, waiting=50))
+    plans, _, waiting, preemptions = timed_plans(TickLoad(8, written=40, pages=256, waiting=50))
     assert min(waiting) >= 48 and not any(preemptions)
     assert sum(len(plan.admitted) for plan in plans) >= 8 * (ROUND_TICKS // 42)

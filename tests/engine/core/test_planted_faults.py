@@ -98,7 +98,8 @@ def host_reads_the_device(core):
 
 
 def buffer_freed_under_a_graph(core):
-    core.runner.model._rope = None
+    for layer in core.runner.model._decoder._layers:
+        layer.attention._rope = None
 
 
 FAULTS = [

@@ -1,6 +1,6 @@
 """What a replica sends a gateway, in answer to the one Call of an HTTP request.
 
-The answer is Accepted and then Outputs, the last of which has the usage. A Failure or a Lost may end it at any point.
+It is Accepted and then DeltaBatches, the last of which has the usage. A Failure or a Lost may end it at any point.
 """
 
 from typing import NamedTuple
@@ -40,7 +40,7 @@ class Usage(NamedTuple):
     decode_seconds: float
 
 
-class Output(NamedTuple):
+class DeltaBatch(NamedTuple):
     """Unless the call is streamed or its reply is large, there is only one, with the whole of each choice."""
 
     deltas: list[Delta]

@@ -16,7 +16,7 @@ from autoscaling.load import Load
 from autoscaling.tracker import Tracker
 from engine.devices.profiles import Profile
 from engine.protocol.layout import PAGE_TOKENS, pages_for
-from engine.scheduler.shares import MOST_PASSED, OVERTAKING, SHORT
+from engine.scheduler.fair_queue import MOST_PASSED, OVERTAKING, SHORT
 
 ROWS, STEP_TOKENS = 256, 2048  # the engine's defaults on a GPU
 

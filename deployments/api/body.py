@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from engine.errors import RequestError
 from engine.frontend.call import Call
-from engine.protocol.request import RANGES
+from engine.protocol.checks import RANGES
 
 MAX_BODY_BYTES = 32 * 2**20
 MAX_VALUES = 2**21  # each takes up to a hundred bytes once it is parsed
@@ -95,7 +95,7 @@ class CallBody(Body, ABC):
         """Raises RequestError if the fields contradict each other."""
 
     @abstractmethod
-    def culprit(self, field: str | None) -> str | None:
+    def body_field_for(self, field: str | None) -> str | None:
         """The field of this body that the engine knows as `field`."""
 
 

@@ -9,7 +9,7 @@ from fastapi import Request, Response
 
 from deployments.api.body import Body, CallBody
 from deployments.api.errors import ApiError
-from deployments.messages import Accepted, Output, Tokenized
+from deployments.messages import Accepted, DeltaBatch, Tokenized
 from engine.frontend.call import RawPrompt
 
 DONE = b"data: [DONE]\n\n"
@@ -29,13 +29,13 @@ class Writer(ABC):
     def __init__(self, body: Any, request_id: str, model: str, accepted: Accepted) -> None: ...
 
     @abstractmethod
-    def events(self, output: Output) -> bytes: ...
+    def events(self, batch: DeltaBatch) -> bytes: ...
 
     @abstractmethod
     def last_event(self, error: ApiError | None) -> bytes: ...
 
     @abstractmethod
-    async def whole(self, outputs: AsyncIterator[Output]) -> Response:
+    async def whole(self, batches: AsyncIterator[DeltaBatch]) -> Response:
         """Reads them to their end. To raise ApiError aborts the call."""
 
 

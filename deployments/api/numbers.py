@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from engine.protocol.request import RANGES
+from engine.protocol.checks import RANGES
 
 _MOST_TOKENS = RANGES["max_tokens"][1]
 

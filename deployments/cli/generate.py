@@ -141,13 +141,13 @@ def _check_drawing(path: Path, skill: str | None, images: tuple[Path, ...]) -> N
 def _read(path: Path) -> bytes:
     """A file that is no image is refused here, before the model is loaded."""
     from engine.errors import RequestError
-    from engine.images.picture import Picture
+    from engine.images.source_image import SourceImage
     from engine.images.sources import MAX_IMAGE_BYTES
 
     try:
         with path.open("rb") as file:
             data = file.read(MAX_IMAGE_BYTES + 1)
-        Picture(data)
+        SourceImage(data)
     except (OSError, RequestError) as error:
         raise DegasError(f"{path}: {error}") from None
     return data

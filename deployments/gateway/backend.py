@@ -36,12 +36,12 @@ class GatewayBackend(Backend):
         salt = scoped_salt(request, body.cache_salt, self._config.cache_scope == "server")
         call = replace(body.to_call(), cache_salt=salt)
         hint = hint_for(call)  # while each image is still named by its URL
-        await self._media.fill(call.prompts[0], model.admission.fetching)
+        await self._media.fetch_images(call.prompts[0], model.admission.fetching)
         messages: AsyncGenerator[Any, None] = model.generate(call, hint)
         try:
             accepted = await anext(messages)
         except ApiError as error:
-            error.field = body.culprit(error.field)
+            error.field = body.body_field_for(error.field)
             raise
         # Serve has put an id in this header if the client sent none, and repeats it in the response.
         reply = writer(body, request.headers["x-request-id"], model.name, accepted)
@@ -52,7 +52,7 @@ class GatewayBackend(Backend):
 
     async def tokenize(self, model: str | None, prompt: RawPrompt, with_pieces: bool) -> Tokenized:
         found = self.find(model)
-        await self._media.fill(prompt, found.admission.fetching)
+        await self._media.fetch_images(prompt, found.admission.fetching)
         return await found.ask("tokenize", prompt, with_pieces)
 
     async def detokenize(self, model: str | None, tokens: list[int]) -> str:

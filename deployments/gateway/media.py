@@ -35,7 +35,7 @@ class Media:
         self._seconds = seconds
         self._fetching_bytes = 0
 
-    async def fill(self, prompt: RawPrompt, room: Callable[[], AbstractContextManager[None]]) -> None:
+    async def fetch_images(self, prompt: RawPrompt, room: Callable[[], AbstractContextManager[None]]) -> None:
         """Replace each image's http(s) URL with its bytes, in place. `room` is held meanwhile, and may refuse."""
         places, field = list(image_places(prompt)), "image_url" if isinstance(prompt, Skill) else "messages"
         check_count(len(places), field)

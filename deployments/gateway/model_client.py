@@ -14,8 +14,8 @@ from autoscaling.hint import Hint
 from deployments.api.errors import ApiError
 from deployments.config.classes import ModelConfig
 from deployments.gateway.admission import AdmissionQueue
-from deployments.gateway.progress import Received
-from deployments.messages import Accepted, Failure, Lost, Output
+from deployments.gateway.resume import Received
+from deployments.messages import Accepted, DeltaBatch, Failure, Lost
 from deployments.metrics import ErrorCounts, ReplicaReport
 from deployments.ray_compat.deployment_client import DeploymentClient
 from engine.frontend.call import Call
@@ -32,8 +32,8 @@ class ModelClient:
         self.errors = ErrorCounts(self.name, gateway)
         self.admission = AdmissionQueue(config)
 
-    async def generate(self, call: Call, hint: Hint) -> AsyncGenerator[Accepted | Output, None]:
-        """Accepted, then Outputs up to the one with the usage. Raises ApiError. Closing it aborts the call."""
+    async def generate(self, call: Call, hint: Hint) -> AsyncGenerator[Accepted | DeltaBatch, None]:
+        """Accepted, then DeltaBatches up to the one with the usage. Raises ApiError. Closing it aborts the call."""
         received = Received()
         accepted = done = False
         with self._errors_counted():
@@ -47,7 +47,7 @@ class ModelClient:
                         accepted = True
                         yield first
                     async for message in messages:
-                        if type(message) is Output:
+                        if type(message) is DeltaBatch:
                             done = message.usage is not None
                             yield received.note(message)
                         else:
@@ -89,6 +89,7 @@ class ModelClient:
                 async with ticket.waiting():
                     if pause:
                         await asyncio.sleep(pause)
+                    # This calls `Replica.generate`, on the replica that `ray_compat.router` picks by the hint.
                     messages = await self._send("generate", call, hint=hint.again())
                 try:
                     if isinstance(first := await anext(messages, Lost("", _DIED)), Accepted):

@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from deployments.api.dialect import Writer
 from deployments.api.errors import ApiError, explain
-from deployments.messages import Output
+from deployments.messages import DeltaBatch
 
 MAX_BACKLOG_BYTES = 16 * 2**20
 
@@ -22,17 +22,17 @@ _HEADERS = [
 
 
 class EventStream(Response):
-    """Serve cancels the request's task when its client hangs up, which closes `outputs` and so aborts the call."""
+    """Serve cancels the request's task when its client hangs up, which closes `batches` and so aborts the call."""
 
-    def __init__(self, outputs: AsyncGenerator[Output, None], writer: Writer) -> None:
+    def __init__(self, batches: AsyncGenerator[DeltaBatch, None], writer: Writer) -> None:
         super().__init__()
-        self._outputs, self._writer = outputs, writer
+        self._outputs, self._writer = batches, writer
         self._backlog = bytearray()
         self._more = asyncio.Event()
         self._ended = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        drain = asyncio.create_task(self._drain())
+        drain = asyncio.create_task(self._pump())
         try:
             await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
             while True:
@@ -46,14 +46,14 @@ class EventStream(Response):
         finally:
             drain.cancel()
 
-    async def _drain(self) -> None:
+    async def _pump(self) -> None:
         try:
             async with contextlib.aclosing(self._outputs):
-                async for output in self._outputs:
+                async for batch in self._outputs:
                     if len(self._backlog) > MAX_BACKLOG_BYTES:
                         behind = f"the client fell more than {MAX_BACKLOG_BYTES >> 20} MB behind this stream"
                         raise ApiError(408, f"{behind}; read faster, or do not stream")
-                    self._backlog += self._writer.events(output)
+                    self._backlog += self._writer.events(batch)
                     if self._backlog:
                         self._more.set()
                     if len(self._backlog) > _MUCH_BYTES:

@@ -15,16 +15,16 @@ from autoscaling.load import Load
 from autoscaling.tracker import Tracker
 from deployments import notices, priority
 from deployments.config.classes import ModelConfig
-from deployments.messages import Accepted, Failure, Lost, Output, Tokenized
+from deployments.messages import Accepted, DeltaBatch, Failure, Lost, Tokenized
 from deployments.metrics import ReplicaReport
 from deployments.ray_compat import internals
-from deployments.replica.answer import Answer
+from deployments.replica.call_state import CallState
 from deployments.replica.dispatcher import Dispatcher
 from deployments.replica.engine_client import EngineClient
 from deployments.replica.image_leases import ImageLeases
 from deployments.replica.input_threads import InputThreads, NoRoomError
 from deployments.replica.pace import Pace
-from deployments.replica.size import check_reply_size
+from deployments.replica.reply_size import check_reply_size
 from engine.errors import DegasError, RequestError
 from engine.frontend.call import Call, Conversation, RawPrompt
 from engine.frontend.input import InputProcessor
@@ -40,7 +40,9 @@ class Replica:
         began, self._config, self._pace = perf_counter(), config, Pace()
         self._id, self._gpu = _identity()
         self._label = "" if config.bounds[1] == 1 else f"replica {self._id}: "
-        self._engine = EngineClient(self._progress, self._deliver, self._note, self._engine_died)
+        self._engine = EngineClient(
+            on_progress=self._progress, on_results=self._on_results, on_stats=self._on_stats, on_death=self._on_death
+        )
         self._dispatcher: Dispatcher | None = None
         self._token_jobs = 0
         self._leases: ImageLeases | None = None
@@ -77,28 +79,30 @@ class Replica:
         tracker = Tracker(
             self._info.max_num_seqs, self._info.kv_cache_tokens, time(), config.engine.enable_prefix_caching
         )
-        self._dispatcher = Dispatcher(tracker, self._add, self._engine.abort)
+        self._dispatcher = Dispatcher(tracker, send=self._send_to_engine, abort=self._engine.abort)
         with contextlib.suppress(RequestError):  # the first chat compiles the template, if there is one
             await self._inputs.tokenize(Conversation([{"role": "user", "content": "Hello"}]))
 
-    async def generate(self, call: Call, hint: Hint | None = None) -> AsyncIterator[Accepted | Output | Failure | Lost]:
+    async def generate(
+        self, call: Call, hint: Hint | None = None
+    ) -> AsyncIterator[Accepted | DeltaBatch | Failure | Lost]:
         """Serve cancels this when the caller hangs up."""
         dispatcher, info = self._dispatcher, self._info
         assert dispatcher
         if self._engine.death:
             yield Lost(self._id, self._engine.death)
             return
-        answer, outcome = Answer(call), "aborted"
+        state, outcome = CallState(call), "aborted"
         try:
-            await self._open(dispatcher, answer, call, hint)
-            await answer.usable.wait()
+            await self._submit(dispatcher, state, call, hint)
+            await state.grammar_ready.wait()
             # A call that is lost once the engine has it may be the cause, and is counted only if it was accepted.
-            if answer.prompt_tokens and not isinstance(answer.failure, Failure):
+            if state.prompt_tokens and not isinstance(state.failure, Failure):
                 fingerprint = f"degas-{info.device}-{info.dtype}"
-                yield Accepted(fingerprint, info.device == "simulated", answer.prompt_tokens, self._id)
-            while isinstance(message := await answer.next(), Output) and not message.usage:
+                yield Accepted(fingerprint, info.device == "simulated", state.prompt_tokens, self._id)
+            while isinstance(message := await state.next(), DeltaBatch) and not message.usage:
                 yield message
-            outcome = "failed" if answer.failure else "completed"
+            outcome = "failed" if state.failure else "completed"
             if isinstance(message, Failure) and message.field:
                 outcome = "refused"
         except RequestError as error:
@@ -109,28 +113,28 @@ class Replica:
             outcome = "failed"
             raise
         finally:
-            dispatcher.close(answer)
+            dispatcher.close(state)
             dispatcher.metrics.outcomes[outcome] += 1
         if outcome == "completed":
-            dispatcher.metrics.request.observe(perf_counter() - answer.arrived)
+            dispatcher.metrics.request.observe(perf_counter() - state.arrived)
         yield message
 
-    async def _open(self, dispatcher: Dispatcher, answer: Answer, call: Call, hint: Hint | None) -> None:
+    async def _submit(self, dispatcher: Dispatcher, state: CallState, call: Call, hint: Hint | None) -> None:
         if call.progress is None:
-            self._check_room(dispatcher, answer.unopened)
-        dispatcher.admit(answer)
+            self._check_room(dispatcher, state.unsubmitted)
+        dispatcher.admit(state)
         choices = await self._inputs.process(call)
         try:
             check_reply_size(call, choices)
             if self._engine.death:
-                answer.fail(Lost(self._id, self._engine.death))
+                state.fail(Lost(self._id, self._engine.death))
             else:
-                await dispatcher.open(answer, call, choices, hint)
-                if dispatcher.has_only(answer):  # the engine is idle, and should not wait while Accepted is sent
+                await dispatcher.submit(state, call, choices, hint)
+                if dispatcher.has_only(state):  # the engine is idle, and should not wait while Accepted is sent
                     self._engine.flush()
         finally:
             if self._leases:
-                self._leases.release(choices[0][0])  # each of the engine's requests holds the cells now
+                self._leases.release(choices[0].request)  # each of the engine's requests holds the cells now
 
     def _check_room(self, dispatcher: Dispatcher, choices: int) -> None:
         """The choices of others keep out no call that would not wait for them, or one call could keep out all."""
@@ -198,7 +202,7 @@ class Replica:
             else Load(time(), alive=False)
         )
 
-    def _note(self, stats: Stats) -> None:
+    def _on_stats(self, stats: Stats) -> None:
         if self._dispatcher:
             self._dispatcher.tracker.stats(stats)
             self._pace.add(stats, self._dispatcher.metrics.generation_tokens, perf_counter())
@@ -206,18 +210,18 @@ class Replica:
     def _progress(self, text: str) -> None:
         notices.tell("progress", self._label + text)
 
-    def _add(self, request: Request) -> None:
+    def _send_to_engine(self, request: Request) -> None:
         if self._leases:
             self._leases.lend(request)
         self._engine.add(request)
 
-    def _deliver(self, results: Results) -> None:
+    def _on_results(self, results: Results) -> None:
         assert self._dispatcher
         self._dispatcher.deliver(results)
         if self._leases and (results.finishes or results.aborted):
             self._leases.take_back([*(finish.request for finish in results.finishes), *results.aborted])
 
-    def _engine_died(self, cause: str) -> None:
+    def _on_death(self, cause: str) -> None:
         notices.tell("warning", f"{self._label}{cause}; starting another")
         if self._dispatcher:
             self._dispatcher.fail_all(Lost(self._id, cause))

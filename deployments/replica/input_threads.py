@@ -8,7 +8,7 @@ from itertools import islice
 from deployments.replica.image_leases import ImageLeases
 from engine.errors import DegasError
 from engine.frontend.call import Call, RawPrompt, image_places, text_size
-from engine.frontend.input import InputProcessor, Processed
+from engine.frontend.input import Choice, InputProcessor
 
 IMAGE_WAIT_SECONDS = 60  # for a thread and for room in the image buffer
 
@@ -30,14 +30,14 @@ class InputThreads:
         self._token_threads = ThreadPoolExecutor(1, "tokens")  # for /tokenize and /detokenize
         self._unstored = asyncio.Semaphore(2 * _IMAGE_THREADS)  # calls whose images are not in the buffer yet
 
-    async def process(self, call: Call) -> list[Processed]:
+    async def process(self, call: Call) -> list[Choice]:
         """Raises RequestError or NoRoomError. The caller must release the first request's images."""
         if any(image_places(call.prompts[0])):
             return await self._process_images(call)
         pending = self._processor.process(call)
         if call.choices + len(call.params.allowed_token_ids or ()) < 16 and text_size(call.prompts, _SMALL) <= _SMALL:
             return list(pending)
-        choices: list[Processed] = []
+        choices: list[Choice] = []
         while len(choices) < call.choices:
             turn = islice(pending, _PROMPTS_A_TURN * call.params.n)
             choices += await asyncio.get_running_loop().run_in_executor(self._prompt_threads, list, turn)
@@ -50,7 +50,7 @@ class InputThreads:
     async def detokenize(self, tokens: list[int]) -> str:
         return await asyncio.get_running_loop().run_in_executor(self._token_threads, self._processor.detokenize, tokens)
 
-    async def _process_images(self, call: Call) -> list[Processed]:
+    async def _process_images(self, call: Call) -> list[Choice]:
         try:
             async with asyncio.timeout(IMAGE_WAIT_SECONDS), self._unstored:
                 choices = await asyncio.get_running_loop().run_in_executor(
@@ -59,7 +59,7 @@ class InputThreads:
                 if not self._leases:
                     return choices
                 requests, outputs = zip(*choices, strict=True)
-                return list(zip(await self._leases.store(requests), outputs, strict=True))
+                return list(map(Choice, await self._leases.store(requests), outputs))
         except TimeoutError:
             full = f"earlier images left no room for this request's within {IMAGE_WAIT_SECONDS:g} seconds"
             raise NoRoomError(f"{full}; send it again later") from None

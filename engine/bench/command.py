@@ -47,7 +47,7 @@ def bubble(
     """
     from engine.bench.run import frozen_heap
     from engine.bench.table import Method, measure
-    from engine.core.checkpoint import Checkpoint, open_checkpoint
+    from engine.core.loading import Checkpoint, open_checkpoint
     from engine.core.startup import start
     from engine.layers import weights
 

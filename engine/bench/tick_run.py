@@ -10,7 +10,7 @@ from time import thread_time
 from engine.bench import tick_stubs
 from engine.bench.shapes import SHAPES
 from engine.config import EngineConfig
-from engine.core.checkpoint import Checkpoint
+from engine.core.loading import Checkpoint
 from engine.core.process import EngineProcess
 from engine.core.startup import start
 from engine.errors import DegasError

@@ -54,16 +54,16 @@ class GrammarCompiler:
                     compiled.compile()
                     self._compiling[grammar] = compiled
             while not settled.wait(_LOOK_SECONDS):
-                self.tend()
+                self.poll()
         finally:
             del constraint
-            self.tend()
+            self.poll()
         if compiled.failure:
             raise RequestError(compiled.failure, "grammar")
         return compiled
 
     def start(self, grammar: Grammar, settled: Callable[[], None]) -> GrammarConstraint:
-        """A new reply. `settled` is called, here or in `tend`, once its grammar has compiled or has a failure."""
+        """A new reply. `settled` is called, here or in `poll`, once its grammar has compiled or has a failure."""
         check_size(grammar)
         with self._lock:
             if self._closed:
@@ -77,11 +77,11 @@ class GrammarCompiler:
             self._listeners.setdefault(grammar, []).append(settled)
             return found.start()
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Hear of the grammars that have compiled, stop those that nobody waits for, and start the next."""
         with self._lock:
             for grammar, each in list(self._compiling.items()):
-                if not each.in_use or each.hear(0):
+                if not each.in_use or each.receive(0):
                     self._settle(grammar, self._compiling.pop(grammar))
             idle = [grammar for grammar, each in self._compiled.items() if not each.in_use]
             room = MOST_GRAMMARS - len(self._compiled) + len(idle)

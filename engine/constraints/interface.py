@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from engine.constraints.matching import CompiledGrammar, Position
+    from engine.constraints.matching import CompiledGrammar, MatcherState
 
 
 class Constraint(Protocol):
@@ -15,7 +15,7 @@ class Constraint(Protocol):
         """Who makes its masks, if they are not to hand at once."""
 
     @property
-    def position(self) -> "Position | None":
+    def position(self) -> "MatcherState | None":
         """Its place in that grammar."""
 
     def advance(self, token: int) -> None:

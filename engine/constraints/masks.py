@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.constraints.interface import Constraint
-from engine.constraints.matching import CompiledGrammar, Position
+from engine.constraints.matching import CompiledGrammar, MatcherState
 
 # With each step a grammar earns so much of the loop's patience, and it may save some for a mask that takes longer.
 _SECONDS_PER_STEP, _SECONDS_PER_MASK, _MOST_SAVED = 5e-4, 2.5e-4, 0.02
@@ -47,7 +47,7 @@ def fill_masks(
 def catch_up(constraints: Iterable[Constraint | None], timeout: float) -> None:
     """Carry on with masks that were late, waiting up to `timeout` for the first grammar's."""
     for grammar, positions in _by_grammar(constraints).items():
-        grammar.serve(positions, timeout)
+        grammar.wait_for_masks(positions, timeout)
         timeout = 0
 
 
@@ -55,28 +55,28 @@ def is_ready(constraint: Constraint | None) -> bool:
     return not constraint or not constraint.position or constraint.position.ready
 
 
-def _await(wanted: dict[CompiledGrammar, list[Position]], forward: Forward) -> list[CompiledGrammar]:
+def _await(wanted: dict[CompiledGrammar, list[MatcherState]], forward: Forward) -> list[CompiledGrammar]:
     """Returns the grammars for which the loop's patience ran out."""
     free_until = perf_counter() + min(forward.likely_seconds, _MOST_SAVED)
     last = free_until + _MOST_SAVED + _SECONDS_PER_MASK * sum(map(len, wanted.values()))
     for grammar, positions in wanted.items():
-        grammar.ask(positions)
+        grammar.request_masks(positions)
     behind = []
     for grammar, positions in wanted.items():
         patience = min(grammar.patience, _MOST_SAVED) + _SECONDS_PER_STEP + _SECONDS_PER_MASK * len(positions)
         began = max(now := perf_counter(), free_until)
         alone = len(positions) == forward.entries
         deadline = began + max(patience, _SECONDS_ALONE) if alone else min(began + patience, last)
-        if not grammar.serve(positions, deadline - now):
+        if not grammar.wait_for_masks(positions, deadline - now):
             behind.append(grammar)
         grammar.patience = max(0, patience - max(0, perf_counter() - began))
     if behind:
         forward.synchronize()
-    return [grammar for grammar in behind if not grammar.serve(wanted[grammar], 0)]
+    return [grammar for grammar in behind if not grammar.wait_for_masks(wanted[grammar], 0)]
 
 
-def _by_grammar(constraints: Iterable[Constraint | None]) -> dict[CompiledGrammar, list[Position]]:
-    found: dict[CompiledGrammar, list[Position]] = {}
+def _by_grammar(constraints: Iterable[Constraint | None]) -> dict[CompiledGrammar, list[MatcherState]]:
+    found: dict[CompiledGrammar, list[MatcherState]] = {}
     for each in constraints:
         if each and each.grammar and each.position:
             found.setdefault(each.grammar, []).append(each.position)

@@ -17,7 +17,7 @@ _NO_PROCESS = "no process could be started for structured output"
 
 
 @dataclass(slots=True, eq=False)
-class Position:
+class MatcherState:
     """How far a reply has come. All its tokens are kept, so that a new process can catch up."""
 
     id: int
@@ -46,10 +46,10 @@ class CompiledGrammar:
         self._grammar, self._server = grammar, server
         self._process: GrammarProcess | None = None
         self._compiling = self._fresh = False
-        self._asked: Sequence[Position] = ()  # of the process, and not answered yet
-        self._lent: Sequence[Position] = ()  # their masks are lines of the process's file
+        self._asked: Sequence[MatcherState] = ()  # of the process, and not answered yet
+        self._lent: Sequence[MatcherState] = ()  # their masks are lines of the process's file
         self._ids = itertools.count()
-        self._positions: dict[int, Position] = {}
+        self._positions: dict[int, MatcherState] = {}
         self._ended: deque[int] = deque()
 
     @property
@@ -57,16 +57,16 @@ class CompiledGrammar:
         return len(self._positions) > len(self._ended)
 
     def start(self) -> "GrammarConstraint":
-        position = Position(next(self._ids))
+        position = MatcherState(next(self._ids))
         self._positions[position.id] = position
         return GrammarConstraint(self, position)
 
-    def end(self, position: Position) -> None:
+    def end(self, position: MatcherState) -> None:
         """The garbage collector may call this at any time, on any thread."""
         self._ended.append(position.id)
 
     def compile(self) -> None:
-        """Begins to. `hear` learns of the outcome."""
+        """Begins to. `receive` learns of the outcome."""
         costs = limits.COMPILE_SECONDS, limits.MASK_SECONDS, limits.GRAMMAR_BYTES
         try:
             self._process = GrammarProcess(self._server, Order(self._grammar, not self.compiled, *costs))
@@ -74,7 +74,7 @@ class CompiledGrammar:
         except OSError as error:
             self.failure = f"{_NO_PROCESS}: {error}"
 
-    def ask(self, positions: Sequence[Position]) -> bool:
+    def request_masks(self, positions: Sequence[MatcherState]) -> bool:
         """Have the masks made that `positions` lack, once the process is free. Returns whether any is lacking."""
         if not (lacking := [each for each in positions if each.mask is None and each.error is None]):
             return False
@@ -88,7 +88,7 @@ class CompiledGrammar:
             self._send(self._process, lacking[:MOST_MASKS])
         return True
 
-    def hear(self, timeout: float) -> bool:
+    def receive(self, timeout: float) -> bool:
         """Take in the process's answer. Returns False if it is still at work after `timeout`."""
         if not (process := self._process) or not (self._compiling or self._asked):
             return True
@@ -111,11 +111,11 @@ class CompiledGrammar:
             self.close()
         return True
 
-    def serve(self, positions: Sequence[Position], timeout: float) -> bool:
+    def wait_for_masks(self, positions: Sequence[MatcherState], timeout: float) -> bool:
         """Whether all of `positions` are ready within `timeout`."""
         deadline = perf_counter() + timeout
-        while self.hear(max(0, deadline - perf_counter())):
-            if not self.ask(positions):
+        while self.receive(max(0, deadline - perf_counter())):
+            if not self.request_masks(positions):
                 return True
         return all(each.ready for each in positions)
 
@@ -127,7 +127,7 @@ class CompiledGrammar:
         for each in list(self._positions.values()):
             each.sent = 0
 
-    def _send(self, process: GrammarProcess, positions: Sequence[Position]) -> None:
+    def _send(self, process: GrammarProcess, positions: Sequence[MatcherState]) -> None:
         for each in self._lent:
             if each.mask is not None:
                 each.mask = each.mask.copy()
@@ -158,7 +158,7 @@ class CompiledGrammar:
 class GrammarConstraint:
     """One reply. Its grammar is in use for as long as this lives."""
 
-    def __init__(self, grammar: CompiledGrammar, position: Position) -> None:
+    def __init__(self, grammar: CompiledGrammar, position: MatcherState) -> None:
         self.grammar, self.position = grammar, position
 
     def __del__(self) -> None:
@@ -172,7 +172,7 @@ class GrammarConstraint:
         """Waits for the mask if it is not ready, so the loop calls it only when it is."""
         position = self.position
         while position.mask is None and position.error is None:
-            self.grammar.serve([position], 1)
+            self.grammar.wait_for_masks([position], 1)
         if position.mask is not None:
             mask[:] = position.mask
         return position.error

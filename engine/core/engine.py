@@ -4,7 +4,8 @@ from engine.core.grammar_queue import GrammarQueue
 from engine.core.loop import GRAMMAR_WAIT, Loop
 from engine.core.phases import Phases
 from engine.core.timeline import Timeline
-from engine.protocol.request import Request, resolve
+from engine.protocol.checks import resolve
+from engine.protocol.request import Request
 from engine.protocol.results import EngineInfo, Finish, Results, Stats
 from engine.runner.runner import Runner
 from engine.scheduler.scheduler import Scheduler
@@ -30,7 +31,7 @@ class EngineCore:
         """Raises RequestError if the request is invalid. A bad grammar is found later, and ends in a Finish."""
         now = self.phases.enter("receive")
         state = RequestState(resolve(request, self.info), self.info.end_tokens, now)
-        if self.grammars.equip(state):
+        if self.grammars.attach_constraint(state):
             self._enqueue(state)
 
     def abort(self, request: int) -> None:
@@ -50,7 +51,7 @@ class EngineCore:
         else:
             self.phases.enter("idle")
             self.timeline.rest()
-            self.grammars.tend()
+            self.grammars.poll()
         return results or None
 
     def stats(self) -> Stats:

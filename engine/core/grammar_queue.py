@@ -23,7 +23,7 @@ class GrammarQueue:
             raise RequestError("structured output needs a model with a tokenizer, and llguidance", "grammar")
         return self._compiler
 
-    def equip(self, state: RequestState) -> bool:
+    def attach_constraint(self, state: RequestState) -> bool:
         """Whether the request can run now. If not, `collect` gives it back later."""
         params = state.request.params
         if params.allowed_token_ids is not None:
@@ -40,7 +40,7 @@ class GrammarQueue:
 
     def collect(self, timeout: float) -> list[tuple[RequestState, str | None]]:
         """The requests whose grammars are done within `timeout`, each with the error if there was one."""
-        self.tend()
+        self.poll()
         found: list[tuple[RequestState, str | None]] = []
         while timeout or not self._settled.empty():
             try:
@@ -58,11 +58,11 @@ class GrammarQueue:
         """Its grammar is compiled no further, unless another request waits for it too."""
         if state := self.states.pop(request, None):
             state.constraint = None
-            self.tend()
+            self.poll()
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         if self._compiler:
-            self._compiler.tend()
+            self._compiler.poll()
 
     def close(self) -> None:
         if self._compiler:

@@ -5,7 +5,7 @@ from engine.errors import DegasError
 from engine.protocol import layout
 from engine.protocol.layout import PAGE_TOKENS, pages_for
 from engine.protocol.spec import ModelSpec
-from engine.scheduler.scheduler import Limits
+from engine.scheduler.limits import Limits
 
 
 def limits_for(config: EngineConfig, spec: ModelSpec, on_cpu: bool) -> Limits:

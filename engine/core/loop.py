@@ -22,7 +22,7 @@ class Loop:
         ahead = self._launch()  # the device has work before the host does any
         if self._in_flight:
             self._commit(self._in_flight, results)
-        if self._masking.held:
+        if self._masking.late_rows:
             self._phases.enter("masks")
             self._masking.release(0 if ahead or results else GRAMMAR_WAIT)
         if ahead and ahead.plan.masked:

@@ -9,7 +9,7 @@ from engine.scheduler.state import Row
 
 class Masking:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.held: list[Row] = []
+        self.late_rows: list[Row] = []
         self._scheduler = scheduler
 
     def fill(self, step: Step, forward_seconds: float, results: Results) -> list[int]:
@@ -25,13 +25,13 @@ class Masking:
             self._scheduler.finish(masked[line][1].state, "error", results, error)
         for line in late:
             masked[line][1].sit_out()
-            self.held.append(masked[line][1])
+            self.late_rows.append(masked[line][1])
         return [masked[line][0] for line in late]
 
     def release(self, timeout: float) -> None:
         """Let rows run again whose masks have come. Only once the steps that they sat out are committed."""
-        rows = [row for row in self.held if not row.zombie]
+        rows = [row for row in self.late_rows if not row.zombie]
         catch_up((row.state.constraint for row in rows), timeout)
         for row in rows:
-            row.held = not is_ready(row.state.constraint)
-        self.held = [row for row in rows if row.held]
+            row.mask_late = not is_ready(row.state.constraint)
+        self.late_rows = [row for row in rows if row.mask_late]

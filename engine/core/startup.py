@@ -8,10 +8,10 @@ import torch
 
 from engine.config import EngineConfig
 from engine.constraints.grammar import GrammarCompiler
-from engine.core.checkpoint import Checkpoint, open_checkpoint
 from engine.core.engine import EngineCore
 from engine.core.grammar_queue import GrammarQueue
 from engine.core.limits import limits_for
+from engine.core.loading import Checkpoint, open_checkpoint
 from engine.core.warmup import check_graphs, warm_up
 from engine.devices.choice import open_device
 from engine.devices.interface import Device
@@ -26,7 +26,8 @@ from engine.protocol.spec import ModelSpec
 from engine.runner.drafter import Drafter
 from engine.runner.runner import Runner
 from engine.scheduler.encoder_cache import EncoderCache
-from engine.scheduler.scheduler import Limits, Scheduler
+from engine.scheduler.limits import Limits
+from engine.scheduler.scheduler import Scheduler
 
 Progress = Callable[[str], None]
 

@@ -44,7 +44,7 @@ class ChoiceProgress:
 
     tokens: MutableSequence[int]
     cached_tokens: int
-    held: Sequence[Scored] = ()
+    pending_logprobs: Sequence[Scored] = ()
     finished: bool = False
 
 

@@ -32,7 +32,7 @@ class Delta(NamedTuple):
     logprobs: list[Scored] | None
     finish: FinishReason | None
     cached_tokens: int = 0
-    held: Sequence[Scored] = ()  # logprobs not yet due, which no other engine could compute again
+    pending_logprobs: Sequence[Scored] = ()  # logprobs not yet due, which no other engine could compute again
     frames: Sequence[dict[str, Any]] = ()  # a skill's; unless it is streamed, its result alone
 
 

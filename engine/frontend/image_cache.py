@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from engine.models.processor import Processor
+from engine.models.processor import VisionProcessor
 from engine.protocol.request import ImageInput
 from engine.text.conversation import ImagePart
 
@@ -15,13 +15,15 @@ CACHE_BYTES = 128 * 2**20
 class ImageCache:
     """Thread-safe."""
 
-    def __init__(self, processor: Processor, cache_bytes: int = CACHE_BYTES) -> None:
-        self._processor = processor
+    def __init__(self, vision: VisionProcessor, cache_bytes: int = CACHE_BYTES) -> None:
+        self._vision = vision
         self._cache: OrderedDict[tuple[bytes, bool, str], list[ImageInput]] = OrderedDict()
         self._room = cache_bytes
         self._lock = threading.Lock()
 
-    def placed(self, parts: Sequence[ImagePart], positions: Sequence[int], cache_salt: str = "") -> list[ImageInput]:
+    def preprocess(
+        self, parts: Sequence[ImagePart], positions: Sequence[int], cache_salt: str = ""
+    ) -> list[ImageInput]:
         """A prompt's images at its positions. One picture may take several."""
         unplaced = [image for part in parts for image in self._remembered(part, cache_salt)]
         return [replace(image, position=at) for image, at in zip(unplaced, positions, strict=True)]
@@ -32,7 +34,7 @@ class ImageCache:
             if key in self._cache:
                 self._cache.move_to_end(key)
                 return self._cache[key]
-        images = self._processor.images(part.source.pixels(), part.low_detail)
+        images = self._vision.images(part.source.pixels(), part.low_detail)
         with self._lock:
             if key not in self._cache:
                 self._cache[key] = images

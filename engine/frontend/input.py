@@ -6,25 +6,31 @@ from array import array
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from engine.constraints.limits import check_size
 from engine.errors import RequestError
 from engine.frontend.call import Call, Conversation, RawPrompt, Skill, Text, text_size
 from engine.frontend.image_cache import ImageCache
-from engine.frontend.output import OutputProcessor, SkillOutput, TextOutput
+from engine.frontend.output import OutputProcessor, SkillOutputProcessor, TextOutputProcessor
 from engine.frontend.reply_text import ReplyText, engine_params
 from engine.frontend.scores import echo_of
 from engine.frontend.skills.catalogue import prepare_skill
 from engine.models.families import processor_of
-from engine.protocol.request import Grammar, Request, SamplingParams, check_images, resolve
+from engine.protocol.checks import check_images, resolve
+from engine.protocol.request import Grammar, Request, SamplingParams
 from engine.protocol.results import EngineInfo
 from engine.text.chat import Prompt, prepare_chat
 from engine.text.length import Allowance, most_characters
 from engine.text.reply import ReplyFormat
 from engine.text.tokenizer import Tokenizer
 
-Processed = tuple[Request, OutputProcessor]  # one choice: what the engine runs, and what reads its tokens
 _MakeOutput = Callable[[int], OutputProcessor]  # from the choice's number
+
+
+class Choice(NamedTuple):
+    request: Request  # what the engine runs
+    output: OutputProcessor  # what reads its tokens
 
 
 class InputProcessor:
@@ -32,11 +38,11 @@ class InputProcessor:
 
     def __init__(self, tokenizer: Tokenizer, info: EngineInfo) -> None:
         self.tokenizer, self.info = tokenizer, info
-        self.processor = processor_of(tokenizer.path.parent, info.vision) if info.vision else None
-        self._images = ImageCache(self.processor) if self.processor else None
+        self.vision = processor_of(tokenizer.path.parent, info.vision) if info.vision else None
+        self._images = ImageCache(self.vision) if self.vision else None
         self._ids = itertools.count()
 
-    def process(self, call: Call) -> Iterator[Processed]:
+    def process(self, call: Call) -> Iterator[Choice]:
         """The call's choices in order. A prompt is read only when its first choice is asked for, which may be slow."""
         group = next(self._ids)
         for number, prompt in enumerate(call.prompts):
@@ -55,9 +61,9 @@ class InputProcessor:
         return self.tokenizer.decode(tokens)
 
     def _skill(self, call: Call, skill: Skill) -> tuple[Request, _MakeOutput]:
-        prompt, params, make_reader = prepare_skill(skill.arguments, self.tokenizer, self.info, self.processor)
+        prompt, params, make_reader = prepare_skill(skill.arguments, self.tokenizer, self.info, self.vision)
         request = self._request(prompt, params, call.cache_salt)
-        return request, lambda index: SkillOutput(index, make_reader(), call.stream)
+        return request, lambda index: SkillOutputProcessor(index, make_reader(), call.stream)
 
     def _text(self, call: Call, raw: RawPrompt) -> tuple[Request, _MakeOutput]:
         generates = not (call.echo and call.params.max_tokens == 0)
@@ -73,7 +79,7 @@ class InputProcessor:
             echo_of(self.tokenizer, prompt.tokens, raw.text if isinstance(raw, Text) else None) if call.echo else None
         )
         request = replace(request, params=engine_params(params, format))
-        return request, lambda index: TextOutput(index, make_text(), echo, generates)
+        return request, lambda index: TextOutputProcessor(index, make_text(), echo, generates)
 
     def _encode(self, raw: RawPrompt, grammar: Grammar | None) -> Prompt:
         if isinstance(raw, list):
@@ -83,21 +89,22 @@ class InputProcessor:
         if isinstance(raw, Text):
             tokens = self.tokenizer.encode(raw.text, add_special_tokens=raw.add_special_tokens)
             return Prompt(tokens, grammar, ReplyFormat(), tokens)
-        chat = self.processor.prompt if self.processor else prepare_chat
+        chat = self.vision.prepare_chat if self.vision else prepare_chat
         return chat(self.tokenizer, **vars(raw), grammar=grammar, context=context)
 
     def _request(self, prompt: Prompt, params: SamplingParams, cache_salt: str) -> Request:
         """Resolved, but not numbered. Pixels are decoded last, when nothing else can refuse the request."""
+        # In a chat, this wraps the caller's grammar with thinking and tool calls: see engine.text.lark.
         params = replace(params, grammar=prompt.grammar)
         if prompt.bans:
             params = replace(params, logit_bias={**prompt.bans, **params.logit_bias})
         request = resolve(Request(0, prompt.tokens, params, cache_salt, regions=prompt.regions), self.info)
         if self._images and prompt.images:
-            request = replace(request, images=self._images.placed(prompt.images, prompt.positions, cache_salt))
+            request = replace(request, images=self._images.preprocess(prompt.images, prompt.positions, cache_salt))
             check_images(request, self.info)
         return request
 
-    def _choice(self, call: Call, index: int, request: Request, output: OutputProcessor) -> Processed:
+    def _choice(self, call: Call, index: int, request: Request, output: OutputProcessor) -> Choice:
         params = request.params
         if index or params.n > 1:
             params = replace(params, n=1, seed=_seed(params.seed, index) if index else params.seed)
@@ -105,7 +112,7 @@ class InputProcessor:
             output.replay(progress)
             params = replace(params, prompt_logprobs=False)  # they left no later than the first token
             request = replace(request, resumed=progress.tokens)
-        return replace(request, id=next(self._ids), params=params), output
+        return Choice(replace(request, id=next(self._ids), params=params), output)
 
 
 def _seed(seed: int | None, index: int) -> int:

@@ -35,16 +35,16 @@ class OutputProcessor(ABC):
         """All that a choice gives depends on its tokens alone, so this leaves it where a lost one was."""
 
     @property
-    def unchecked(self) -> bool:
-        """Whether it has ended, but is a success only if `fault` finds nothing."""
+    def needs_validation(self) -> bool:
+        """Whether it has ended, but is a success only if `schema_violation` finds nothing."""
         return False
 
-    def fault(self) -> str | None:
+    def schema_violation(self) -> str | None:
         """How it breaks its schema, if it does. Slow, so no step should wait for it."""
         return None
 
 
-class TextOutput(OutputProcessor):
+class TextOutputProcessor(OutputProcessor):
     def __init__(self, index: int, text: ReplyText, echo: Echo | None = None, generates: bool = True) -> None:
         super().__init__(index, echo, generates)
         self._text = text
@@ -81,14 +81,14 @@ class TextOutput(OutputProcessor):
             self.add(token, Logprobs(token, 0.0, []) if self._scores else None)
         self.take()
         if self._scores:
-            self._scores.restore(progress.held)
+            self._scores.restore(progress.pending_logprobs)
 
     @property
-    def unchecked(self) -> bool:
-        return self._text.unchecked
+    def needs_validation(self) -> bool:
+        return self._text.needs_validation
 
-    def fault(self) -> str | None:
-        return self._text.fault()
+    def schema_violation(self) -> str | None:
+        return self._text.schema_violation()
 
     def _gather(self, fragments: list[Fragment]) -> None:
         self.reason = self._text.reason
@@ -101,7 +101,7 @@ class TextOutput(OutputProcessor):
                 self._tools.append(ToolDelta(call, text, "") if kind == "call" else ToolDelta(call, None, text))
 
 
-class SkillOutput(OutputProcessor):
+class SkillOutputProcessor(OutputProcessor):
     """Unless it is streamed, take it only once it has finished."""
 
     def __init__(self, index: int, reader: Reader, stream: bool) -> None:

@@ -70,8 +70,8 @@ class ReplyText:
         return self._shown + self._detokenizer.dropped
 
     @property
-    def unchecked(self) -> bool:
-        """Whether the reply has ended well under a JSON Schema, and so is a success only if `fault` finds nothing."""
+    def needs_validation(self) -> bool:
+        """Whether the reply has ended well under a JSON Schema, and so stands unless it has a `schema_violation`."""
         return bool(self._claims) and self.reason in ("stop", "tool_calls")
 
     def add(self, token: int) -> list[Fragment]:
@@ -103,9 +103,9 @@ class ReplyText:
             self._end(reason)
         return fragments
 
-    def fault(self) -> str | None:
+    def schema_violation(self) -> str | None:
         """How the finished reply breaks the part of its schemas that no grammar can enforce. This may be slow."""
-        if not self.unchecked:
+        if not self.needs_validation:
             return None
         from engine.constraints.schema import reply_fault  # all else works where its libraries are not installed
 

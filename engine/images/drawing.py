@@ -6,14 +6,14 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from engine.images.picture import Picture
+from engine.images.source_image import SourceImage
 
 _INK, _WASH, _HALO = (255, 0, 160), (255, 0, 160, 80), (255, 255, 255)
 
 
 def draw(image: object, result: Mapping[str, Any]) -> Image.Image:
     """A new image with the result's points, boxes, outline or grounding. `image` is as it was given to the skill."""
-    canvas = Picture(image).pixels().copy()
+    canvas = SourceImage(image).pixels().copy()
     canvas.info = {}  # its EXIF would turn the picture a second time, and its colour profile may not be RGB's
     pen, line = ImageDraw.Draw(canvas, "RGBA"), max(1, round(max(canvas.size) / 300))
 

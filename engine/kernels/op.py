@@ -11,7 +11,7 @@ from engine.kernels.operands import Operands, TimingShapes
 from engine.protocol.spec import ModelSpec
 
 P = ParamSpec("P")
-Results = Mapping[str, Tensor | Callable[[], Tensor]]  # by the name that an error gives each
+Compared = Mapping[str, Tensor | Callable[[], Tensor]]  # by the name that an error gives each
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Case:
 
     call: Callable[..., None]  # takes the kernels, then the arguments
     arguments: tuple[Any, ...]
-    results: Results  # views of the arguments, or functions that read them
+    results: Compared  # views of the arguments, or functions that read them
     tolerance: float = 0.0  # for floats, both absolute and relative
     name: str = ""  # for an error, where the operation's would say too little
     retry: Callable[[], "Case"] | None = None  # where rounding alone can fail a case, another that then decides

@@ -19,7 +19,7 @@ class DecoderLayer:
     def __init__(self, spec: LayerSpec, parameters: LayerParameters, loader: Loader, sizes: Sizes) -> None:
         self.attention_norm = Norm(spec.norm, parameters.attention_norm, loader)
         self.attention = Attention(spec, parameters, loader, sizes.tokens, sizes.context)
-        self.output = Linear.load(parameters.output, loader)
+        self.o_proj = Linear.load(parameters.output, loader)
         self.mlp_norm = Norm(spec.norm, parameters.mlp_norm, loader) if parameters.mlp_norm else None
         self.mlp = Mlp(spec.mlp, parameters.mlp, loader, sizes.tokens)
 
@@ -29,7 +29,7 @@ class Decoder:
         size = spec.hidden_size
         self._layers = [DecoderLayer(*each, loader, sizes) for each in zip(spec.layers, parameters.layers, strict=True)]
         self._norm = Norm(spec.layers[-1].norm, parameters.norm, loader)
-        self._stream, *self._activations = (loader.buffer(sizes.tokens, size) for _ in range(4))
+        self._residual_stream, *self._activations = (loader.buffer(sizes.tokens, size) for _ in range(4))
         # Both have a line for each of a step's logits: the stream as the last layer leaves it, and its norm.
         self.residual, self.hidden = (loader.buffer(sizes.logits, size) for _ in range(2))
         self._last_attended = loader.buffer(sizes.logits, self._layers[-1].attention.size)
@@ -40,12 +40,12 @@ class Decoder:
         """`embed` fills the stream's lines. Returns the step's part of `hidden`."""
 
         def picked(lines: Tensor, out: Tensor) -> Tensor:
-            kernels.gather(lines, batch.logits_indices, out[:logits], batch.live_logits)
-            return out[:logits]
+            kernels.gather(lines, batch.logits_indices, out[:num_logits], batch.live_logits)
+            return out[:num_logits]
 
-        tokens, logits, live = len(batch.ids), len(batch.logits_indices), batch.live_tokens
+        tokens, num_logits, live = len(batch.ids), len(batch.logits_indices), batch.live_tokens
         all_logits = batch.decode_only  # every line of the stream gets logits
-        stream = (self.residual if all_logits else self._stream)[:tokens]
+        stream = (self.residual if all_logits else self._residual_stream)[:tokens]
         normed, from_attention, from_mlp = (each[:tokens] for each in self._activations)
         updates: tuple[Tensor, ...] = ()
         embed(stream)
@@ -55,15 +55,15 @@ class Decoder:
             if layer is self._layers[-1] and layer.mlp_norm and not all_logits:
                 # The KV is stored, so only the lines that get logits go on.
                 stream, attended = picked(stream, self.residual), picked(attended, self._last_attended)
-                normed, from_attention, from_mlp = (each[:logits] for each in self._activations)
+                normed, from_attention, from_mlp = (each[:num_logits] for each in self._activations)
                 all_logits, live = True, batch.live_logits
-            layer.output(kernels, attended, from_attention, live)
+            layer.o_proj(kernels, attended, from_attention, live)
             if layer.mlp_norm:
                 layer.mlp_norm(kernels, stream, (from_attention,), normed, live)
             layer.mlp(kernels, normed, from_mlp, live)
             updates = (from_mlp,) if layer.mlp_norm else (from_attention, from_mlp)
-        self._norm(kernels, stream, updates, self.hidden[:logits] if all_logits else normed, live)
+        self._norm(kernels, stream, updates, self.hidden[:num_logits] if all_logits else normed, live)
         if not all_logits:
             picked(stream, self.residual)
             picked(normed, self.hidden)
-        return self.hidden[:logits]
+        return self.hidden[:num_logits]

@@ -13,7 +13,7 @@ class Mlp:
     def __init__(self, spec: MlpSpec, parameters: MlpParameters, loader: Loader, lines: int) -> None:
         self._up, self._down = Linear.load(parameters.up, loader), Linear.load(parameters.down, loader)
         self._activated = loader.scratch("activated", lines, spec.intermediate_size)
-        gated = spec.activation == "silu_gated"
+        gated = {"silu_gated": True, "gelu": False}[spec.activation]
         self._gate_up = loader.scratch("gate_up", lines, 2 * spec.intermediate_size) if gated else None
 
     def __call__(self, kernels: Kernels, x: Tensor, out: Tensor, live: Tensor) -> None:

@@ -33,6 +33,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], *, progress: Progress = quiet, **settings: Any) -> None:
         vetted = vet(EngineConfig(os.fspath(model), **settings), progress)
         config = vetted.download(progress)
+        progress("starting the engine")
         from engine.core.startup import start  # only now, since torch takes seconds to import
 
         self._driver = Driver(start(config, progress))

@@ -56,7 +56,7 @@ class PendingReply:
     @cached_property
     def reply(self) -> Reply:
         """Once it has ended. Made by whoever asks, so that no step waits while it is checked against its schema."""
-        whole, error = join(self.deltas), self.error or self.output.fault()
+        whole, error = join(self.deltas), self.error or self.output.schema_violation()
         return Reply(
             text=whole.text,
             token_ids=whole.tokens,

@@ -9,13 +9,13 @@ from engine.checkpoint.file_set import FileSet
 from engine.checkpoint.folder import read_json
 from engine.checkpoint.hub import Progress, Source, find, quiet
 from engine.models import llama, mistral, qwen2, qwen3
-from engine.models.generation import Generation, read_generation
+from engine.models.generation import GenerationConfig, read_generation
 from engine.models.idefics3 import config as idefics3
 from engine.models.idefics3.processor import Idefics3Processor
 from engine.models.moondream import config as moondream
 from engine.models.moondream.files import MoondreamFiles
 from engine.models.moondream.processor import MoondreamProcessor
-from engine.models.processor import Processor
+from engine.models.processor import VisionProcessor
 from engine.protocol.spec import ModelSpec, VisionSpec
 
 
@@ -23,8 +23,8 @@ from engine.protocol.spec import ModelSpec, VisionSpec
 class Family:
     architecture: str  # the class that config.json names
     read: Callable[[ConfigReader], ModelSpec]  # the spec holds the weights' names too
-    processor: type[Processor] | None = None
-    generation: Generation | None = None  # in place of what the folder says
+    processor: type[VisionProcessor] | None = None
+    generation: GenerationConfig | None = None  # in place of what the folder says
     files: type[FileSet] = FileSet
 
 
@@ -62,7 +62,7 @@ def read_spec(folder: Path) -> ModelSpec:
     return spec
 
 
-def read_model(folder: Path) -> tuple[ModelSpec, Generation]:
+def read_model(folder: Path) -> tuple[ModelSpec, GenerationConfig]:
     """Reads every config in the folder, so that what they cannot have is refused now and not at a request."""
     spec, (_, family) = read_spec(folder), _config_and_family(folder)
     generation = family.generation or read_generation(folder, spec.vocab)
@@ -71,7 +71,7 @@ def read_model(folder: Path) -> tuple[ModelSpec, Generation]:
     return spec, generation
 
 
-def processor_of(folder: Path, vision: VisionSpec) -> Processor:
+def processor_of(folder: Path, vision: VisionSpec) -> VisionProcessor:
     _, family = _config_and_family(folder)
     assert family.processor, "a family that sees has a processor"
     return family.processor(folder, vision)

@@ -50,13 +50,13 @@ _UNSUPPORTED: dict[str, tuple[str, Any]] = {
 }
 
 
-class Generation(NamedTuple):
+class GenerationConfig(NamedTuple):
     end_tokens: tuple[int, ...]
     sampling_defaults: dict[str, float]  # by SamplingParams' names
 
 
-def read_generation(folder: Path, vocab: int) -> Generation:
-    return Generation(_end_tokens(folder, vocab), _sampling_defaults(folder))
+def read_generation(folder: Path, vocab: int) -> GenerationConfig:
+    return GenerationConfig(_end_tokens(folder, vocab), _sampling_defaults(folder))
 
 
 def _sampling_defaults(folder: Path) -> dict[str, float]:

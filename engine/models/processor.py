@@ -37,7 +37,7 @@ class NativeSkills(Protocol):
     def locate(self, skill: Literal["point", "detect"], name: str, refs: SpatialRefs) -> Prompt: ...
 
 
-class Processor(ABC):
+class VisionProcessor(ABC):
     """Thread-safe. Making one raises DegasError if the folder asks for pixels prepared in an unimplemented way."""
 
     def __init__(self, folder: Path, spec: VisionSpec) -> None:
@@ -48,11 +48,11 @@ class Processor(ABC):
         """The tiles of a picture, and so its tokens, from its header alone."""
 
     @abstractmethod
-    def prompt(self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
+    def prepare_chat(self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
         """Takes the arguments of `prepare_chat`. Raises RequestError, and decodes no pixel."""
 
     @abstractmethod
-    def images(self, picture: "Image", low_detail: bool = False) -> list[ImageInput]:
+    def images(self, pixels: "Image", low_detail: bool = False) -> list[ImageInput]:
         """One for each of the prompt's `positions` that this RGB picture has. They are not placed yet."""
 
     def native_skills(self, tokenizer: Tokenizer, image: ImagePart | None) -> NativeSkills | None:
@@ -67,9 +67,9 @@ class Processor(ABC):
 
 
 def opened(image: ImagePart) -> ImagePart:
-    """With a Picture as its source, whose header has been read. Raises RequestError."""
-    from engine.images.picture import Picture  # an engine may run without Pillow
+    """With a SourceImage as its source, whose header has been read. Raises RequestError."""
+    from engine.images.source_image import SourceImage  # an engine may run without Pillow
 
-    if isinstance(image.source, Picture):
+    if isinstance(image.source, SourceImage):
         return image
-    return image._replace(source=Picture(image.source, f"the image in {image.where}", "messages"))
+    return image._replace(source=SourceImage(image.source, f"the image in {image.where}", "messages"))

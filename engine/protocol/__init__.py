@@ -1,1 +1,1 @@
-"""Plain data that every part of the engine may import: requests, results, specs and the buffers' layout."""
+"""What every part of the engine may import: requests and their checks, results, specs and the buffers' layout."""

@@ -1,18 +1,10 @@
-"""What is asked of the engine, and the checks that a request passes before it gets near the device."""
+"""What is asked of the engine."""
 
-import secrets
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from engine.errors import RequestError, context_exceeded
-from engine.protocol import layout
-from engine.protocol.automata import is_value
 from engine.protocol.merging import Grid
-from engine.protocol.results import EngineInfo
-from engine.protocol.spec import VisionSpec
-
-MAX_STOP_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -56,7 +48,9 @@ class ImageInput:
     position: int  # of its first token; the prompt holds some token of the vocabulary in each of its places
     num_tokens: int
     grid: Grid
-    crops: Sequence[Any]  # numpy uint8 [patches, patch_bytes], row by row; a patch is by channel, row and column
+    # Each is numpy uint8 [patches, patch_bytes], row by row; a patch is by channel, row and column.
+    # Between `ImageBuffer.store` and `load`, each is the number of its cell.
+    crops: Sequence[Any]
     bidirectional: int = 0  # how many positions, up to its last, attend to each other; 0, or all of it and maybe more
 
     @property
@@ -91,159 +85,5 @@ class Work:
     history_seconds: float = 0  # asks for a History of that long
 
 
-_OFF: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-
-# name: (lowest, highest, whole numbers only)
-RANGES: dict[str, tuple[float, float, bool]] = {
-    "n": (1, 128, True),
-    "max_tokens": (1, 2**31 - 1, True),
-    "min_tokens": (0, 2**31 - 1, True),
-    "temperature": (0, 100, False),
-    "top_k": (-1, 2**31 - 1, True),
-    "top_p": (0, 1, False),
-    "min_p": (0, 1, False),
-    "seed": (-(2**63), 2**64 - 1, True),
-    "presence_penalty": (-2, 2, False),
-    "frequency_penalty": (-2, 2, False),
-    "repetition_penalty": (0.01, 100, False),
-    "logprobs": (0, layout.MAX_LOGPROBS, True),
-}
-
-
-def resolve(request: Request, info: EngineInfo) -> Request:
-    """The request with its limit, seed and sampling settings filled in. Raises RequestError if it is invalid."""
-    params, length, context = request.params, len(request.prompt), info.max_model_len
-    if not length:
-        raise RequestError("prompt is empty; it needs at least one token", "prompt")
-    if length >= context:
-        complaint = f"prompt has {length} tokens, which leaves no room for a reply; shorten it"
-        raise context_exceeded(context, complaint, "prompt")
-    params = _filled(params, _OFF | info.sampling_defaults | {"max_tokens": context - length})
-    _check_params(params, info.vocab)
-    assert params.max_tokens is not None
-    if length + params.max_tokens > context:
-        complaint = (
-            f"prompt has {length} tokens and max_tokens is {params.max_tokens}; "
-            f"shorten the prompt or ask for at most {context - length}"
-        )
-        raise context_exceeded(context, complaint, "max_tokens")
-    if length + params.min_tokens > context and request.params.max_tokens is None:
-        complaint = (
-            f"prompt has {length} tokens and min_tokens is {params.min_tokens}; shorten the prompt or ask for fewer"
-        )
-        raise context_exceeded(context, complaint, "min_tokens")
-    if params.min_tokens > params.max_tokens:
-        raise RequestError(
-            f"min_tokens is {params.min_tokens:,} but the reply may have {params.max_tokens:,}", "min_tokens"
-        )
-    if len(request.resumed) >= params.max_tokens:
-        raise RequestError("the reply that is to be resumed has already reached max_tokens", "max_tokens")
-    for tokens in (request.prompt, request.resumed):
-        _check_tokens("prompt", tokens, context, info.vocab, values=bool(info.regions))
-    if not isinstance(request.cache_salt, str):
-        raise RequestError("cache_salt must be a string", "cache_salt")
-    _check_regions(request, params, info)
-    check_images(request, info)
-    if params.grammar and (params.stop or params.stop_token_ids):
-        params = replace(params, stop=(), stop_token_ids=())  # all is constrained or thinking, which no stop may cut
-    return request if params is request.params else replace(request, params=params)
-
-
-def _filled(params: SamplingParams, defaults: Mapping[str, Any]) -> SamplingParams:
-    """The same object if nothing is left open, as is so for all that a replica sends its engine."""
-    changes = {name: value for name, value in defaults.items() if getattr(params, name) is None}
-    if params.seed is None:
-        changes["seed"] = secrets.randbits(63)
-    if params.prompt_logprobs and params.logprobs is None:
-        changes["logprobs"] = 0
-    if isinstance(params.stop, str):
-        changes["stop"] = (params.stop,)
-    return replace(params, **changes) if changes else params
-
-
-def _check_params(params: SamplingParams, vocab: int) -> None:
-    for name, (lowest, highest, whole) in RANGES.items():
-        if name != "logprobs" or params.logprobs is not None:
-            _check_number(name, getattr(params, name), lowest, highest, whole)
-    _check_tokens("stop_token_ids", params.stop_token_ids, MAX_STOP_TOKENS, vocab)
-    if not isinstance(params.logit_bias, Mapping):
-        raise RequestError("logit_bias must be a dict from token ids to biases", "logit_bias")
-    _check_tokens("logit_bias", params.logit_bias.keys(), layout.MAX_BIASES, vocab)
-    for bias in params.logit_bias.values():
-        _check_number("logit_bias", bias, -100, 100, False)
-    if not isinstance(params.stop, Collection) or not all(isinstance(stop, str) and stop for stop in params.stop):
-        raise RequestError("stop must be a list of strings that are not empty", "stop")
-    _check_constraints(params, vocab)
-
-
-def _check_regions(request: Request, params: SamplingParams, info: EngineInfo) -> None:
-    if request.regions and not info.regions:
-        raise RequestError("this model has no region heads")
-    if request.regions and (is_penalised(params) or params.logprobs is not None):
-        raise RequestError("penalties and logprobs cannot be had with points and boxes")
-
-
-def check_images(request: Request, info: EngineInfo) -> None:
-    """Part of `resolve`, for whoever adds the images afterwards."""
-    if request.params.prompt_logprobs and (request.images or max(request.prompt) >= info.vocab):
-        raise RequestError("a prompt with an image has no logprobs", "prompt_logprobs")
-    if not request.images:
-        return
-    if not (spec := info.vision):
-        raise RequestError("this model cannot see images; send text alone, or serve a vision model", "messages")
-    end = 0
-    for image in request.images:
-        if image.start < end or (end := image.end) > len(request.prompt):
-            raise RequestError("an image does not fit its place in the prompt", "prompt")
-        if not _suits(image, spec):
-            raise RequestError("an image was not cropped for this model", "prompt")
-
-
-def _suits(image: ImageInput, spec: VisionSpec) -> bool:
-    return (
-        min(image.grid) > 0
-        and len(image.crops) == spec.crops(image.grid) <= spec.most_crops
-        and {crop.shape for crop in image.crops} == {(spec.patches, spec.patch_bytes)}
-        and image.num_tokens == spec.tokens(len(image.crops))
-        and (not image.bidirectional or image.num_tokens <= image.bidirectional <= spec.most_bidirectional)
-    )
-
-
 def is_penalised(params: SamplingParams) -> bool:
     return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty not in (None, 1))
-
-
-def _check_constraints(params: SamplingParams, vocab: int) -> None:
-    if (grammar := params.grammar) is not None and not (
-        isinstance(grammar, Grammar)
-        and grammar.kind in ("json", "regex", "grammar")
-        and isinstance(grammar.source, str)
-    ):
-        raise RequestError('grammar must be Grammar(kind, text), of kind "json", "regex" or "grammar"', "grammar")
-    if params.allowed_token_ids is not None:
-        if params.grammar:
-            raise RequestError("allowed_token_ids cannot be combined with a grammar", "allowed_token_ids")
-        _check_tokens("allowed_token_ids", params.allowed_token_ids, vocab, vocab)
-        if not len(params.allowed_token_ids):
-            raise RequestError("allowed_token_ids is empty, so no token could follow", "allowed_token_ids")
-    if params.grammar and params.ignore_eos:
-        raise RequestError("ignore_eos cannot be combined with a grammar, which ends the reply", "ignore_eos")
-
-
-def _check_number(name: str, value: object, lowest: float, highest: float, whole: bool) -> None:
-    kinds = int if whole else (int, float)
-    if isinstance(value, bool) or not isinstance(value, kinds) or not lowest <= value <= highest:
-        kind = "a whole number" if whole else "a number"
-        raise RequestError(f"{name} is {value!r} but must be {kind} from {lowest:,} to {highest:,}", name)
-
-
-def _check_tokens(name: str, tokens: Collection[int], most: int, vocab: int, values: bool = False) -> None:
-    """With `values`, coordinates and sizes count as tokens too."""
-    if not isinstance(tokens, Collection):
-        raise RequestError(f"{name} must be a list of token ids", name)
-    if len(tokens) > most:
-        raise RequestError(f"{name} has {len(tokens):,} tokens but may have {most:,}", name)
-    if len(tokens) and (set(map(type, tokens)) != {int} or min(tokens) < 0 or max(tokens) >= vocab):
-        for token in tokens:
-            if type(token) is not int or not (0 <= token < vocab or (values and is_value(token))):
-                raise RequestError(f"{name} holds {token!r} but token ids are ints from 0 to {vocab - 1:,}", name)

@@ -12,7 +12,7 @@ from engine.scheduler.limits import Limits
 Launch = Callable[[], None]  # queues work on the compute stream
 
 
-class BySize:
+class GraphsBySize:
     """One program at several sizes. `launches` is indexed by a step's live size, and has the least that holds it."""
 
     def __init__(self, programs: dict[int, Program]) -> None:
@@ -26,20 +26,26 @@ class GraphSet:
     def __init__(self, device: Device, programs: Programs, slots: Sequence[Slot], limits: Limits) -> None:
         pads, encoder = device.pads, programs.model.encoder
 
-        def samplers(slot: Slot, locates: bool) -> BySize:
+        def samplers(slot: Slot, locates: bool) -> GraphsBySize:
             buckets = sampler_buckets(limits, pads) if programs.model.regions or not locates else []
-            return BySize({each.logits: partial(programs.sample, slot, each, locates) for each in buckets})
+            return GraphsBySize({each.logits: partial(programs.sample, slot, each, locates) for each in buckets})
 
-        self.encode, self.normalise = BySize({}), {}  # by patches
+        self.encode, self.normalise = GraphsBySize({}), {}  # by patches
         if encoder:
-            self.encode = BySize({patches: partial(encoder.forward, patches) for patches in encoder.buckets(pads)})
+            self.encode = GraphsBySize(
+                {patches: partial(encoder.forward, patches) for patches in encoder.buckets(pads)}
+            )
             self.normalise = {
-                slot: BySize({encoder.most_patches: partial(encoder.normalise, slot.images.pixels.target)})
+                slot: GraphsBySize({encoder.most_patches: partial(encoder.normalise, slot.images.pixels.target)})
                 for slot in slots
                 if slot.images
             }
-        self.mixed = BySize({each.tokens: partial(programs.forward, each) for each in mixed_buckets(limits, pads)})
-        self.decode = BySize({each.tokens: partial(programs.forward, each) for each in decode_buckets(limits, pads)})
+        self.mixed = GraphsBySize(
+            {each.tokens: partial(programs.forward, each) for each in mixed_buckets(limits, pads)}
+        )
+        self.decode = GraphsBySize(
+            {each.tokens: partial(programs.forward, each) for each in decode_buckets(limits, pads)}
+        )
         self.sample = {slot: samplers(slot, locates=False) for slot in slots}  # by lines of logits
         self.sample_and_locate = {slot: samplers(slot, locates=True) for slot in slots}
         by_slot = [

@@ -51,6 +51,7 @@ class Runner:
         if patches:
             graphs.normalise[slot].launches[patches]()
             graphs.encode.launches[patches]()
+        # This replays `Programs.forward`, as `GraphSet` recorded it.
         (graphs.decode if plan.tokens == plan.entries else graphs.mixed).launches[plan.tokens]()
         compute.record(events.forwarded)
         step = Step(plan, slot, events)

@@ -4,9 +4,9 @@ from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from engine.protocol.layout import PAGE_TOKENS, pages_for
+from engine.scheduler.fair_queue import OVERTAKING
 from engine.scheduler.limits import Limits, most_writes
 from engine.scheduler.plan import Plan
-from engine.scheduler.shares import OVERTAKING
 from engine.scheduler.state import Group, RequestState
 
 if TYPE_CHECKING:
@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 # For so many steps after it has lost a row, a group leaves one part in `_SPARE` of the rows and pages to others.
 # Else each of a series of short requests would displace it again.
-MODEST_STEPS, _SPARE = 512, 32
-_LOOK_STEPS = 32  # between looks at a request that lacks pages, while nothing comes or goes
+BACKOFF_STEPS, _SPARE = 512, 32
+_RETRY_STEPS = 32  # between looks at a request that lacks pages, while nothing comes or goes
 
 
 class Admission:
     def __init__(self, scheduler: "Scheduler", limits: Limits) -> None:
-        self.looks_at = 0  # the step before which nobody can be admitted; whatever comes or goes sets it back
+        self.retry_at_step = 0  # the step before which nobody can be admitted; whatever comes or goes sets it back
         self._scheduler, self._limits = scheduler, limits
 
     def admit(self, plan: Plan, most_tokens: int | None = None, barred: Container[Group] = ()) -> None:
@@ -28,7 +28,7 @@ class Admission:
 
         A request is also passed if it waits for a prefix that another row is filling, or if it lacks pages.
         """
-        if plan.step < self.looks_at:
+        if plan.step < self.retry_at_step:
             return
         scheduler = self._scheduler
         refused: RequestState | None = None
@@ -38,14 +38,14 @@ class Admission:
             if state.group in barred or (refused and not self._may_overtake(state, refused)):
                 continue
             if not scheduler.free_rows:
-                if not (victim := scheduler.waiting.row_for(rows)):
+                if not (victim := scheduler.waiting.victim_for_row(rows)):
                     return
                 if (wanted := wanted + 1) > len(scheduler.zombies):
                     scheduler.displace(victim)
                 settled = False
                 continue
-            modest = rows > 0 and plan.step < state.group.modest_until
-            if modest and len(scheduler.free_rows) <= wanted + max(1, self._limits.rows // _SPARE):
+            backs_off = rows > 0 and plan.step < state.group.backoff_until
+            if backs_off and len(scheduler.free_rows) <= wanted + max(1, self._limits.rows // _SPARE):
                 settled = False
                 continue
             if most_tokens is not None and state.uncached > most_tokens:
@@ -59,10 +59,10 @@ class Admission:
             state.uncached = len(state.tokens) - len(shared) * PAGE_TOKENS
             if most_tokens is not None and state.uncached > most_tokens:
                 plan.writes = writes  # which so bounds the hashing in one step too
-            elif (fits := self._find_pages(state, shared, modest)) is None:
+            elif (fits := self._find_pages(state, shared, backs_off)) is None:
                 return
             elif fits:
-                plan.writes, row = writes, scheduler.seat(state, shared, plan)
+                plan.writes, row = writes, scheduler.assign_row(state, shared, plan)
                 if refused:
                     refused.overtakers = (*(other for other in refused.overtakers if not other.zombie), row)
                 if not (scheduler.free_rows or scheduler.waiting.donors):
@@ -70,21 +70,21 @@ class Admission:
             else:
                 refused = refused or state
         if refused and settled:
-            self.looks_at = plan.step + _LOOK_STEPS
+            self.retry_at_step = plan.step + _RETRY_STEPS
 
-    def _find_pages(self, state: RequestState, shared: list[int], modest: bool) -> bool | None:
+    def _find_pages(self, state: RequestState, shared: list[int], backs_off: bool) -> bool | None:
         """Whether there are pages for `state`. None if there will be, since a larger group is giving them up."""
         scheduler, pool = self._scheduler, self._scheduler.pages
         needed = pages_for(len(state.tokens)) + (pool.unheld(shared) - len(shared) if shared else 0)
         # A spare page for each running row keeps a newcomer from being preempted at once.
-        if needed + len(scheduler.running) + (pool.size // _SPARE if modest else 0) <= pool.available:
+        if needed + len(scheduler.running) + (pool.size // _SPARE if backs_off else 0) <= pool.available:
             return True
-        if modest or not scheduler.waiting.pages_for(state.group, needed):
+        if backs_off or not scheduler.waiting.victim_for_pages(state.group, needed):
             return False
         if needed <= pool.available:
             return True  # it needs no spare, as the larger group is the first to be preempted
         lacking = needed - pool.available - pool.gain(page for row in scheduler.zombies for page in row.pages)
-        while lacking > 0 and (victim := scheduler.waiting.pages_for(state.group, needed)):
+        while lacking > 0 and (victim := scheduler.waiting.victim_for_pages(state.group, needed)):
             lacking -= pool.gain(victim.pages) or 1
             scheduler.displace(victim)
         return None

@@ -6,13 +6,13 @@ from itertools import chain
 from engine.protocol import layout
 from engine.protocol.layout import PAGE_TOKENS, pages_for
 from engine.protocol.results import Finish, Reason, Results, Start
-from engine.scheduler.admission import MODEST_STEPS, Admission
+from engine.scheduler.admission import BACKOFF_STEPS, Admission
 from engine.scheduler.drafts import add_drafts, kept_lines
 from engine.scheduler.encoder_cache import EncoderCache
+from engine.scheduler.fair_queue import SHORT, FairQueue
 from engine.scheduler.limits import Limits
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.plan import Chunk, Plan, StepOutput
-from engine.scheduler.shares import SHORT, Shares
 from engine.scheduler.state import RequestState, Row
 
 
@@ -21,7 +21,7 @@ class Scheduler:
         self, limits: Limits, pages: int, prefix_caching: bool, encoder_cache: EncoderCache | None = None
     ) -> None:
         self.pages = PagePool(pages)
-        self.waiting = Shares()
+        self.waiting = FairQueue()
         self.running: dict[Row, None] = {}  # oldest first
         self.zombies: list[Row] = []
         self.free_rows = list(reversed(range(limits.rows)))
@@ -39,7 +39,7 @@ class Scheduler:
     def add(self, state: RequestState) -> None:
         self._states[state.id] = state
         self.waiting.add(state)
-        self._admission.looks_at = 0
+        self._admission.retry_at_step = 0
 
     def abort(self, request: int) -> None:
         if state := self._states.get(request):
@@ -52,19 +52,19 @@ class Scheduler:
     def plan(self, now: float) -> Plan | None:
         """Decodes first, then prompts under way, then new requests, then drafts, within one budget of tokens."""
         plan = Plan(self._planned, now)
-        step, decodes, prefilling, short = plan.step, plan.decodes, [], 0
+        step, decodes, prefilling, starved = plan.step, plan.decodes, [], 0
         for row in list(self.running):
             if (reserved := row.reserved) >= row.steady_until:
                 state = row.state
-                if row.zombie or row.held:
+                if row.zombie or row.mask_late:
                     continue
-                if reserved < row.known:
+                if reserved < row.prefill_end:
                     prefilling.append(row)
                     continue
                 if reserved + 1 >= state.limit:
                     continue
-                if reserved == len(row.pages) * PAGE_TOKENS and not self._grow(row, plan, short):
-                    short += 1
+                if reserved == len(row.pages) * PAGE_TOKENS and not self._grow(row, plan, starved):
+                    starved += 1
                     continue
                 if state.constraint or state.reports_logprobs or state.locates:
                     _note_sampling(plan, row, len(decodes))
@@ -74,16 +74,16 @@ class Scheduler:
             decodes.append(row)
         plan.tokens = len(decodes)
         if prefilling and (prefilling := [row for row in prefilling if not row.zombie]):
-            if not short and self.has_room(plan):
+            if not starved and self.has_room(plan):
                 self._let_short_ones_pass(prefilling, plan)
             for row in prefilling:
                 if row.last_step < plan.step and not row.zombie:
                     self._prefill(row, plan)
-        if not short and self.waiting.count and (self.free_rows or self.waiting.donors):
+        if not starved and self.waiting.count and (self.free_rows or self.waiting.donors):
             self._admission.admit(plan)
         if not plan.tokens:
             return None
-        if self._limits.drafts and not short:
+        if self._limits.drafts and not starved:
             add_drafts(plan, self._limits, self.pages)
         self._planned += 1
         return plan
@@ -98,7 +98,7 @@ class Scheduler:
             sampled = chain(sampled, self._commit_chunks(plan, output, results))
         ids, reported, tokens = results.requests, results.tokens, output.tokens
         for line, row in sampled:
-            if row.zombie or row.held:
+            if row.zombie or row.mask_late:
                 self.zombie_rows += row.zombie
                 continue
             state, token = row.state, tokens[line]
@@ -139,17 +139,17 @@ class Scheduler:
             self._publish(row, start + size)
         return sampled
 
-    def _grow(self, row: Row, plan: Plan, short: int) -> bool:
-        """Find `row` another page, or have it sit this step out. `short` older rows already wait for one."""
+    def _grow(self, row: Row, plan: Plan, starved: int) -> bool:
+        """Find `row` another page, or have it sit this step out. `starved` older rows already wait for one."""
         while not self.pages.available:
             leaving = self.zombies + [other for other in self.running if other.ending]
-            if self.pages.gain(page for other in leaving for page in other.pages) > short:
+            if self.pages.gain(page for other in leaving for page in other.pages) > starved:
                 return False
             youngest = next(other for other in reversed(self.running) if not other.ending)
             # A victim that is already in this plan stays in it, as a zombie.
-            victim = self.waiting.pages_for(youngest.state.group, 0) or youngest
+            victim = self.waiting.victim_for_pages(youngest.state.group, 0) or youngest
             self.preemptions += 1
-            self._set_back(victim)
+            self._requeue(victim)
             if victim is row:
                 return False
         row.pages.append(self.pages.take())
@@ -167,7 +167,7 @@ class Scheduler:
             state.scored < prompt and len(self._states) > 1
         ):  # scoring would take every entry, so it leaves half to others
             most_entries = (plan.entries + most_entries + 1) // 2
-        while row.reserved < row.known and self.has_room(plan):
+        while row.reserved < row.prefill_end and self.has_room(plan):
             start = row.reserved
             if state.scored < prompt and start + 1 < prompt:
                 if plan.entries == most_entries:
@@ -175,13 +175,13 @@ class Scheduler:
                 # Only an entry's last position has logits, so each scored position is an entry.
                 size, action, visible_until = 1, state.tokens[start + 1], 0
             else:
-                size = min(row.known - start, self._limits.step_tokens - plan.tokens)
+                size = min(row.prefill_end - start, self._limits.step_tokens - plan.tokens)
                 size, visible_until = state.next_chunk(start, size) if state.spans else (size, 0)
                 if self.encoder_cache:
                     size = self.encoder_cache.fit(state, start, size, plan)
                 if not size or start + size < visible_until:
                     return
-                action = layout.SAMPLE if start + size == row.known else layout.NOTHING
+                action = layout.SAMPLE if start + size == row.prefill_end else layout.NOTHING
             if action == layout.SAMPLE:
                 _note_sampling(plan, row, plan.entries)
             plan.reports_logprobs |= action >= 0
@@ -195,7 +195,7 @@ class Scheduler:
         scored_token = limits.step_tokens // (limits.rows - plan.entries)  # it takes an entry
 
         def left(row: Row) -> int:
-            return (row.known - row.reserved) * (scored_token if row.state.scoring else 1)
+            return (row.prefill_end - row.reserved) * (scored_token if row.state.scoring else 1)
 
         if self._passed_at == plan.step - 1 or sum(map(left, prefilling)) < limits.step_tokens - plan.tokens:
             return
@@ -209,13 +209,13 @@ class Scheduler:
         if plan.tokens > tokens:
             self._passed_at = plan.step
 
-    def seat(self, state: RequestState, shared: list[int], plan: Plan) -> Row:
+    def assign_row(self, state: RequestState, shared: list[int], plan: Plan) -> Row:
         self.pages.share(shared)
-        known = len(state.tokens)
-        pages = shared + [self.pages.take() for _ in range(pages_for(known) - len(shared))]
-        state.row = row = Row(self.free_rows.pop(), state, pages, len(shared) * PAGE_TOKENS, known, len(shared))
+        prefill_end = len(state.tokens)
+        pages = shared + [self.pages.take() for _ in range(pages_for(prefill_end) - len(shared))]
+        state.row = row = Row(self.free_rows.pop(), state, pages, len(shared) * PAGE_TOKENS, prefill_end, len(shared))
         state.uncached, state.overtakers = 0, ()
-        self.waiting.seat(row)
+        self.waiting.assign_row(row)
         self.running[row] = None
         row.last_step = plan.step
         plan.admitted.append(row)
@@ -249,12 +249,12 @@ class Scheduler:
 
     def displace(self, row: Row) -> None:
         self.displacements += 1
-        self._set_back(row)
+        self._requeue(row)
 
-    def _set_back(self, row: Row) -> None:
+    def _requeue(self, row: Row) -> None:
         self._retire(row)
         self.waiting.put_back(row.state)
-        row.state.group.modest_until = self._planned + MODEST_STEPS
+        row.state.group.backoff_until = self._planned + BACKOFF_STEPS
 
     def _drop(self, state: RequestState) -> None:
         del self._states[state.id]
@@ -262,12 +262,12 @@ class Scheduler:
             self._retire(state.row)
         else:
             self.waiting.remove(state)
-            self._admission.looks_at = 0
+            self._admission.retry_at_step = 0
 
     def _retire(self, row: Row) -> None:
         """The one way out of a row, for a stop, an abort, an error and a preemption alike."""
         del self.running[row]
-        self.waiting.unseat(row)
+        self.waiting.remove_row(row)
         row.zombie, row.steady_until, row.state.row = True, 0, None
         self._release_when_unused(row)
 
@@ -278,7 +278,7 @@ class Scheduler:
             self.zombies.append(row)
 
     def _release(self, row: Row) -> None:
-        self._admission.looks_at = 0
+        self._admission.retry_at_step = 0
         self.pages.release(row.pages)
         self.free_rows.append(row.index)
 

@@ -86,12 +86,12 @@ def compact(tokens: Sequence[int]) -> "array[int]":
 class Group:
     """The requests of one caller's request."""
 
-    __slots__ = ("modest_until", "rows", "waiting")
+    __slots__ = ("backoff_until", "rows", "waiting")
 
     def __init__(self) -> None:
         self.waiting: list[RequestState] = []
         self.rows: list[Row] = []  # oldest first
-        self.modest_until = 0  # a step; having lost a row, it leaves some room free until then
+        self.backoff_until = 0  # a step; having lost a row, it leaves some room free until then
 
 
 @dataclass(slots=True, eq=False)
@@ -102,21 +102,21 @@ class Row:
     state: RequestState
     pages: list[int]
     reserved: int  # positions whose KV is written, or may be by a step in flight; its pages cover them
-    known: int  # tokens that the request had on admission; they are prefilled, and later ones decoded
+    prefill_end: int  # tokens that the request had on admission; they are prefilled, and later ones decoded
     published: int  # leading pages that the prefix cache has been offered
     cached_tokens: int = field(init=False)
     last_step: int = -1  # the latest step that refers to it
     steady_until: int = 0  # below this position it decodes with no new page, mask or other care
     zombie: bool = False
-    held: bool = False  # its mask is late: its step in flight samples nothing, and it is planned no further
+    mask_late: bool = False  # so its step in flight samples nothing, and it is planned no further
 
     def __post_init__(self) -> None:
         self.cached_tokens = self.reserved
 
     def sit_out(self) -> None:
-        """Take back the position in flight, to be run again once the row is no longer held."""
+        """Take back the position in flight, to be run again once its mask has come."""
         self.reserved -= 1
-        self.held, self.steady_until = True, 0
+        self.mask_late, self.steady_until = True, 0
 
     @property
     def ending(self) -> bool:

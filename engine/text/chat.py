@@ -28,7 +28,7 @@ class Prompt:
     grammar: Grammar | None  # for SamplingParams, in place of the one given; it has not been compiled yet
     format: ReplyFormat  # for the OutputProcessor, as is the next
     continues: Sequence[int]
-    images: Sequence[ImagePart] = ()  # each with a Picture as its source
+    images: Sequence[ImagePart] = ()  # each with a SourceImage as its source
     positions: Sequence[int] = ()  # of the runs of tokens that the images will become
     bans: Mapping[int, float] = field(default_factory=dict)  # as logit_bias
     regions: Literal["point", "detect", "free"] | None = None

@@ -13,7 +13,7 @@ from ray.exceptions import ActorDiedError
 from deployments.config.classes import ModelConfig, ServerConfig
 from deployments.gateway.app import Gateway
 from deployments.gateway.model_client import ModelClient
-from deployments.messages import Output
+from deployments.messages import DeltaBatch
 from deployments.ray_compat.deployment_client import Member, Roster
 from deployments.replica import deployment
 from engine.config import EngineConfig
@@ -49,7 +49,7 @@ def sent(value):
 
 
 class Response:
-    """A streaming call. Its replica seems to die once `lasts` Outputs have come."""
+    """A streaming call. Its replica seems to die once `lasts` batches have come."""
 
     def __init__(self, messages, lasts):
         self._arrived, self._lasts = asyncio.Queue(), lasts
@@ -60,7 +60,7 @@ class Response:
         try:
             async with contextlib.aclosing(messages):
                 async for message in messages:
-                    if isinstance(message, Output):
+                    if isinstance(message, DeltaBatch):
                         if self._lasts == 0:
                             raise ActorDiedError
                         self._lasts -= 1
@@ -93,7 +93,7 @@ class HttpReply(NamedTuple):
 
 
 class Inline:
-    """Also its own DeploymentClient. `lasts` gives, for each call in turn, the Outputs before its replica dies."""
+    """Also its own DeploymentClient. `lasts` gives, for each call in turn, the batches before its replica dies."""
 
     def __init__(self, config, replicas, lasts=(), **settings):
         self.replicas, self.calls, self._lasts = list(replicas), 0, iter(lasts)

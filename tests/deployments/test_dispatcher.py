@@ -11,10 +11,10 @@ from openai.types.chat import ChatCompletionChunk
 from autoscaling.tracker import Tracker
 from deployments.messages import Failure
 from deployments.metrics import BOUNDS
-from deployments.replica.answer import Answer
+from deployments.replica.call_state import CallState
 from deployments.replica.dispatcher import Dispatcher
 from engine.frontend.call import Call
-from engine.frontend.output import TextOutput
+from engine.frontend.output import TextOutputProcessor
 from engine.frontend.reply_text import ReplyText
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.results import Finish, Logprobs, Results
@@ -38,14 +38,14 @@ def tokenizer(model_folder):
 
 async def opened(tokenizer, *, stream=True, format=None, n=1, **params):
     aborted, params = [], SamplingParams(seed=1, n=n, **params)
-    answer = Answer(call := Call([[1]], params, stream))
+    state = CallState(call := Call([[1]], params, stream))
     dispatcher = Dispatcher(Tracker(8, 1024, 0), lambda request: None, aborted.append)
-    dispatcher.admit(answer)
+    dispatcher.admit(state)
     texts = [ReplyText(tokenizer, params, [END], (), format) for _ in range(n)]
-    await dispatcher.open(
-        answer, call, [(Request(id, [1], params), TextOutput(id, text)) for id, text in enumerate(texts)]
+    await dispatcher.submit(
+        state, call, [(Request(id, [1], params), TextOutputProcessor(id, text)) for id, text in enumerate(texts)]
     )
-    return dispatcher, answer, aborted
+    return dispatcher, state, aborted
 
 
 async def each_of(outputs):
@@ -53,9 +53,9 @@ async def each_of(outputs):
         yield output
 
 
-async def sent(answer):
+async def sent(state):
     """The message that is due now, if there is one."""
-    task = asyncio.create_task(answer.next())
+    task = asyncio.create_task(state.next())
     await asyncio.sleep(0)
     return task.result() if task.done() else task.cancel() and None
 
@@ -65,13 +65,13 @@ def test_thinking_text_and_unconstrained_calls_reach_the_client_apart(tokenizer,
     monkeypatch.setattr(RATE, 1e9)
 
     async def run():
-        dispatcher, answer, _ = await opened(
+        dispatcher, state, _ = await opened(
             tokenizer, stream=stream, format=ReplyFormat("optional", functions=frozenset("ab"))
         )
         outputs = []
         for token in [*tokenizer.encode(CALLS), END]:
             dispatcher.deliver(Results(requests=[0], tokens=[token], finishes=[Finish(0, "stop")] * (token == END)))
-            outputs.append(await sent(answer))
+            outputs.append(await sent(state))
         return outputs
 
     outputs, writer = asyncio.run(run()), chat_writer()
@@ -97,11 +97,11 @@ def test_first_and_last_tokens_leave_at_once_and_those_between_wait_for_the_budg
     monkeypatch.setattr(RATE, 0.001)
 
     async def run():
-        dispatcher, answer, _ = await opened(tokenizer)
+        dispatcher, state, _ = await opened(tokenizer)
         counts = []
         for last in (False, False, False, True):
             dispatcher.deliver(Results(requests=[0], tokens=[WORD], finishes=[Finish(0, "length")] * last))
-            counts.append((output := await sent(answer)) and len(output.deltas[0].tokens))
+            counts.append((output := await sent(state)) and len(output.deltas[0].tokens))
         return counts
 
     assert asyncio.run(run()) == [1, None, None, 3]
@@ -111,20 +111,20 @@ def test_token_that_waits_for_the_budget_leaves_even_if_no_other_follows(tokeniz
     monkeypatch.setattr(RATE, 20)
 
     async def run():
-        dispatcher, answer, _ = await opened(tokenizer)
+        dispatcher, state, _ = await opened(tokenizer)
         for token in (WORD, WORD + 1):
             dispatcher.deliver(Results(requests=[0], tokens=[token]))
-            assert (await asyncio.wait_for(answer.next(), 60)).deltas[0].tokens == [token]
+            assert (await asyncio.wait_for(state.next(), 60)).deltas[0].tokens == [token]
 
     asyncio.run(run())
 
 
 def test_stop_string_aborts_the_request_and_tokens_in_flight_are_not_counted(tokenizer):
     async def run():
-        dispatcher, answer, aborted = await opened(tokenizer, stop=[" b"])
+        dispatcher, state, aborted = await opened(tokenizer, stop=[" b"])
         for token in tokenizer.encode("a b c d"):
             dispatcher.deliver(Results(requests=[0], tokens=[token]))
-        output = await sent(answer)
+        output = await sent(state)
         assert (output.deltas[0].text, aborted) == ("a", [0])
         assert output.usage.completion_tokens == dispatcher.metrics.generation_tokens == 2
 
@@ -133,21 +133,21 @@ def test_stop_string_aborts_the_request_and_tokens_in_flight_are_not_counted(tok
 
 def test_one_failed_choice_fails_the_call_and_aborts_the_others(tokenizer):
     async def run():
-        dispatcher, answer, aborted = await opened(tokenizer, n=3)
+        dispatcher, state, aborted = await opened(tokenizer, n=3)
         dispatcher.deliver(Results(finishes=[Finish(1, "error", "the grammar cannot go on")]))
-        assert await sent(answer) == Failure(400, "the grammar cannot go on") and {0, 2} <= set(aborted)
+        assert await sent(state) == Failure(400, "the grammar cannot go on") and {0, 2} <= set(aborted)
 
     asyncio.run(run())
 
 
 def test_stop_string_cuts_a_run_of_tokens_and_leaves_the_next_run_alone(tokenizer):
     async def run():
-        dispatcher, answer, aborted = await opened(tokenizer, stream=False, n=2, stop=[" b"], logprobs=0)
+        dispatcher, state, aborted = await opened(tokenizer, stream=False, n=2, stop=[" b"], logprobs=0)
         tokens = tokenizer.encode("a b c d") + tokenizer.encode("e f g")
         logprobs = {index: Logprobs(token, -index, []) for index, token in enumerate(tokens)}
         finishes = [Finish(0, "length"), Finish(1, "length")]
         dispatcher.deliver(Results(requests=[0] * 4 + [1] * 3, tokens=tokens, logprobs=logprobs, finishes=finishes))
-        output = await sent(answer)
+        output = await sent(state)
         assert [(each.text, each.finish) for each in output.deltas] == [("a", "stop"), ("e f g", "length")]
         assert [[score.logprob for score in each.logprobs] for each in output.deltas] == [[0], [-4, -5, -6]]
         assert (output.usage.completion_tokens, dispatcher.metrics.generation_tokens, dispatcher.metrics.sampled) == (

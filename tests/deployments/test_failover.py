@@ -14,7 +14,7 @@ from ray.exceptions import ActorDiedError
 from deployments.api.openai import writer
 from deployments.gateway import admission, model_client
 from deployments.ray_compat.deployment_client import DeploymentClient
-from deployments.replica import answer, deployment, dispatcher, watchdog
+from deployments.replica import call_state, deployment, dispatcher, watchdog
 from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
 
 ROWS = 8
@@ -215,7 +215,7 @@ def test_plain_reply_that_comes_in_pieces_and_moves_equals_one_that_comes_whole(
     path, body = CASES[case]
     body = {"seed": 3, "max_tokens": 12} | body
     expected = without_ids(run(Inline(config, replicas).ask(path, body)))
-    monkeypatch.setattr(answer, "PIECE", 1)
+    monkeypatch.setattr(call_state, "PIECE", 1)
     for lasts in ([], [1, 2]):
         assert without_ids(run(Inline(config, replicas, lasts).ask(path, body))) == expected
 
@@ -225,7 +225,7 @@ def test_echo_that_moves_before_its_first_token_repeats_nothing(run, config, rep
     body = STREAM | {"prompt": "a b c " * 100, "echo": True, "logprobs": 2, "n": 2, "stream": stream}
     read = gathered if stream else without_ids
     expected = read(run(Inline(config, replicas).ask(TEXT, body)))
-    monkeypatch.setattr(answer, "PIECE", 20)
+    monkeypatch.setattr(call_state, "PIECE", 20)
     for _ in range(50):  # a busy machine can join the pieces
         server = Inline(config, replicas, lasts=[2, 1])
         assert read(run(server.ask(TEXT, body))) == expected

@@ -120,10 +120,10 @@ def test_cells_are_held_until_the_engine_is_done_with_every_choice(run, server, 
         asked.cancel()
         await until(lambda: len(aborts) == 2)
         first, second = aborts
-        replica._deliver(Results(finishes=[Finish(first, "length")]))
-        replica._deliver(Results(aborted=[first]))
+        replica._on_results(Results(finishes=[Finish(first, "length")]))
+        replica._on_results(Results(aborted=[first]))
         assert buffer.held > 0
-        replica._deliver(Results(aborted=[second]))
+        replica._on_results(Results(aborted=[second]))
         assert buffer.held == 0
 
     run(scene())

@@ -65,7 +65,7 @@ def other():
 
 def fetch(hosts, *urls, **options):
     parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
-    asyncio.run(Media(hosts, **options).fill(Conversation([{"content": parts}]), contextlib.nullcontext))
+    asyncio.run(Media(hosts, **options).fetch_images(Conversation([{"content": parts}]), contextlib.nullcontext))
     return [part["image_url"]["url"] for part in parts]
 
 
@@ -85,8 +85,10 @@ def test_every_shape_of_image_part_and_a_skill_are_filled(allowed):
     url, fetcher = f"{allowed.url}/say/a", Media(["127.0.0.1"])
     parts = [{"type": "image_url", "image_url": url}, {"type": "image", "image": url}, {"text": url}, url, None]
     call = {"skill": "caption", "image_url": url}
-    asyncio.run(fetcher.fill(Conversation([{"content": parts}, {"content": url}, None]), contextlib.nullcontext))
-    asyncio.run(fetcher.fill(Skill(call), contextlib.nullcontext))
+    asyncio.run(
+        fetcher.fetch_images(Conversation([{"content": parts}, {"content": url}, None]), contextlib.nullcontext)
+    )
+    asyncio.run(fetcher.fetch_images(Skill(call), contextlib.nullcontext))
     assert [parts[0]["image_url"], parts[1]["image"], call["image_url"], parts[2]["text"]] == [b"a", b"a", b"a", url]
 
 
@@ -171,7 +173,7 @@ def test_bytes_on_their_way_are_bounded_over_all_requests_and_given_back(allowed
     fetcher = Media([allowed.host])
 
     def fill(size):
-        asyncio.run(fetcher.fill(Skill({"image_url": f"{allowed.url}/bytes/{size}"}), contextlib.nullcontext))
+        asyncio.run(fetcher.fetch_images(Skill({"image_url": f"{allowed.url}/bytes/{size}"}), contextlib.nullcontext))
 
     with pytest.raises(ApiError, match="too many images"):
         fill(1001)

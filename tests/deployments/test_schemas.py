@@ -107,7 +107,7 @@ def test_reasoning_reaches_the_template(reasoning, variables):
 
 def test_engines_complaint_is_laid_to_the_name_that_the_client_used():
     body = parse(ChatBody, json.dumps(BODIES[0][2] | {"ebnf": "?", "n_predict": 9, "repeat_penalty": 0}).encode())
-    culprits = [body.culprit(field) for field in ("grammar", "max_tokens", "repetition_penalty")]
+    culprits = [body.body_field_for(field) for field in ("grammar", "max_tokens", "repetition_penalty")]
     assert culprits == ["ebnf", "n_predict", "repeat_penalty"]
 
 

@@ -51,5 +51,5 @@ def test_bad_body_is_refused_by_its_field(skill, changes, field):
 
 
 def test_engines_complaint_is_laid_to_the_bodys_own_field():
-    culprits = [body("point").culprit(field) for field in ("max_objects", "object", "prompt")]
+    culprits = [body("point").body_field_for(field) for field in ("max_objects", "object", "prompt")]
     assert culprits == ["settings.max_objects", "object", None]

@@ -9,7 +9,7 @@ from openai.types.chat import ChatCompletionChunk
 from deployments.api.dialect import event
 from deployments.api.openai.chat import ChatBody, ChatWriter
 from deployments.gateway.stream import MAX_BACKLOG_BYTES, EventStream
-from deployments.messages import Accepted, Output
+from deployments.messages import Accepted, DeltaBatch
 from engine.errors import RequestError
 from engine.frontend.delta import Delta
 
@@ -74,7 +74,9 @@ def test_unexpected_failure_ends_the_stream_with_an_error_that_hides_its_details
 def test_openais_client_joins_choices_that_begin_out_of_order():
     writer, state = chat_writer(), ChatCompletionStreamState()
     for index in (2, 0, 1):
-        for chunk in chunks(writer.events(Output([Delta(index, [7], f"reply {index}", "", [], None, "stop")], None))):
+        for chunk in chunks(
+            writer.events(DeltaBatch([Delta(index, [7], f"reply {index}", "", [], None, "stop")], None))
+        ):
             state.handle_chunk(ChatCompletionChunk.model_validate(chunk))
     assert [each.message.content for each in state.get_final_completion().choices] == ["reply 0", "reply 1", "reply 2"]
 

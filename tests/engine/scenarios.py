@@ -12,7 +12,7 @@ import pytest
 import tokenizers
 
 from engine.config import EngineConfig
-from engine.core.checkpoint import Checkpoint
+from engine.core.loading import Checkpoint
 from engine.core.startup import start
 from engine.layers.weights import random_weights
 from engine.protocol.request import Grammar, Request, SamplingParams

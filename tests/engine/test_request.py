@@ -4,7 +4,8 @@ import re
 import pytest
 
 from engine.errors import RequestError
-from engine.protocol.request import Grammar, Request, SamplingParams, resolve
+from engine.protocol.checks import resolve
+from engine.protocol.request import Grammar, Request, SamplingParams
 from engine.protocol.results import EngineInfo
 
 INFO = EngineInfo("cpu", "any", "reference", "float32", 100, 50, 4, 64, (2,), {"temperature": 0.6, "top_k": 20})

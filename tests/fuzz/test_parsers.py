@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from deployments.config import settings
 from engine.errors import DegasError, RequestError
-from engine.images.picture import Picture
+from engine.images.source_image import SourceImage
 from engine.images.sources import image_bytes
 from engine.text.detokenizer import StopStrings
 from engine.text.reply import ReplyFormat
@@ -79,7 +79,7 @@ urls = odd.spliced(st.just(_URL), st.binary(max_size=2) | st.sampled_from([b"%",
 @given(files | urls.map(lambda url: url.decode(errors="surrogateescape")) | odd.values)
 def test_damaged_image_is_read_at_its_stated_size_or_refused(source):
     with contextlib.suppress(RequestError):
-        picture = Picture(source)
+        picture = SourceImage(source)
         assert (picture.pixels().size, picture.pixels().mode) == (picture.size, "RGB")
 
 

@@ -8,7 +8,7 @@ import torch
 
 from engine.bench.shapes import SHAPES
 from engine.config import EngineConfig
-from engine.core.checkpoint import Checkpoint
+from engine.core.loading import Checkpoint
 from engine.core.startup import start
 from engine.protocol.request import Request, SamplingParams
 from engine.runner.buckets import decode_buckets, mixed_buckets

@@ -5,8 +5,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, StrictFloat
 
 from deployments.api.body import FINE_TUNES, BodyPart, CallBody, Items, Refusal
+from deployments.api.json_schemas import SPATIAL_REF, URL
 from deployments.api.numbers import Number, ReplyLimit, Whole
-from deployments.api.shapes import SPATIAL_REF, URL
 from engine.frontend.call import MAX_OBJECTS, MAX_SPATIAL_REFS, Call, Skill
 from engine.protocol.request import SamplingParams
 
@@ -45,7 +45,7 @@ class SkillBody(CallBody):
         params = SamplingParams(max_tokens=self.settings.max_tokens)
         return Call([Skill(self.to_skill())], params, stream=self.stream, cache_salt=self.cache_salt)
 
-    def culprit(self, field: str | None) -> str | None:
+    def body_field_for(self, field: str | None) -> str | None:
         if field in SkillSettings.model_fields:
             return f"settings.{field}"
         return field if field in type(self).model_fields else None

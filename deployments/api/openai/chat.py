@@ -7,11 +7,11 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AliasChoices, Field, field_validator
 
 from deployments.api.body import Body, BodyPart, Items, Refusal
+from deployments.api.json_schemas import MESSAGE, TOOL, TOOL_CHOICE
 from deployments.api.numbers import ReplyLimit, Whole
 from deployments.api.openai.generation import GenerationBody
 from deployments.api.openai.refusals import OF_A_CHAT, OF_A_DIALOGUE
 from deployments.api.openai.writer import GenerationWriter, Json, token_text
-from deployments.api.shapes import MESSAGE, TOOL, TOOL_CHOICE
 from engine.errors import RequestError
 from engine.frontend.call import Call, Conversation
 from engine.frontend.delta import Delta, Scored, ToolDelta
@@ -35,7 +35,7 @@ class Reasoning(BodyPart):
     enabled: bool | None = Field(None, validation_alias=AliasChoices("enabled", "enable"))
 
 
-class Dialogue(Body):
+class ConversationFields(Body):
     """The fields that decide a conversation's prompt."""
 
     refused: ClassVar[dict[str, Refusal]] = OF_A_DIALOGUE
@@ -77,8 +77,8 @@ class Dialogue(Body):
         )
 
 
-class ChatBody(GenerationBody, Dialogue):
-    refused: ClassVar[dict[str, Refusal]] = GenerationBody.refused | Dialogue.refused | OF_A_CHAT
+class ChatBody(GenerationBody, ConversationFields):
+    refused: ClassVar[dict[str, Refusal]] = GenerationBody.refused | ConversationFields.refused | OF_A_CHAT
 
     max_tokens: ReplyLimit = None
     max_completion_tokens: ReplyLimit = None
@@ -86,10 +86,10 @@ class ChatBody(GenerationBody, Dialogue):
     logprobs: bool = False
     top_logprobs: Whole = Field(0, ge=0, le=MAX_LOGPROBS)
 
-    def culprit(self, field: str | None) -> str | None:
+    def body_field_for(self, field: str | None) -> str | None:
         if field == "grammar" and not self._constraints():
             return "tools"
-        return "messages" if field == "prompt" else super().culprit(field)
+        return "messages" if field == "prompt" else super().body_field_for(field)
 
     def to_call(self) -> Call:
         if self.top_logprobs and not self.logprobs:

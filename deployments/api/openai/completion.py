@@ -5,10 +5,10 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, field_validator
 
 from deployments.api.body import Refusal
+from deployments.api.json_schemas import PROMPT
 from deployments.api.numbers import Whole
 from deployments.api.openai.generation import GenerationBody
 from deployments.api.openai.writer import GenerationWriter, Json, token_text
-from deployments.api.shapes import PROMPT
 from engine.errors import RequestError
 from engine.frontend.call import Call, Text
 from engine.frontend.delta import Delta, Scored

@@ -12,8 +12,9 @@ from deployments.api.openai.structure import ANY_OBJECT, ResponseFormat, Structu
 from engine.constraints.limits import MAX_GRAMMAR_CHARACTERS
 from engine.errors import RequestError
 from engine.frontend.call import Call, RawPrompt
+from engine.protocol.checks import RANGES
 from engine.protocol.layout import MAX_BIASES
-from engine.protocol.request import RANGES, Grammar, SamplingParams
+from engine.protocol.request import Grammar, SamplingParams
 
 MAX_N = RANGES["n"][1]
 MAX_CHOICES = 2048
@@ -82,7 +83,7 @@ class GenerationBody(CallBody):
     n_cmpl: Whole | None = Field(None, ge=1, le=MAX_N)
     repeat_penalty: Number | None = None
 
-    def culprit(self, field: str | None) -> str | None:
+    def body_field_for(self, field: str | None) -> str | None:
         if field == "grammar":
             return next(iter(self._constraints()), "response_format")
         return self._winner(field) if field in _NAMES else field

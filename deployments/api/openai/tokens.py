@@ -6,13 +6,13 @@ from pydantic import Field, StrictInt
 from deployments.api.body import Body, Items
 from deployments.api.dialect import Backend
 from deployments.api.errors import json_response
-from deployments.api.openai.chat import MAX_MESSAGES, Dialogue, Messages
+from deployments.api.openai.chat import MAX_MESSAGES, ConversationFields, Messages
 from deployments.api.openai.writer import token_text
 from engine.errors import RequestError
 from engine.frontend.call import RawPrompt, Text
 
 
-class TokenizeBody(Dialogue):
+class TokenizeBody(ConversationFields):
     messages: Messages = Field(default_factory=list, max_length=MAX_MESSAGES)
     prompt: str | None = None
     add_special_tokens: bool = True

@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 from deployments.api.dialect import DONE, Writer, encode, event
 from deployments.api.errors import ApiError, json_response
 from deployments.api.openai.generation import GenerationBody
-from deployments.messages import Accepted, Output, Usage
+from deployments.messages import Accepted, DeltaBatch, Usage
 from engine.frontend.delta import Delta, Scored, join
 
 MAX_REPLY_BYTES = 256 * 2**20
@@ -43,33 +43,33 @@ class GenerationWriter(Writer):
         if self._options.include_usage:
             self._head["usage"] = None
 
-    def events(self, output: Output) -> bytes:
+    def events(self, batch: DeltaBatch) -> bytes:
         chunks = []
-        for delta in output.deltas:
+        for delta in batch.deltas:
             self._completion_tokens += len(delta.tokens)
             for choice in self._chunk_choices(delta):
                 chunks.append({**self._head, "choices": [choice]})
                 if self._options.continuous_usage_stats:
                     chunks[-1]["usage"] = _counts(self._prompt_tokens, self._completion_tokens)
-        if output.usage:
+        if batch.usage:
             if self._options.include_usage:
-                chunks.append({**self._head, "choices": [], "usage": _usage(output.usage)})
-            chunks[-1]["timings"] = _timings(output.usage)
+                chunks.append({**self._head, "choices": [], "usage": _usage(batch.usage)})
+            chunks[-1]["timings"] = _timings(batch.usage)
         return b"".join(map(event, chunks))
 
     def last_event(self, error: ApiError | None) -> bytes:
         return event(error.body()) + DONE if error else DONE
 
-    async def whole(self, outputs: AsyncIterator[Output]) -> Response:
+    async def whole(self, batches: AsyncIterator[DeltaBatch]) -> Response:
         large = _LargeBody(self)
-        async for output in outputs:
-            if output.usage and not large.begun:
-                choices = [self.choice(delta) for delta in sorted(output.deltas, key=lambda delta: delta.choice)]
-                response = json_response(self._head | {"choices": choices} | self._envelope(output.usage))
+        async for batch in batches:
+            if batch.usage and not large.begun:
+                choices = [self.choice(delta) for delta in sorted(batch.deltas, key=lambda delta: delta.choice)]
+                response = json_response(self._head | {"choices": choices} | self._envelope(batch.usage))
                 continue
-            large.add(output.deltas)
-            if output.usage:
-                response = _PiecesResponse(large.pieces(self._envelope(output.usage)))
+            large.add(batch.deltas)
+            if batch.usage:
+                response = _PiecesResponse(large.pieces(self._envelope(batch.usage)))
             await asyncio.sleep(0)  # the next message may be there already
         return response
 
@@ -128,7 +128,7 @@ class _LargeBody:
         """Raises ApiError if the reply outgrows its limit."""
         for delta in deltas:
             earlier, columns = self._open.setdefault(delta.choice, ([], {}))
-            earlier.append(delta._replace(tokens=[], logprobs=None, held=()))
+            earlier.append(delta._replace(tokens=[], logprobs=None, pending_logprobs=()))
             self._size += len(delta.text) + 2 * len(delta.reasoning) + sum(len(call.arguments) for call in delta.tools)
             for name, items in (self._writer.logprobs(delta.logprobs) or {}).items():
                 if items:

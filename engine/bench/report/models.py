@@ -14,8 +14,8 @@ from engine.bench.run import Streams, frozen_heap
 from engine.bench.shapes import decode_bytes
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
-from engine.core.checkpoint import Checkpoint
 from engine.core.engine import EngineCore
+from engine.core.loading import Checkpoint
 from engine.core.startup import start
 from engine.devices.interface import Device
 from engine.layers.weights import random_weights

@@ -13,8 +13,8 @@ from engine.frontend.skills.point import point
 from engine.frontend.skills.query import query
 from engine.frontend.skills.reader import Reader
 from engine.frontend.skills.segment import segment
-from engine.images.picture import Picture
-from engine.models.processor import Processor
+from engine.images.source_image import SourceImage
+from engine.models.processor import VisionProcessor
 from engine.protocol.request import SamplingParams
 from engine.protocol.results import EngineInfo
 from engine.text.chat import Prompt
@@ -39,7 +39,7 @@ class PreparedSkill(NamedTuple):
 
 
 def prepare_skill(
-    call: Mapping[str, Any], tokenizer: Tokenizer, info: EngineInfo, processor: Processor | None
+    call: Mapping[str, Any], tokenizer: Tokenizer, info: EngineInfo, vision: VisionProcessor | None
 ) -> PreparedSkill:
     """`call` is the body of one of Moondream's routes, with the route's name under `skill`. None means absent.
 
@@ -54,7 +54,7 @@ def prepare_skill(
     settings = _settings(arguments.pop("settings", {}))
     image = _image(info, arguments.pop("image_url", None), arguments.pop("detail", "auto"))
     _check_names(name, arguments)
-    asked = SKILLS[name](SkillContext(tokenizer, info, processor, image, settings), **arguments)
+    asked = SKILLS[name](SkillContext(tokenizer, info, vision, image, settings), **arguments)
     usual = 0.0 if asked.greedy else _TEMPERATURE
     params = SamplingParams(
         max_tokens=asked.max_tokens,
@@ -84,7 +84,7 @@ def _image(info: EngineInfo, image: object, detail: object) -> ImagePart | None:
         return None
     if not info.vision:
         raise RequestError("this model takes only text; use a vision model for images", "image_url")
-    return ImagePart(Picture(image), detail == "low", "image_url")
+    return ImagePart(SourceImage(image), detail == "low", "image_url")
 
 
 def _check_names(skill: str, arguments: Mapping[str, Any]) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from engine.errors import RequestError
 from engine.frontend.call import MAX_OBJECTS, MAX_SPATIAL_REFS
 from engine.frontend.skills.reader import Reader, Words
-from engine.models.processor import NativeSkills, Processor, SpatialRefs
+from engine.models.processor import NativeSkills, SpatialRefs, VisionProcessor
 from engine.protocol.request import Grammar
 from engine.protocol.results import EngineInfo
 from engine.text.chat import Prompt, prepare_chat
@@ -48,14 +48,14 @@ class SkillPrompt(NamedTuple):
 class SkillContext:
     tokenizer: Tokenizer
     info: EngineInfo
-    processor: Processor | None
+    vision: VisionProcessor | None
     image: ImagePart | None
     settings: SkillParams
 
     @property
     def native(self) -> NativeSkills | None:
         """The model's own prompts for the skills, if it was trained with some."""
-        return self.processor.native_skills(self.tokenizer, self.image) if self.processor else None
+        return self.vision.native_skills(self.tokenizer, self.image) if self.vision else None
 
     def ask(self, question: str, refs: SpatialRefs = (), pattern: str | None = None) -> Prompt:
         """A question to any model, whose answer matches the regular expression `pattern`."""
@@ -66,7 +66,7 @@ class SkillContext:
             if self.image:
                 detail = "low" if self.image.low_detail else "auto"
                 parts.insert(0, {"type": "image", "image": self.image.source, "detail": detail})
-            chat = self.processor.prompt if self.processor else prepare_chat
+            chat = self.vision.prepare_chat if self.vision else prepare_chat
             messages, plainly = [{"role": "user", "content": parts}], {"enable_thinking": False}
             prompt = chat(self.tokenizer, messages, chat_template_kwargs=plainly, context=self.info.max_model_len)
         return replace(prompt, grammar=Grammar("regex", pattern)) if pattern else prompt

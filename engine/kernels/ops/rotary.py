@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.arguments import Batch, HeadNorms
-from engine.kernels.op import Case, Op, Results, Timing
+from engine.kernels.op import Case, Compared, Op, Timing
 from engine.kernels.operands import Operands, TimingShapes, junk_rows
 from engine.kernels.ops.inputs import even_step, prepared
 from engine.kernels.ops.norms import rms_normalised
@@ -59,7 +59,7 @@ def rotary_case(make: Operands, spec: AttentionSpec, batch: Batch, pages: int) -
     norms = HeadNorms(gains[0], gains[1], 0.1) if spec.qk_norm else None
     rope = _rope(PAGE_TOKENS + int(batch.rope_positions.max()), spec.head_dim)
     cache = make.nan(2, pages, spec.kv_heads, PAGE_TOKENS, spec.head_dim)
-    results: Results = {
+    results: Compared = {
         "the rotated queries": qkv[:live, : spec.heads * spec.head_dim],
         "the values stored in each page": lambda: cache.isfinite().sum((3, 4)),
     }

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from engine.errors import RequestError
 from engine.images.sources import check_count
 from engine.models.idefics3.preprocessor import read_preprocessor
-from engine.models.processor import Processor, opened
+from engine.models.processor import VisionProcessor, opened
 from engine.models.tiling import Size, Tiling
 from engine.protocol.merging import Grid
 from engine.protocol.request import ImageInput
@@ -26,7 +26,7 @@ _LONGEST_EDGE = 4096  # transformers' bound, whatever a config says
 _UNTILED = 0, 0
 
 
-class Idefics3Processor(Processor):
+class Idefics3Processor(VisionProcessor):
     """Its sizes and roundings are transformers', with which the model was trained."""
 
     def __init__(self, folder: Path, spec: VisionSpec) -> None:
@@ -42,7 +42,7 @@ class Idefics3Processor(Processor):
         columns, rows = _turned_like(size, along, max(math.ceil(_shorter_side(size, along * side) / side), 1))
         return _UNTILED if rows == columns == 1 else (rows, columns)
 
-    def prompt(self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
+    def prepare_chat(self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
         images: list[ImagePart] = []
 
         def show(text: str, parts: Sequence[ImagePart]) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from engine.checkpoint.config_reader import ConfigReader
 from engine.models.decoder_config import stored_dtype
-from engine.models.generation import Generation
+from engine.models.generation import GenerationConfig
 from engine.protocol.layout import BINS
 from engine.protocol.merging import Stitch
 from engine.protocol.names import LayerNames, RegionNames, VisionNames, WeightNames
@@ -14,7 +14,9 @@ from engine.protocol.spec import ModelSpec, RegionSpec, VisionSpec, dense_spec
 MODEL_TYPE = "moondream1"
 REVISION = "2025-06-21"
 TOKENIZER = "moondream/starmie-v1"
-GENERATION = Generation((RegionSpec.end_token,), {"temperature": 0.5, "top_p": 0.3})  # its code reads no such config
+GENERATION = GenerationConfig(
+    (RegionSpec.end_token,), {"temperature": 0.5, "top_p": 0.3}
+)  # its code reads no such config
 
 _LAYER = LayerNames(qkv=("attn.qkv",), output="attn.proj", up=("mlp.fc1",), down="mlp.fc2")
 _REGION_PARTS = ("features", "encoder", "decoder.fc1", "decoder.fc2")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from engine.errors import RequestError
 from engine.models.moondream.prompts import MoondreamPrompts
-from engine.models.processor import Processor, opened
+from engine.models.processor import VisionProcessor, opened
 from engine.models.tiling import LANCZOS, Size, Tiling
 from engine.protocol.merging import Grid, Stitch
 from engine.protocol.request import ImageInput
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-class MoondreamProcessor(Processor):
+class MoondreamProcessor(VisionProcessor):
     def __init__(self, folder: Path, spec: VisionSpec) -> None:
         super().__init__(folder, spec)
         assert isinstance(spec.merge, Stitch)
@@ -45,7 +45,7 @@ class MoondreamProcessor(Processor):
             return rows, columns
         return (rows, most // rows) if columns > rows else (most // columns, columns)
 
-    def prompt(self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
+    def prepare_chat(self, tokenizer: Tokenizer, messages: Sequence[Mapping[str, Any]], **options: Any) -> Prompt:
         """The model has no chat template, so the turns are joined into one question."""
         if chosen_tools(read_tools(options.get("tools")), options.get("tool_choice"))[0]:
             raise RequestError("this model cannot call tools; leave them out, or ask for a response_format", "tools")

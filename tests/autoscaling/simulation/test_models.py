@@ -17,8 +17,9 @@ from engine.devices.profiles import PROFILES
 from engine.protocol.layout import PAGE_TOKENS
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.results import Results
+from engine.scheduler.limits import Limits
 from engine.scheduler.plan import StepOutput
-from engine.scheduler.scheduler import Limits, Scheduler
+from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.state import RequestState
 from tests.autoscaling.serve import Controller
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.checkpoint.hub import locate
-from engine.core.checkpoint import open_checkpoint
+from engine.core.loading import open_checkpoint
 from engine.errors import DegasError
 from engine.models.idefics3.preprocessor import read_preprocessor
 from tests.engine.models.folders import SMOLVLM, edit, save_model

@@ -68,8 +68,10 @@ def core(other_engine):
 @pytest.fixture
 def late_masks(monkeypatch):
     """Most times that the loop looks for a grammar's masks, they have not come."""
-    serve, draw = CompiledGrammar.serve, random.Random(0)
-    return lambda: monkeypatch.setattr(CompiledGrammar, "serve", lambda *args: draw.random() < 0.3 and serve(*args))
+    wait, draw = CompiledGrammar.wait_for_masks, random.Random(0)
+    return lambda: monkeypatch.setattr(
+        CompiledGrammar, "wait_for_masks", lambda *args: draw.random() < 0.3 and wait(*args)
+    )
 
 
 def constrained(seed):

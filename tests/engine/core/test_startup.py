@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from engine.config import EngineConfig
-from engine.core.checkpoint import Checkpoint
+from engine.core.loading import Checkpoint
 from engine.core.startup import start
 from engine.errors import DegasError
 from engine.protocol.request import Request, SamplingParams
 from engine.runner.buckets import decode_buckets, mixed_buckets, sampler_buckets
-from engine.scheduler.scheduler import Limits
+from engine.scheduler.limits import Limits
 from tests.engine.scenarios import ROOMY, SPEC, play_together, tiny_core
 from tests.engine.strict import StrictDevice
 from tests.engine.vision_scenarios import MOONDREAM

@@ -2,7 +2,7 @@ import pytest
 
 from engine.bench.shapes import SHAPES
 from engine.config import EngineConfig
-from engine.core.checkpoint import Checkpoint
+from engine.core.loading import Checkpoint
 from engine.core.startup import start
 from engine.devices.profiles import PROFILES
 from engine.devices.simulated import SimulatedDevice

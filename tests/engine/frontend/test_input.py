@@ -8,7 +8,7 @@ from engine import Grammar, RequestError, SamplingParams
 from engine.checkpoint.hub import locate
 from engine.frontend.call import Conversation
 from engine.frontend.image_cache import ImageCache
-from engine.images.picture import Picture
+from engine.images.source_image import SourceImage
 from engine.text.conversation import ImagePart
 from tests.engine.images.pictures import SMOLVLM, data_url, image_part, inputs_for, noise, request_of, saved
 from tests.engine.models.moondreams import save_moondream
@@ -34,8 +34,8 @@ def moondream(tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """The pictures whose pixels were read."""
-    pictures, pixels = [], Picture.pixels
-    monkeypatch.setattr(Picture, "pixels", lambda self: pictures.append(self) or pixels(self))
+    pictures, pixels = [], SourceImage.pixels
+    monkeypatch.setattr(SourceImage, "pixels", lambda self: pictures.append(self) or pixels(self))
     return pictures
 
 
@@ -58,7 +58,7 @@ def tokens_of(inputs, messages, **options):
 def test_smolvlm_prompt_equals_that_of_transformers_processor(smolvlm, folder):
     from transformers import AutoProcessor
 
-    processor = AutoProcessor.from_pretrained(folder)
+    vision = AutoProcessor.from_pretrained(folder)
     wide, tall = noise(90, 20), noise(30, 70)
 
     def conversation(show):
@@ -69,11 +69,11 @@ def test_smolvlm_prompt_equals_that_of_transformers_processor(smolvlm, folder):
             user(text("And\n"), show(tall), show(wide)),
         ]
 
-    rendered = processor.apply_chat_template(conversation(lambda _: {"type": "image"}), add_generation_prompt=True)
+    rendered = vision.apply_chat_template(conversation(lambda _: {"type": "image"}), add_generation_prompt=True)
     for detail, tiled in (("auto", True), ("low", False)):
-        expected = processor(text=rendered, images=[[wide, tall, wide]], do_image_splitting=tiled)
+        expected = vision(text=rendered, images=[[wide, tall, wide]], do_image_splitting=tiled)
         messages = conversation(lambda image, detail=detail: image_part(saved(image), detail=detail))
-        prompt = smolvlm.processor.prompt(smolvlm.tokenizer, messages)
+        prompt = smolvlm.vision.prepare_chat(smolvlm.tokenizer, messages)
         assert prompt.tokens == tokens_of(smolvlm, messages) == list(expected["input_ids"][0])
         assert len(prompt.positions) == len(expected["pixel_values"][0])
 
@@ -161,11 +161,11 @@ def test_second_question_about_the_same_bytes_decodes_nothing_unless_its_salt_or
 
 def test_cache_forgets_the_least_recent_and_may_be_shared_by_threads(moondream, decoded):
     spec = moondream.info.vision
-    cache = ImageCache(moondream.processor, cache_bytes=2 * 2 * spec.patches * spec.patch_bytes)
-    parts = [ImagePart(Picture(saved(noise(seed=seed))), False, "") for seed in range(3)]
+    cache = ImageCache(moondream.vision, cache_bytes=2 * 2 * spec.patches * spec.patch_bytes)
+    parts = [ImagePart(SourceImage(saved(noise(seed=seed))), False, "") for seed in range(3)]
 
     def key(index):
-        return cache.placed([parts[index]], [1])[0].key
+        return cache.preprocess([parts[index]], [1])[0].key
 
     keys = {index: key(index) for index in (0, 1, 0, 2, 0, 1)}
     assert decoded == [parts[index].source for index in (0, 1, 2, 1)]

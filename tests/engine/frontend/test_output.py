@@ -1,7 +1,7 @@
 import pytest
 
 from engine.frontend.call import ChoiceProgress
-from engine.frontend.output import TextOutput
+from engine.frontend.output import TextOutputProcessor
 from engine.frontend.reply_text import ReplyText
 from engine.protocol.request import SamplingParams
 from engine.protocol.results import Logprobs
@@ -21,7 +21,9 @@ def test_choice_that_moves_after_any_token_sends_the_same_text_and_logprobs(tmp_
     params = SamplingParams(logprobs=0, **{"stop_token_ids": colons} if by_token else {"stop": [": "]})
 
     def new_output():
-        return TextOutput(0, ReplyText(tokenizer, params, [], (), ReplyFormat("optional", functions=frozenset("f"))))
+        return TextOutputProcessor(
+            0, ReplyText(tokenizer, params, [], (), ReplyFormat("optional", functions=frozenset("f")))
+        )
 
     for move in range(len(tokens)):
         choice, deltas = new_output(), []
@@ -30,7 +32,7 @@ def test_choice_that_moves_after_any_token_sends_the_same_text_and_logprobs(tmp_
                 break
             if count == move and deltas:
                 choice = new_output()
-                choice.replay(ChoiceProgress(tokens[:count], 0, deltas[-1].held))
+                choice.replay(ChoiceProgress(tokens[:count], 0, deltas[-1].pending_logprobs))
             choice.add(token, Logprobs(token, -count, []))
             deltas.append(choice.take())
         assert ["".join(each.text for each in deltas), choice.reason] == ["Sothe end", "tool_calls"]

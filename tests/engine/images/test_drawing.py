@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from engine.images.drawing import draw
-from engine.images.picture import Picture
+from engine.images.source_image import SourceImage
 from tests.engine.images.pictures import saved
 
 BOX = {"x_min": 0.5, "y_min": 0.25, "x_max": 1.0, "y_max": 0.5}
@@ -21,7 +21,7 @@ def test_result_is_marked_on_the_upright_picture(result, marked, clean):
     turned = Image.Exif()
     turned[0x0112] = 6
     drawn = draw(saved(Image.new("RGB", (200, 100)), exif=turned), result)
-    assert Picture(drawn).size == drawn.size == (100, 200)
+    assert SourceImage(drawn).size == drawn.size == (100, 200)
     assert drawn.getpixel(marked) != (0, 0, 0) == drawn.getpixel(clean)
 
 

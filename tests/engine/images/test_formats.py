@@ -15,9 +15,9 @@ import pytest
 from PIL import Image
 
 from engine import RequestError
-from engine.images.picture import Picture
+from engine.images.source_image import SourceImage
 from tests.engine.images.pictures import saved
-from tests.engine.images.test_picture import exif
+from tests.engine.images.test_source_image import exif
 
 COLOURS = np.array([[(200, 40, 90), (30, 160, 60), (40, 60, 200)], [(240, 220, 80), (128, 128, 128), (90, 200, 210)]])
 CHART = COLOURS.astype("u1").repeat(32, 0).repeat(32, 1)
@@ -30,7 +30,7 @@ P3_TO_SRGB = np.array([[1.2249, -0.2249, 0], [-0.0421, 1.0421, 0], [-0.0196, -0.
 
 def seen(source):
     """The middle of each of the chart's squares."""
-    picture = Picture(source)
+    picture = SourceImage(source)
     pixels = picture.pixels()
     assert (pixels.mode, pixels.size, picture.size) == ("RGB", (96, 64), (96, 64))
     return np.asarray(pixels, int)[16::32, 16::32]
@@ -107,7 +107,7 @@ def test_profile_is_applied(format):
 def test_profile_is_applied_before_what_is_transparent_becomes_white():
     grey = imagecodecs.cms_profile("gray", whitepoint=WHITE, gamma=1.0)
     image = Image.fromarray(np.array([[(64, 255), (64, 0)]], "u1"))
-    pixels = Picture(saved(image, icc_profile=grey)).pixels()
+    pixels = SourceImage(saved(image, icc_profile=grey)).pixels()
     assert np.asarray(pixels)[0, :, 0] == pytest.approx(np.array([srgb(64 / 255), 255]), abs=1)
 
 
@@ -115,7 +115,7 @@ def test_profile_is_applied_before_what_is_transparent_becomes_white():
     "profile", [imagecodecs.cms_profile("srgb"), b"nonsense", P3[:200]], ids=["sRGB", "junk", "cut"]
 )
 def test_profile_of_srgb_or_a_damaged_one_changes_no_pixel(profile):
-    assert (np.asarray(Picture(saved(Image.fromarray(CHART), icc_profile=profile)).pixels()) == CHART).all()
+    assert (np.asarray(SourceImage(saved(Image.fromarray(CHART), icc_profile=profile)).pixels()) == CHART).all()
 
 
 def press_profile():
@@ -134,7 +134,7 @@ def press_profile():
 def test_cmyk_is_shown_as_its_profile_prints_it(format):
     data = saved(Image.new("CMYK", (8, 8), (255, 0, 0, 0)), format, icc_profile=press_profile())
     for source in (data, Image.open(io.BytesIO(data))):
-        assert Picture(source).pixels().getpixel((4, 4)) == pytest.approx((0, 151, 218), abs=4)  # not (0, 255, 255)
+        assert SourceImage(source).pixels().getpixel((4, 4)) == pytest.approx((0, 151, 218), abs=4)  # not (0, 255, 255)
 
 
 def test_primaries_declared_by_number_are_applied():
@@ -168,7 +168,7 @@ def test_hdr_heic_looks_as_the_same_avif_does():
 )
 def test_file_that_is_not_read_is_not_called_damaged(data, complaint):
     with pytest.raises(RequestError, match=complaint):
-        Picture(data)
+        SourceImage(data)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -176,12 +176,12 @@ def test_file_that_is_not_read_is_not_called_damaged(data, complaint):
 def test_cut_file_is_refused_and_a_corrupted_one_is_read_or_refused(name):
     data, dice = FILES[name], random.Random(0)
     with pytest.raises(RequestError, match="damaged or cut short"):
-        Picture(data[: len(data) * 7 // 8]).pixels()
+        SourceImage(data[: len(data) * 7 // 8]).pixels()
     for _ in range(60):
         corrupted = bytearray(data)
         corrupted[dice.randrange(len(data))] = dice.randrange(256)
         try:
-            picture = Picture(corrupted)
+            picture = SourceImage(corrupted)
             assert picture.pixels().size == picture.size
         except RequestError:
             pass

@@ -11,7 +11,7 @@ from engine.layers.model import Model
 from engine.layers.sizes import Sizes
 from engine.layers.weights import no_weights
 from engine.runner.runner import Runner
-from engine.scheduler.scheduler import Limits
+from engine.scheduler.limits import Limits
 from tests.engine.specs import varied
 
 

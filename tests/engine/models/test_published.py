@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from engine.core.checkpoint import open_checkpoint
+from engine.core.loading import open_checkpoint
 from engine.errors import DegasError
 from engine.layers.rope import rope_table
 from engine.models.families import read_spec

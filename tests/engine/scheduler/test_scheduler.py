@@ -3,9 +3,10 @@ import gc
 from engine.protocol.layout import NOTHING, SAMPLE
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.results import Results
+from engine.scheduler.limits import Limits
 from engine.scheduler.pages import PagePool, extend_keys
 from engine.scheduler.plan import StepOutput
-from engine.scheduler.scheduler import Limits, Scheduler
+from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.state import RequestState, compact
 
 

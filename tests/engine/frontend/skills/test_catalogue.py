@@ -29,7 +29,7 @@ def smolvlm():
 
 def prepare(inputs, skill, **arguments):
     call = {"skill": skill, "image_url": IMAGE, "detail": "low", **arguments}
-    reader = prepare_skill(call, inputs.tokenizer, inputs.info, inputs.processor).reader
+    reader = prepare_skill(call, inputs.tokenizer, inputs.info, inputs.vision).reader
     return SimpleNamespace(request=request_of(inputs, Skill(call)), reader=reader)
 
 

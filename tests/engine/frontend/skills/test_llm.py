@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from engine import LLM, Grammar, RequestError, SamplingParams
-from engine.frontend.output import SkillOutput
+from engine.frontend.output import SkillOutputProcessor
 from tests.engine.images.pictures import SMOLVLM, image_part, noise, saved
 
 pytestmark = pytest.mark.skipif(not find_spec("llguidance"), reason="needs llguidance")
@@ -62,13 +62,13 @@ def test_skills_share_a_batch_and_each_gives_what_it_gives_alone(moondream):
 
 
 def test_reasoning_is_grounded_and_never_ends_the_reply_before_its_answer(moondream, monkeypatch):
-    replies, add = {}, SkillOutput.add
+    replies, add = {}, SkillOutputProcessor.add
 
     def noted(output, token, logprobs):
         replies.setdefault(output, []).append(token)
         return add(output, token, logprobs)
 
-    monkeypatch.setattr(SkillOutput, "add", noted)
+    monkeypatch.setattr(SkillOutputProcessor, "add", noted)
     results = moondream.skills([calls(seed, max_tokens=40, top_p=1, temperature=0.6)[2] for seed in range(6)])
     for tokens in replies.values():
         assert tokens.count(3) == 1 and tokens.index(3) <= 20

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 from engine.errors import RequestError
 from engine.frontend.call import Call
-from engine.frontend.input import Processed
+from engine.frontend.input import Choice
 from engine.protocol.request import Request
 
 MAX_REPLY_LOGPROBS = 3_000_000
 MAX_ECHOED_CHARACTERS = 64_000_000
 
 
-def check_reply_size(call: Call, choices: Sequence[Processed]) -> None:
+def check_reply_size(call: Call, choices: Sequence[Choice]) -> None:
     """A reply may end long before max_tokens, so that alone is no reason. The gateway bounds what does come."""
     characters = sum(len(output.echo.text) for _, output in choices if output.echo)
     if characters > MAX_ECHOED_CHARACTERS:

@@ -10,8 +10,9 @@ import pytest
 from engine.core.inbox import Inbox
 from engine.protocol.request import Request, SamplingParams
 from engine.protocol.results import Results
+from engine.scheduler.limits import Limits
 from engine.scheduler.plan import StepOutput
-from engine.scheduler.scheduler import Limits, Scheduler
+from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.state import RequestState
 
 

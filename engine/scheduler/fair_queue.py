@@ -13,7 +13,7 @@ OVERTAKING = 8  # one part in so many of the pages may go to requests behind one
 SHORT = 8  # a prompt of one part in so many of a step goes past any that is under way
 
 
-class Shares:
+class FairQueue:
     """Groups with fewer rows go first, and those with none in their order of arrival."""
 
     def __init__(self) -> None:
@@ -43,7 +43,7 @@ class Shares:
         self._take(state)
         self._forget_if_empty(state)
 
-    def seat(self, row: Row) -> None:
+    def assign_row(self, row: Row) -> None:
         """A request that waits has got this row."""
         self._take(row.state)
         group = row.state.group
@@ -54,7 +54,7 @@ class Shares:
             self._served[group] = None
         group.rows.append(row)
 
-    def unseat(self, row: Row) -> None:
+    def remove_row(self, row: Row) -> None:
         group = row.state.group
         group.rows.remove(row)
         if len(group.rows) == 1:
@@ -75,7 +75,7 @@ class Shares:
     def turns(self) -> Iterator[tuple[RequestState, int]]:
         """Each waiting request, with the rows that its group holds or has just been passed over for.
 
-        The caller may seat the request, and unseat rows of donors, before it takes the next.
+        The caller may give the request a row, and take rows of donors, before it takes the next.
         """
         passed: dict[Group, int] = {}
         while len(self._unserved) > len(passed) < MOST_PASSED:
@@ -83,24 +83,24 @@ class Shares:
             yield state, 0
             if not state.row:
                 passed[group] = 1
-        line = [(len(each.rows) + passed.get(each, 0), at, each) for at, each in enumerate([*self._served, *passed])]
-        heapify(line)
+        heap = [(len(each.rows) + passed.get(each, 0), at, each) for at, each in enumerate([*self._served, *passed])]
+        heapify(heap)
         spent = len(passed)
-        while line and spent < MOST_PASSED:
-            _, at, group = heappop(line)
+        while heap and spent < MOST_PASSED:
+            _, at, group = heappop(heap)
             if (ahead := passed.get(group, 0)) < len(group.waiting):
                 state = group.waiting[ahead]
                 yield state, len(group.rows) + ahead
                 if not state.row:
                     passed[group], spent = ahead + 1, spent + 1
-                heappush(line, (len(group.rows) + passed.get(group, 0), at, group))
+                heappush(heap, (len(group.rows) + passed.get(group, 0), at, group))
 
-    def row_for(self, rows: int) -> Row | None:
+    def victim_for_row(self, rows: int) -> Row | None:
         """The row to give up for a group that holds `rows`. Its group is left with no fewer, so never takes it back."""
         donor = max(self.donors, key=lambda group: len(group.rows), default=None)
         return _youngest(donor) if donor and len(donor.rows) > rows + 1 else None
 
-    def pages_for(self, taker: Group, pages: int) -> Row | None:
+    def victim_for_pages(self, taker: Group, pages: int) -> Row | None:
         """The row to give up so that `taker` gets `pages` more. Its group is left with no fewer than the taker."""
         donor = max(self.donors, key=_pages, default=None)
         row = _youngest(donor) if donor and donor is not taker else None

@@ -60,7 +60,7 @@ _TURNS = {  # by EXIF orientation; from 5 on they swap the sides
 _LOADING = threading.Lock()  # callers' threads may share a PIL image that has not read its file yet
 
 
-class Picture:
+class SourceImage:
     """`source` is a data URL, a file's bytes or a PIL image. A RequestError calls it `name`, and blames `field`."""
 
     def __init__(self, source: object, name: str = "the image", field: str = "image_url") -> None:

@@ -1,10 +1,10 @@
-"""The answer to one call: its choices, its usage, and when its next message may leave."""
+"""A call in its replica: its choices, its usage, and when its next message may leave."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
-from deployments.messages import Failure, Lost, Output, Usage
+from deployments.messages import DeltaBatch, Failure, Lost, Usage
 from engine.errors import INVALID_REPLY
 from engine.frontend.call import Call, Skill
 from engine.frontend.delta import Delta
@@ -14,15 +14,15 @@ from engine.frontend.output import OutputProcessor
 PIECE = 4096
 _CHARACTERS_PER_TOKEN = 32  # of an echo, which costs little
 
-_validators = ThreadPoolExecutor(4, "validators")  # each answer takes one at a time
+_validators = ThreadPoolExecutor(4, "validators")  # each call takes one at a time
 
 
-class Answer:
+class CallState:
     def __init__(self, call: Call) -> None:
         self.stream = call.stream
-        self.open: set[int] = set()  # the ids of its requests in the engine
-        self.unopened = call.choices
-        self.usable = asyncio.Event()  # set once it is known whether its grammar compiles
+        self.request_ids: set[int] = set()  # of its choices that are in the engine
+        self.unsubmitted = call.choices
+        self.grammar_ready = asyncio.Event()  # set once it is known whether its grammar compiles
         self.failure: Failure | Lost | None = None
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self.arrived = self.submitted = perf_counter()
@@ -36,10 +36,10 @@ class Answer:
         self._timer: asyncio.TimerHandle | None = None
         self._sent_at = 0.0
 
-    def changed(self, choice: OutputProcessor, now: float, gap: float) -> None:
+    def changed(self, output: OutputProcessor, now: float, gap: float) -> None:
         """A stream sends the change once `gap` seconds have passed since its last message."""
-        self.grew(choice)
-        if not self.open:
+        self.grew(output)
+        if not self.request_ids:
             self._due.set()
         elif self.stream:
             if (wait := self._sent_at + gap - now) < 0.001:  # timers are no finer
@@ -47,9 +47,9 @@ class Answer:
             elif self._timer is None:
                 self._timer = asyncio.get_running_loop().call_later(wait, self._due.set)
 
-    def grew(self, choice: OutputProcessor) -> None:
+    def grew(self, output: OutputProcessor) -> None:
         """By a token, of the reply or of an echo. Streamed or not, a message leaves when it makes a piece."""
-        self._changed[choice.index] = choice
+        self._changed[output.index] = output
         self._gathered += self._token_size
         if self._gathered >= PIECE and self._divisible:
             self._due.set()
@@ -57,9 +57,9 @@ class Answer:
     def fail(self, failure: Failure | Lost) -> None:
         self.failure = failure
         self._due.set()
-        self.usable.set()
+        self.grammar_ready.set()
 
-    async def next(self) -> Output | Failure | Lost:
+    async def next(self) -> DeltaBatch | Failure | Lost:
         await self._due.wait()
         self._due.clear()
         if self._timer:
@@ -68,30 +68,30 @@ class Answer:
         if self.failure:
             return self.failure
         self._sent_at = perf_counter()
-        deltas, unchecked = self._take()
-        output = Output(deltas, None if self.open or self._changed else self._usage())
+        deltas, to_validate = self._take()
+        batch = DeltaBatch(deltas, None if self.request_ids or self._changed else self._usage())
         if self._changed:
             self._due.set()
             await asyncio.sleep(0)
-        for choice in unchecked:
-            if fault := await asyncio.get_running_loop().run_in_executor(_validators, choice.fault):
+        for output in to_validate:  # what a schema's grammar cannot enforce is validated now
+            if fault := await asyncio.get_running_loop().run_in_executor(_validators, output.schema_violation):
                 self.failure = Failure(400, fault, code=INVALID_REPLY)
                 return self.failure
-        return output
+        return batch
 
     def _take(self) -> tuple[list[Delta], list[OutputProcessor]]:
         """The oldest changes, up to about a piece, and the choices whose finish among them awaits its check."""
-        deltas, unchecked, size = [], [], 0
-        for choice in list(self._changed.values()):
-            del self._changed[choice.index]
-            if choice.unchecked:
-                unchecked.append(choice)
-            deltas.append(delta := choice.take())
+        deltas, to_validate, size = [], [], 0
+        for output in list(self._changed.values()):
+            del self._changed[output.index]
+            if output.needs_validation:
+                to_validate.append(output)
+            deltas.append(delta := output.take())
             size += len(delta.logprobs or delta.tokens) * self._token_size + len(delta.text) // _CHARACTERS_PER_TOKEN
             if size >= 2 * PIECE:
                 break
         self._gathered = 0
-        return deltas, unchecked
+        return deltas, to_validate
 
     def _usage(self) -> Usage:
         queue = self.queue_seconds or 0.0

@@ -10,7 +10,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from engine import RequestError
-from engine.images.picture import Picture
+from engine.images.source_image import SourceImage
 from engine.images.sources import MAX_IMAGE_BYTES
 from tests.engine.images.pictures import data_url, noise, saved
 
@@ -23,7 +23,7 @@ FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF"]
 
 
 def same(source, twin):
-    picture = Picture(source)
+    picture = SourceImage(source)
     pixels = picture.pixels()
     return (pixels.mode, picture.size, pixels.size) == ("RGB", twin.size, twin.size) and (
         pixels.tobytes() == twin.convert("RGB").tobytes()
@@ -78,7 +78,7 @@ def test_file_gives_its_clean_rgb_twin_as_bytes_and_as_a_pil_image(name):
 def test_lossy_file_keeps_its_colours(mode, format, options):
     image = Image.new("RGB", (32, 32), (200, 40, 90)).convert(mode)
     more = {"save_all": True, "append_images": [noise()]} if format == "MPO" else {}
-    pixels = np.asarray(Picture(saved(image, format, **options, **more)).pixels(), int)
+    pixels = np.asarray(SourceImage(saved(image, format, **options, **more)).pixels(), int)
     assert np.abs(pixels - (200, 40, 90)).max() <= 8
 
 
@@ -97,11 +97,11 @@ def test_what_is_transparent_becomes_white(mode, values, format, options):
     image = Image.new(mode, (2, 1))
     for x, value in enumerate(values):
         image.putpixel((x, 0), value)
-    assert np.asarray(Picture(saved(image, format, **options)).pixels()).tolist() == [[[255] * 3, [9] * 3]]
+    assert np.asarray(SourceImage(saved(image, format, **options)).pixels()).tolist() == [[[255] * 3, [9] * 3]]
 
 
 def test_half_transparent_black_becomes_grey():
-    assert Picture(Image.new("RGBA", (1, 1), (0, 0, 0, 128))).pixels().getpixel((0, 0)) == (127, 127, 127)
+    assert SourceImage(Image.new("RGBA", (1, 1), (0, 0, 0, 128))).pixels().getpixel((0, 0)) == (127, 127, 127)
 
 
 # How a camera stores an upright picture under each orientation.
@@ -115,7 +115,7 @@ def test_every_exif_orientation_is_turned_upright(format):
     for orientation, stored in enumerate(STORED, 1):
         options = {"lossless": True, "quality": 100, "subsampling": 0} if format != "TIFF" else {}
         data = saved(Image.fromarray(stored), format, exif=exif(orientation), **options)
-        for picture in (Picture(data), Picture(Image.open(io.BytesIO(data)))):
+        for picture in (SourceImage(data), SourceImage(Image.open(io.BytesIO(data)))):
             assert picture.size == RGB.size
             assert np.abs(np.asarray(picture.pixels(), int) - UP).max() <= (5 if format == "JPEG" else 0)
 
@@ -127,12 +127,12 @@ def test_tiff_that_only_its_xmp_turns_is_upright():
 
 def test_upright_size_is_known_from_the_header_even_if_the_exif_follows_the_pixels(undecoded):
     late = PNG[:-12] + chunk(b"eXIf", exif(6).tobytes()[6:]) + PNG[-12:]
-    assert (Picture(PNG).size, Picture(late).size) == ((24, 16), (16, 24))
+    assert (SourceImage(PNG).size, SourceImage(late).size) == ((24, 16), (16, 24))
 
 
 def test_callers_image_is_left_as_it_was():
     image = Image.open(io.BytesIO(saved(RGB.convert("RGBA"), exif=exif(6))))
-    assert Picture(image).pixels().size == Picture(image).pixels().size == (16, 24)
+    assert SourceImage(image).pixels().size == SourceImage(image).pixels().size == (16, 24)
     assert (image.mode, image.size, image.getexif()[0x0112]) == ("RGBA", (24, 16), 6)
 
 
@@ -176,7 +176,7 @@ REFUSED = {
 def test_bad_image_is_refused_before_it_is_decoded(name, undecoded):
     source, complaint = REFUSED[name]
     with pytest.raises(RequestError, match=f"^the image .*{complaint}") as refusal:
-        Picture(source)
+        SourceImage(source)
     assert refusal.value.field == "image_url"
 
 
@@ -184,7 +184,7 @@ def test_file_over_the_limit_of_bytes_is_refused():
     padded = PNG.ljust(MAX_IMAGE_BYTES, b"\0")
     assert same(padded, RGB)
     with pytest.raises(RequestError, match="20 MiB"):
-        Picture(padded + b"\0")
+        SourceImage(padded + b"\0")
 
 
 def test_local_file_is_never_read(tmp_path):
@@ -192,7 +192,7 @@ def test_local_file_is_never_read(tmp_path):
     path.write_bytes(PNG)
     for source in (path, str(path), path.as_uri()):
         with pytest.raises(RequestError, match="data URL"):
-            Picture(source)
+            SourceImage(source)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -200,12 +200,12 @@ def test_local_file_is_never_read(tmp_path):
 def test_cut_file_is_refused_and_a_corrupted_one_is_read_or_refused(format):
     data, dice = saved(RGB, format), random.Random(0)
     with pytest.raises(RequestError, match="damaged or cut short"):
-        Picture(data[: len(data) * 3 // 4]).pixels()
+        SourceImage(data[: len(data) * 3 // 4]).pixels()
     for _ in range(40):
         corrupted = bytearray(data)
         corrupted[dice.randrange(min(len(data), 160))] = dice.randrange(256)
         try:
-            picture = Picture(corrupted)
+            picture = SourceImage(corrupted)
             assert picture.pixels().size == picture.size
         except RequestError:
             pass

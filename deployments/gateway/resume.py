@@ -2,7 +2,7 @@
 
 from array import array
 
-from deployments.messages import Output
+from deployments.messages import DeltaBatch
 from engine.frontend.call import ChoiceProgress
 from engine.frontend.delta import Delta
 
@@ -14,11 +14,11 @@ class Received:
         self._echoed: dict[int, tuple[int, int]] = {}  # by choice: the characters and the logprobs so far
         self._repeated: dict[int, tuple[int, int]] = {}  # and how many of them are yet to come a second time
 
-    def note(self, output: Output) -> Output:
+    def note(self, batch: DeltaBatch) -> DeltaBatch:
         """The output, without what an earlier replica has sent."""
         if self._repeated:
-            output = output._replace(deltas=[self._news(delta) for delta in output.deltas])
-        for delta in output.deltas:
+            batch = batch._replace(deltas=[self._news(delta) for delta in batch.deltas])
+        for delta in batch.deltas:
             if (known := self._choices.get(delta.choice)) is None:
                 characters, scores = self._echoed.pop(delta.choice, (0, 0))
                 if not delta.tokens and not delta.finish:
@@ -26,8 +26,8 @@ class Received:
                     continue
                 known = self._choices[delta.choice] = ChoiceProgress(array("i"), delta.cached_tokens)
             known.tokens.extend(delta.tokens)
-            known.held, known.finished = delta.held, delta.finish is not None
-        return output
+            known.pending_logprobs, known.finished = delta.pending_logprobs, delta.finish is not None
+        return batch
 
     def resume(self) -> dict[int, ChoiceProgress]:
         """For the call to the next replica."""

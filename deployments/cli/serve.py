@@ -69,20 +69,21 @@ def serve(file: Path | None, address: str | None, **options: Any) -> None:
 
 
 def _config(file: Path | None, given: dict[str, Any]) -> ServerConfig:
+    from deployments.config import settings
+
     server = _take(ServerConfig, given)
     if file:
         if given:
             name = next(iter(given))
             what = "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
             raise click.UsageError(f"{what} cannot go with --config; set {name} in an entry of the file's models")
-        from deployments.config import settings
-
         return settings.read(file, **server)
     if not given.get("model"):
         raise click.UsageError("give a MODEL, or a file with --config")
     if os.path.isdir(given["model"]):  # replicas have another working folder
         given = {"served_model_name": given["model"]} | given | {"model": os.path.abspath(given["model"])}
-    return ServerConfig((ModelConfig(EngineConfig(**_take(EngineConfig, given)), **given),), **server)
+    engine = settings.with_drafter_found(EngineConfig(**_take(EngineConfig, given)), Path())
+    return ServerConfig((ModelConfig(engine, **given),), **server)
 
 
 def _take(config: type, options: dict[str, Any]) -> dict[str, Any]:

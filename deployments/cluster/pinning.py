@@ -16,7 +16,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def pin(config: ServerConfig, more_nodes: bool) -> ServerConfig:
-    """`config` with a commit as each hub model's revision. Raises DegasError for a model that cannot be served.
+    """`config` with a commit as the revision of each hub model and drafter. Raises DegasError if one cannot be served.
 
     A node does the work if Ray is connected, since the nodes' folders, token and network are the ones that count.
     `more_nodes` says that replicas may also run on nodes that are not there yet.
@@ -43,9 +43,14 @@ def _pinned(engines: list[EngineConfig], other_nodes: bool) -> list[EngineConfig
             if not other_nodes:
                 return str(error)
             # A folder or a commit is the same for every replica, and the nodes that run them may have it.
-            if not (engine.model.startswith(("/", "~", ".")) or _COMMIT.fullmatch(engine.revision or "")):
+            drafter = engine.speculative_config
+            if _may_change(engine.model, engine.revision) or (drafter and _may_change(drafter.model, drafter.revision)):
                 return f"{error}. If only some nodes can reach it, give a whole commit as revision"
             pinned.append(engine)
         except DegasError as error:
             return str(error)
     return pinned
+
+
+def _may_change(model: str | None, revision: str | None) -> bool:
+    return model is not None and not (model.startswith(("/", "~", ".")) or _COMMIT.fullmatch(revision or ""))

@@ -4,13 +4,14 @@ import contextlib
 import difflib
 import re
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from deployments.config import document
 from deployments.config.classes import ModelConfig, ServerConfig, Texts
 from engine.config import EngineConfig
+from engine.config.speculative import SpeculativeConfig, read_speculative
 from engine.errors import DegasError
 
 
@@ -31,7 +32,7 @@ def read(path: Path, **overrides: Any) -> ServerConfig:
 
 
 def parse(settings: object, folder: Path = Path(), **overrides: Any) -> ServerConfig:
-    """A model's folder is looked for in `folder` first. Raises DegasError."""
+    """The folder of a model or a drafter is looked for in `folder` first. Raises DegasError."""
     if not isinstance(settings, Mapping):
         raise DegasError("the settings must be keys and values, with a list of models under the key models")
     server = _checked(settings, SERVER_KEYS | {"models": list}, MODEL_KEYS | ENGINE_KEYS, "in an entry of models")
@@ -57,7 +58,15 @@ def _model(entry: object, folder: Path) -> ModelConfig:
         values["served_model_name"] = engine["model"]
     if found := _folder(folder, engine["model"]):
         engine["model"] = found
-    return ModelConfig(EngineConfig(**engine), **values)
+    return ModelConfig(with_drafter_found(EngineConfig(**engine), folder), **values)
+
+
+def with_drafter_found(engine: EngineConfig, parent: Path) -> EngineConfig:
+    """A drafter that is a folder in `parent` gets its whole path, since replicas have another working folder."""
+    drafter = engine.speculative_config
+    if drafter and drafter.model and (found := _folder(parent, drafter.model)):
+        return replace(engine, speculative_config=replace(drafter, model=found))
+    return engine
 
 
 def _folder(parent: Path, model: str) -> str | None:
@@ -85,6 +94,10 @@ def _checked(settings: Mapping, types: dict[str, Any], others: dict[str, Any], t
 
 
 def _value(key: str, value: Any, kind: Any) -> Any:
+    if SpeculativeConfig in get_args(kind):  # as JSON text it may take several lines
+        if drafter := read_speculative(value):
+            _value(f"{key}'s model", drafter.model, str | None)
+        return drafter
     if any(isinstance(each, str) and not _is_visible(each) for each in (value if type(value) is list else [value])):
         raise DegasError(f"{key} holds a line break, a tab or an invisible character; type it again")
     if kind is list:

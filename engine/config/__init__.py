@@ -1,12 +1,11 @@
 """The engine's settings. Each field is also a flag, and its `help` is the flag's text."""
 
-import re
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, get_args, get_origin
 
+from engine.config.revisions import check_revision
+from engine.config.speculative import SpeculativeConfig, read_speculative
 from engine.errors import DegasError
-
-_REVISION = re.compile(r"(?!/|.*\.\.)[^\s~^:?*\[\\\0]{1,255}")  # as in Git; it also names a file in the cache
 
 
 def setting(default: Any, help: str) -> Any:
@@ -38,6 +37,9 @@ class EngineConfig:
     )
     gpu_profile: Literal["rtx3090", "b200"] = setting("rtx3090", "The card that the simulated device imitates.")
     revision: str | None = setting(None, "A branch, tag or commit of a model on the hub. Default: main.")
+    speculative_config: SpeculativeConfig | None = field(  # may be given as a mapping or as JSON text
+        default=None, metadata={"help": 'A drafter, for several tokens a step: {"method": "ngram"}. Default: none.'}
+    )
 
     def __post_init__(self) -> None:
         for each in fields(self):
@@ -51,8 +53,8 @@ class EngineConfig:
                 raise DegasError(f"{each.name} is {value!r} but must be true or false")
             if each.type == int | None and value is not None and (type(value) is not int or value < 1):
                 raise DegasError(f"{each.name} is {value!r} but must be a whole number above 0")
-        if self.revision is not None and not (isinstance(self.revision, str) and _REVISION.fullmatch(self.revision)):
-            raise DegasError(f"revision is {self.revision!r} but must be the name of a branch or a tag, or a commit")
+        check_revision(self.revision)
+        object.__setattr__(self, "speculative_config", read_speculative(self.speculative_config))
         rows, tokens = self.max_num_seqs, self.max_num_batched_tokens
         if rows and tokens and tokens < rows:
             raise DegasError(

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 
 from engine.config import EngineConfig
+from engine.config.speculative import SpeculativeConfig
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -40,6 +41,8 @@ def _keywords(setting: Field, integer: dict[str, Any]) -> dict[str, Any]:
         return {"multiple": True, "callback": _split}
     if tuple[str, ...] in kinds:  # one text or several, which are not split: a key or a name may hold a comma
         return {"multiple": True}
+    if SpeculativeConfig in kinds:  # EngineConfig reads the text
+        return {"metavar": "JSON"}
     if setting.type is bool:
         return default | {"is_flag": True}
     return default | {"type": kinds[0]} | (integer if int in kinds else {})

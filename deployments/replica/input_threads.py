@@ -35,7 +35,8 @@ class InputThreads:
         if any(image_places(call.prompts[0])):
             return await self._process_images(call)
         pending = self._processor.process(call)
-        if call.choices + len(call.params.allowed_token_ids or ()) < 16 and text_size(call.prompts, _SMALL) <= _SMALL:
+        few = call.choices + len(call.params.allowed_token_ids or ()) < 16
+        if few and not call.progress and text_size(call.prompts, _SMALL) <= _SMALL:  # a replay takes long too
             return list(pending)
         choices: list[Choice] = []
         while len(choices) < call.choices:

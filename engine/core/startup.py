@@ -143,8 +143,8 @@ def _sizes(config: EngineConfig, spec: ModelSpec, limits: Limits, device: Device
     encoded = 1 if device.kind == "cpu" else max(_STEP_CROPS // vision.most_crops, 1)
     # Of the largest images, a step reads at most this many: whole ones, and a part of one at each end of each chunk.
     read = limits.step_tokens // vision.most_tokens + (limits.rows + 1)
-    kept = min(config.kv_cache_tokens or _KEPT_IMAGE_TOKENS, _KEPT_IMAGE_TOKENS) // vision.most_tokens
-    patches, pages = encoded * vision.most_crops * vision.patches, max(read, kept) * pages_for(vision.most_tokens)
+    kept = min(config.kv_cache_tokens or _KEPT_IMAGE_TOKENS, _KEPT_IMAGE_TOKENS) // PAGE_TOKENS
+    patches, pages = encoded * vision.most_crops * vision.patches, max(read * pages_for(vision.most_tokens), kept)
     return replace(sizes, patches=patches, feature_pages=pages)
 
 

@@ -71,8 +71,6 @@ class InputProcessor:
         prompt = self._encode(raw, params.grammar)
         request = self._request(prompt, params, call.cache_salt)
         params = request.params
-        if params.grammar:  # the engine finds its other faults
-            check_size(params.grammar)
         format = prompt.format if isinstance(raw, Conversation) else None
         make_text = partial(ReplyText, self.tokenizer, params, self.info.end_tokens, prompt.continues, format)
         echo = (
@@ -99,6 +97,8 @@ class InputProcessor:
         if prompt.bans:
             params = replace(params, logit_bias={**prompt.bans, **params.logit_bias})
         request = resolve(Request(0, prompt.tokens, params, cache_salt, regions=prompt.regions), self.info)
+        if request.params.grammar:  # the engine finds its other faults
+            check_size(request.params.grammar)
         if self._images and prompt.images:
             request = replace(request, images=self._images.preprocess(prompt.images, prompt.positions, cache_salt))
             check_images(request, self.info)

@@ -65,6 +65,8 @@ class EngineCore:
             zombie_rows=scheduler.zombie_rows,
             preemptions=scheduler.preemptions,
             displacements=scheduler.displacements,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=scheduler.accepted_tokens,
             encoded_crops=scheduler.encoder_cache.encoded_crops if scheduler.encoder_cache else 0,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self.grammars.states),

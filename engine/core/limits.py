@@ -28,6 +28,6 @@ def limits_for(config: EngineConfig, spec: ModelSpec, on_cpu: bool) -> Limits:
         raise DegasError(
             f"max_model_len is {context:,} but the KV cache holds {cached:,} tokens; lower it, or raise kv_cache_tokens"
         )
-    if rows > (most := (2**31 - 1) // layout.row_width(context, spec.vocab)):
+    if rows > (most := (2**31 - 1) // layout.row_width(context, spec.vocab, bool(config.speculative_config))):
         raise DegasError(f"max_num_seqs is {rows:,} but may be at most {most:,} with this vocabulary")
     return Limits(rows, step_tokens, context)

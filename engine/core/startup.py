@@ -8,6 +8,7 @@ import torch
 
 from engine.config import EngineConfig
 from engine.constraints.grammar import GrammarCompiler
+from engine.core.drafters import make_drafter
 from engine.core.engine import EngineCore
 from engine.core.grammar_queue import GrammarQueue
 from engine.core.limits import limits_for
@@ -20,11 +21,12 @@ from engine.layers.loader import Loader
 from engine.layers.model import Model
 from engine.layers.sizes import Sizes
 from engine.layers.weights import no_weights
-from engine.protocol.layout import PAGE_TOKENS, pages_for
+from engine.protocol.layout import MAX_DRAFTS, PAGE_TOKENS, pages_for
 from engine.protocol.results import EngineInfo
 from engine.protocol.spec import ModelSpec
 from engine.runner.drafter import Drafter
 from engine.runner.runner import Runner
+from engine.scheduler.depth import DepthPolicy
 from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.limits import Limits
 from engine.scheduler.scheduler import Scheduler
@@ -72,7 +74,11 @@ def _start(
     progress: Progress,
 ) -> EngineCore:
     spec = checkpoint.spec
-    limits = replace(limits_for(config, spec, on_cpu=device.kind == "cpu"), drafts=drafter.drafts if drafter else 0)
+    if config.speculative_config and not drafter:
+        drafter = make_drafter(config.speculative_config)
+    limits = replace(limits_for(config, spec, on_cpu=device.kind == "cpu"), drafts=MAX_DRAFTS)
+    if drafter:
+        limits = replace(limits, drafts=drafter.drafts, drafter=True, history=drafter.needs_history)
     if device.kind == "cuda" and not config.max_num_batched_tokens and device.cache_bytes() >= _LARGE_CARD_BYTES:
         limits = replace(limits, step_tokens=max(limits.step_tokens, _LARGE_CARD_TOKENS))
     dtype = config.dtype if config.dtype != "auto" else "float16" if spec.dtype == "float16" else "bfloat16"
@@ -125,7 +131,7 @@ def _start(
         caching, features = config.enable_prefix_caching, None
         if encoder := model.encoder:
             features = EncoderCache(sizes.feature_pages, encoder.most_patches, encoder.most_tokens, caching)
-        scheduler = Scheduler(limits, pages, caching, features)
+        scheduler = Scheduler(limits, pages, caching, features, DepthPolicy(limits, drafter.free) if drafter else None)
         return EngineCore(info, runner, scheduler, GrammarQueue(info, compiler), config.pipeline_depth)
 
     if device.kind == "cuda" and graphs:

@@ -30,7 +30,7 @@ class Timeline:
         self._count_rest()
         self._resting = False
 
-    def record(self, events: StepEvents, entries: int, tokens: int) -> None:
+    def record(self, events: StepEvents, entries: int, tokens: int, drafts: int) -> StepTimes:
         """Count a step that is being committed. Its events are complete, so nothing here waits."""
         if self._previous:
             gap = events.queued.seconds_since(self._previous.sampled)
@@ -46,10 +46,11 @@ class Timeline:
         else:
             held, sample = events.resumed.seconds_since(events.forwarded), events.sampled.seconds_since(events.resumed)
             self._blame(held, events.resumed_at)
-        self.recent.append(StepTimes(self._counted_until, gap, forward, held, sample, entries, tokens))
+        self.recent.append(times := StepTimes(self._counted_until, gap, forward, held, sample, entries, tokens, drafts))
         self._busy += forward + sample
         self._counted_until += gap + forward + held + sample
         self._previous = events
+        return times
 
     def totals(self) -> dict[str, float]:
         self._count_rest()

@@ -19,7 +19,9 @@ def spans(steps: Sequence[StepTimes], phases: Iterable[tuple[float, str]]) -> li
     zero, end, found = steps[0].start if steps else 0.0, 0.0, []
     for step in steps:
         end = step.start - zero
-        forward = "forward" if step.tokens == step.entries else "forward with prefill"
+        forward = "forward with drafts" if step.drafts else "forward"
+        if step.tokens - step.drafts > step.entries:
+            forward = "forward with prefill"
         parts = [("bubble", step.gap), (forward, step.forward), ("bubble", step.held), ("sample", step.sample)]
         for name, seconds in parts:
             if seconds > 0:

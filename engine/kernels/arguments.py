@@ -14,6 +14,7 @@ class RowTable:
 
     cells: Tensor  # [rows, width] int32, contiguous
     counts_column: int  # where the penalty counts begin; they run to the row's end
+    history_column: int = 0  # where its tokens begin, by position and up to LAST_TOKEN; 0 if they are not kept
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Samples:
     logprobs: Tensor  # [logits, 1 + MAX_LOGPROBS, 2] (token, float bits): the chosen, then the top
     states: Tensor  # [logits] the automaton's state after the token, for rows that locate
     counts: Tensor  # [entries] how many of its tokens the row has kept
+    drafts: Tensor  # [entries, MAX_DRAFTS] what a drafter has just written as the row's DRAFTS, for the host
 
 
 @dataclass(frozen=True)

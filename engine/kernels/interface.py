@@ -33,6 +33,7 @@ class Kernels(ABC):
     # isort: off
     from engine.kernels.ops.inputs import prepare
     from engine.kernels.ops.advance import advance
+    from engine.kernels.ops.ngram import match_ngram
     from engine.kernels.ops.regions import fourier, locate
     from engine.kernels.ops.elementwise import normalise, average, scatter, gather, silu_mul
     from engine.kernels.ops.linear import linear

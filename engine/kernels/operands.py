@@ -84,12 +84,14 @@ def junk(*shape: int) -> Tensor:
     return torch.full(shape, JUNK, dtype=torch.int32)
 
 
-def junk_rows(rows: int, max_len: int, vocab: int) -> RowTable:
-    return RowTable(junk(rows, layout.row_width(max_len, vocab)), layout.counts_column(max_len))
+def junk_rows(rows: int, max_len: int, vocab: int, history: bool = False) -> RowTable:
+    columns = layout.counts_column(max_len, history), history * layout.history_column(max_len)
+    return RowTable(junk(rows, layout.row_width(max_len, vocab, history)), *columns)
 
 
 def junk_samples(entries: int, logits: int) -> Samples:
-    return Samples(junk(logits), junk(logits, 1 + layout.MAX_LOGPROBS, 2), junk(logits), junk(entries))
+    by_entry = junk(entries), junk(entries, layout.MAX_DRAFTS)
+    return Samples(junk(logits), junk(logits, 1 + layout.MAX_LOGPROBS, 2), junk(logits), *by_entry)
 
 
 def mapped(value: Any, change: Callable[[Tensor], object], pack: Callable[[Any], object]) -> Any:

@@ -10,6 +10,7 @@ from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable, Sam
 from engine.kernels.op import Op
 from engine.protocol import layout
 
+ACCEPTANCE = 0.7  # assumed of any drafter, since the tokens here are random
 _OBJECTS = 13  # an automaton takes its way out once in so many chances
 _HEADS_SHARE = 0.045  # of a forward at one stream: the region heads' weights over the decoder's
 
@@ -35,6 +36,7 @@ class SimulatedKernels(Kernels):
     def __init__(self, costs: Costs) -> None:
         self.effects: list[Effect] = []
         self._costs = costs
+        self._vocab = 0
         self._lines = 0  # of logits, in the step that was prepared last
         self._first_lines: list[int] = []  # of its entries
         self._draws: list[list[int]] = []  # as its sampler found them
@@ -80,8 +82,7 @@ class SimulatedKernels(Kernels):
         cells, mask_lines, draws = rows.cells.numpy().reshape(-1).data, masks.numpy(), batch.draws.numpy()
         tokens, logprobs = out.tokens.numpy().data, out.logprobs.numpy()
         uniform = np.float32(-np.log(vocab)).view(np.int32)
-        # Tokenizers keep their special tokens and bare bytes at the two ends of the vocabulary.
-        lowest, span = vocab // 64, vocab // 2
+        self._vocab, (lowest, span) = vocab, _usual_tokens(vocab)
 
         def effect() -> float:
             self._draws = draws[: self._lines].tolist()
@@ -136,6 +137,34 @@ class SimulatedKernels(Kernels):
             return 0
 
         self.effects.append(effect)
+
+    def _match_ngram(self, out: Samples, rows: RowTable, batch: Batch, shortest: int, longest: int) -> None:
+        self.write_drafts(out, rows)
+
+    def write_drafts(self, out: Samples, rows: RowTable) -> None:
+        """Each is the token that will be sampled without a mask, by a chance of ACCEPTANCE, until one is not."""
+        width, table, drafts = rows.cells.shape[1], rows.cells.numpy(), out.drafts.numpy()
+        cells, counts, (lowest, span) = table.reshape(-1).data, out.counts.numpy().data, _usual_tokens(self._vocab)
+
+        def effect() -> float:
+            entries = [entry for entry in range(len(self._first_lines)) if counts[entry]]
+            indices = [self._draws[self._first_lines[entry]][layout.DRAW_ROW] for entry in entries]
+            proposed = np.zeros((len(entries), layout.MAX_DRAFTS), np.int32)
+            for line, row in enumerate(indices):
+                seed, length = cells[row * width + layout.SEED_LOW], cells[row * width + layout.LENGTH]
+                for place in range(layout.MAX_DRAFTS):
+                    if (hash((seed, length, place)) >> 8) % 1000 >= 1000 * ACCEPTANCE:
+                        break
+                    proposed[line, place] = lowest + (hash((seed, length + 1 + place)) >> 8) % span
+            drafts[entries] = table[indices, layout.DRAFTS : layout.DRAFTS + layout.MAX_DRAFTS] = proposed
+            return 0
+
+        self.effects.append(effect)
+
+
+def _usual_tokens(vocab: int) -> tuple[int, int]:
+    """The lowest and their number. Tokenizers keep special tokens and bare bytes at the two ends of the vocabulary."""
+    return vocab // 64, vocab // 2
 
 
 def _allowed(mask: np.ndarray, chance: int, vocab: int) -> int:

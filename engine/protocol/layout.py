@@ -8,7 +8,8 @@ The packed inputs of a step, with nothing between the parts:
     clears   [clears]                 rows whose penalty counts go back to zero, before the writes
     writes   [writes, 2]              (index into the flat row table, value); no index twice
 
-A row of the row table: the settings, the next tokens, biases and bans, its page table, and one count for each token.
+A row of the row table: the settings, the next tokens, biases and bans, its page table, its history of tokens
+if a drafter reads that, and one count for each token of the vocabulary.
 """
 
 PAGE_TOKENS = 16
@@ -33,7 +34,7 @@ DRAW_ROW, DRAW_POSITION, DRAW_ACTION, DRAW_MASK, DRAW_DRAFT = range(5)
 DRAW = 5
 NO_DRAFT = -1
 
-# A row's settings. Once it is admitted, only `advance` writes LENGTH, STATE, LAST_TOKEN and the counts.
+# A row's settings. Once it is admitted, only `advance` writes LENGTH, STATE, LAST_TOKEN, history and counts.
 LENGTH = 0  # the position of LAST_TOKEN
 STATE = 1  # of its automaton; 0 is none
 TEMPERATURE = 2  # float; 0 is greedy
@@ -81,12 +82,16 @@ def mask_words(vocab: int) -> int:
     return -(-vocab // 32)
 
 
-def counts_column(max_len: int) -> int:
+def history_column(max_len: int) -> int:
     return PAGES + _aligned(pages_for(max_len))
 
 
-def row_width(max_len: int, vocab: int) -> int:
-    return counts_column(max_len) + _aligned(vocab)
+def counts_column(max_len: int, history: bool = False) -> int:
+    return history_column(max_len) + history * _aligned(max_len)
+
+
+def row_width(max_len: int, vocab: int, history: bool = False) -> int:
+    return counts_column(max_len, history) + _aligned(vocab)
 
 
 def _aligned(words: int) -> int:

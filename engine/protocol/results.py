@@ -76,6 +76,7 @@ class StepTimes(NamedTuple):
     sample: float
     entries: int
     tokens: int
+    drafts: int = 0  # among the tokens
 
 
 class History(NamedTuple):
@@ -101,3 +102,5 @@ class Stats:
     waiting: int
     kv_pages: dict[str, int]  # held, cached, free
     displacements: int = 0  # rows that one request gave up for another; `preemptions` are for lack of pages
+    drafted_tokens: int = 0  # drafts that steps have run
+    accepted_tokens: int = 0  # those that equalled their samples

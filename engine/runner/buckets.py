@@ -35,7 +35,7 @@ def mixed_buckets(limits: Limits, pads: bool) -> list[Bucket]:
 def sampler_buckets(limits: Limits, pads: bool) -> list[Bucket]:
     """One for the logits of every other bucket, so a step's sampler never outgrows its forward."""
     sizes = sorted({limits.rows, *_sizes(_DECODE_SIZES, limits.logits, pads)})
-    return [Bucket(min(size, limits.rows), size, size, not limits.drafts) for size in sizes]
+    return [Bucket(min(size, limits.rows), size, size, False) for size in sizes]
 
 
 def _sizes(small: tuple[int, ...], most: int, pads: bool) -> list[int]:

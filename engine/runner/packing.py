@@ -5,22 +5,23 @@ from numpy.typing import NDArray
 
 from engine.protocol import layout
 from engine.protocol.request import is_penalised
-from engine.runner.row_cells import count_cells, run_of, setting_cells
+from engine.runner.row_cells import Cells, count_cells, run_of, setting_cells
 from engine.scheduler.limits import Limits
 from engine.scheduler.plan import Plan
 from engine.scheduler.state import Row
 
 
 def input_words(limits: Limits) -> int:
-    """The size of the largest packed inputs. Each row may have an entry, a clear and a new page."""
-    return layout.HEADER + limits.rows * (layout.ENTRY + 1 + 2) + limits.step_tokens + 2 * limits.admission_writes
+    """The size of the largest packed inputs. Each row may have an entry, a clear, a new page and forced drafts."""
+    writes = limits.admission_writes + limits.rows + limits.logits
+    return layout.HEADER + limits.rows * (layout.ENTRY + 1) + limits.step_tokens + 2 * writes
 
 
 class Packer:
     def __init__(self, limits: Limits, vocab: int) -> None:
-        self._row_width = layout.row_width(limits.context, vocab)
-        self._counts_column = layout.counts_column(limits.context)
-        self._drafts = [run_of(layout.DRAFTS, np.zeros(limits.drafts, np.int32))] if limits.drafts else []
+        self._row_width = layout.row_width(limits.context, vocab, limits.history)
+        self._counts_column = layout.counts_column(limits.context, limits.history)
+        self._history_column = limits.history * layout.history_column(limits.context)
         decodes = [(0, layout.FROM_ROW, 1, at, 1, at, layout.SAMPLE, layout.NO_MASK, 0) for at in range(limits.rows)]
         self._decodes = np.array(decodes, np.int32).ravel()
 
@@ -38,23 +39,16 @@ class Packer:
         tokens_at = layout.HEADER + entries * layout.ENTRY
         offset = lines = decodes + plan.drafted
         for row, start, size, action, visible_until in plan.chunks:
-            out[at : at + layout.ENTRY] = (
-                row.index,
-                start,
-                size,
-                offset,
-                1,
-                lines,
-                action,
-                layout.NO_MASK,
-                visible_until,
-            )
+            entry = row.index, start, size, offset, 1, lines, action, layout.NO_MASK, visible_until
+            out[at : at + layout.ENTRY] = entry
             out[tokens_at + offset : tokens_at + offset + size] = row.state.tokens[start : start + size]
             at, offset, lines = at + layout.ENTRY, offset + size, lines + 1
         for offset, features in plan.features:
             out[tokens_at + plan.drafted + offset :][: len(features)] = features + layout.FEATURE_IDS
-        for line, (entry, _) in enumerate(plan.masked):
-            out[layout.HEADER + entry * layout.ENTRY + layout.MASK] = line
+        line = 0
+        for index, _ in plan.masked:
+            out[layout.HEADER + index * layout.ENTRY + layout.MASK] = line
+            line += 1 + plan.drafts[index] if index < len(plan.drafts) else 1
 
         at = clears_at = tokens_at + plan.tokens
         for row in plan.admitted:
@@ -67,6 +61,8 @@ class Packer:
             out[at] = row.index * self._row_width + layout.PAGES + len(row.pages) - 1
             out[at + 1] = row.pages[-1]
             at += 2
+        for row, forced in plan.forced.items():
+            at = self._write(row, [run_of(layout.DRAFTS, np.array(forced, np.int32))], out, at)
         for row in plan.admitted:
             at = self._admit(row, out, at)
         out[: layout.HEADER] = entries, plan.tokens, lines, writes_at - clears_at, (at - writes_at) // 2
@@ -74,9 +70,14 @@ class Packer:
 
     def _admit(self, row: Row, out: NDArray[np.int32], at: int) -> int:
         state = row.state
-        cells = [*setting_cells(state), *self._drafts, run_of(layout.PAGES, np.array(row.pages, np.int32))]
+        cells = [*setting_cells(state), run_of(layout.PAGES, np.array(row.pages, np.int32))]
         if is_penalised(state.request.params):
             cells.append(count_cells(state.tokens, len(state.request.prompt), self._counts_column))
+        if self._history_column:
+            cells.append(run_of(self._history_column, np.array(state.tokens, np.int32)))
+        return self._write(row, cells, out, at)
+
+    def _write(self, row: Row, cells: list[Cells], out: NDArray[np.int32], at: int) -> int:
         for columns, values in cells:
             end = at + 2 * len(columns)
             out[at:end:2] = columns + row.index * self._row_width

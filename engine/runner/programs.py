@@ -23,8 +23,9 @@ class Programs:
 
         self.model, self._drafter = model, drafter
         self.inputs = words(input_words(limits))
-        width = layout.row_width(limits.context, model.spec.vocab)
-        self.rows = RowTable(words(limits.rows, width), layout.counts_column(limits.context))
+        context, history = limits.context, limits.history
+        cells = words(limits.rows, layout.row_width(context, model.spec.vocab, history))
+        self.rows = RowTable(cells, layout.counts_column(context, history), history * layout.history_column(context))
         self.cache = model.new_cache(1)  # until the memory left for the real one is known
         self.draws = words(limits.logits, layout.DRAW)
         self._live = words(1), words(1), words(1)
@@ -41,15 +42,14 @@ class Programs:
     def sample(self, slot: Slot, bucket: Bucket, locates: bool, kernels: Kernels) -> None:
         batch, lines, whole = self._batch(bucket), bucket.logits, slot.samples
         logits = self.model.logits[:lines]
-        out = Samples(
-            whole.tokens[:lines], whole.logprobs[:lines], whole.states[:lines], whole.counts[: bucket.entries]
-        )
+        by_entry = whole.counts[: bucket.entries], whole.drafts[: bucket.entries]
+        out = Samples(whole.tokens[:lines], whole.logprobs[:lines], whole.states[:lines], *by_entry)
         kernels.sample(logits, slot.masks.target, self.rows, batch, out)
         if locates and self.model.regions:
             self.model.regions.locate(kernels, logits, self.rows, batch, out)
         kernels.advance(out, self.rows, batch)
         if self._drafter:
-            self._drafter.propose(kernels, self.rows, batch, self.model.hidden[:lines])
+            self._drafter.propose(kernels, self.rows, batch, out)
 
     def _batch(self, bucket: Bucket) -> Batch:
         by_logit = self._logits_indices[: bucket.logits], self.draws[: bucket.logits]

@@ -65,7 +65,7 @@ class Runner:
         for entry in skipped:
             draw = self.programs.draws[step.plan.line_of(entry)]
             self._compute.copy(draw[layout.DRAW_ACTION : layout.DRAW_ACTION + 1], self._nothing)
-        slot.masks.queue(self._transfer, len(step.plan.masked))
+        slot.masks.queue(self._transfer, step.plan.mask_lines)
         self._transfer.record(slot.masks_landed)
         self._compute.wait(slot.masks_landed)
         step.events.resumed_at = perf_counter()
@@ -81,6 +81,8 @@ class Runner:
         output = StepOutput(slot.tokens.host[:lines].tolist())
         if plan.drafted:
             output.counts = slot.counts.host[: plan.entries].tolist()
+        if plan.proposals:
+            output.proposals = slot.drafts.host[: plan.entries, : plan.proposals].tolist()
         if plan.reports_logprobs:
             output.pairs = slot.logprobs.host[:lines, : 1 + self.model.spec.vocab].copy()
         self.free_slots.append(slot)
@@ -119,6 +121,8 @@ class Runner:
         transfer.copy(slot.tokens.pinned, slot.tokens.source)
         if plan.drafted:
             transfer.copy(slot.counts.pinned, slot.counts.source)
+        if plan.proposals:
+            transfer.copy(slot.drafts.pinned, slot.drafts.source)
         if plan.reports_logprobs:
             transfer.copy(slot.logprobs.pinned, slot.logprobs.source)
         transfer.record(slot.results_landed)

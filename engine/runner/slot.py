@@ -52,12 +52,18 @@ class Slot:
 
     def __init__(self, device: Device, inputs: Tensor, limits: Limits, vocab: int, encoder: Encoder | None) -> None:
         lines = limits.logits
-        shapes = (lines,), (lines, 1 + layout.MAX_LOGPROBS, 2), (lines,), (limits.rows,)
+        shapes = (
+            (lines,),
+            (lines, 1 + layout.MAX_LOGPROBS, 2),
+            (lines,),
+            (limits.rows,),
+            (limits.rows, layout.MAX_DRAFTS),
+        )
         self.inputs = Upload(device, inputs, _INPUT_GRAIN)
-        self.masks = Upload(device, device.buffer((limits.rows, layout.mask_words(vocab)), torch.int32))
+        self.masks = Upload(device, device.buffer((lines, layout.mask_words(vocab)), torch.int32))
         self.samples = samples = Samples(*(device.buffer(shape, torch.int32) for shape in shapes))
         self.tokens, self.logprobs = Download(device, samples.tokens), Download(device, samples.logprobs)
-        self.counts = Download(device, samples.counts)
+        self.counts, self.drafts = Download(device, samples.counts), Download(device, samples.drafts)
         self.images = ImageUploads(device, encoder) if encoder else None
         self.masks_landed = device.event(timed=False)
         self.results_landed = device.event(timed=False)

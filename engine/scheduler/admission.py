@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from engine.protocol.layout import PAGE_TOKENS, pages_for
 from engine.scheduler.fair_queue import OVERTAKING
-from engine.scheduler.limits import Limits, most_writes
+from engine.scheduler.limits import Limits
 from engine.scheduler.plan import Plan
 from engine.scheduler.state import Group, RequestState
 
@@ -50,7 +50,7 @@ class Admission:
                 continue
             if most_tokens is not None and state.uncached > most_tokens:
                 continue
-            writes = plan.writes + most_writes(len(state.tokens))
+            writes = plan.writes + self._limits.most_writes(len(state.tokens))
             if not scheduler.has_room(plan) or writes > self._limits.admission_writes:
                 return
             if (shared := scheduler.cached_prefix(state)) is None:

@@ -9,33 +9,47 @@ from engine.scheduler.plan import Plan
 from engine.scheduler.state import Row
 
 
-def add_drafts(plan: Plan, limits: Limits, pages: PagePool) -> None:
-    """Drafts take only the tokens and pages that the rest of the step has left, and never pass a request's limit."""
+def add_drafts(plan: Plan, wanted: list[int], limits: Limits, pages: PagePool) -> None:
+    """`wanted` is by decode row, from its drafter; what a grammar forces takes its place.
+
+    Drafts get only the tokens and pages that the rest of the step has left, and never pass a request's limit.
+    """
     room = min(limits.step_tokens - plan.tokens, limits.logits - plan.entries)
-    for row in plan.decodes:
-        count = 0
-        if not row.zombie and row.state.takes_drafts:
-            count = min(limits.drafts, room - plan.drafted, row.state.limit - 1 - row.reserved)
-        if count > (paged := len(row.pages) * PAGE_TOKENS - row.reserved):
-            if pages.available:
-                row.pages.append(pages.take())
-                plan.grown.append(row)
-            else:
-                count = paged
-        row.reserved += count
+    for row, count in zip(plan.decodes, wanted, strict=True):
+        state, forced = row.state, None
+        forecast = getattr(state.constraint, "forecast", None)
+        if forecast and not row.zombie and (forced := forecast(row.reserved - len(state.tokens))):
+            count = min(len(forced), limits.drafts)
+        if count:
+            count = _reserve(row, min(count, room - plan.drafted), plan, pages)
+            plan.drafted += count
+            if forced and count:
+                plan.forced[row] = forced[:count]
         plan.drafts.append(count)
-        plan.drafted += count
     plan.tokens += plan.drafted
     if not plan.drafted:
         plan.drafts.clear()
+
+
+def _reserve(row: Row, count: int, plan: Plan, pages: PagePool) -> int:
+    if row.zombie or not row.state.takes_drafts:
+        return 0
+    count = min(count, row.state.limit - 1 - row.reserved)
+    if count > (paged := len(row.pages) * PAGE_TOKENS - row.reserved):
+        if pages.available:
+            row.pages.append(pages.take())
+            plan.grown.append(row)
+        else:
+            count = paged
+    row.reserved += count
+    return count
 
 
 def kept_lines(plan: Plan, counts: list[int]) -> Iterator[tuple[int, Row]]:
     """The lines of logits whose tokens the decode rows have kept. Rejected positions go back to their rows."""
     line = 0
     for row, drafts, count in zip(plan.decodes, plan.drafts, counts, strict=False):
-        if drafts:
-            row.reserved -= 1 + drafts - count
+        row.reserved -= drafts + 1 - (count or 1)  # a row that sat out has taken back its first position itself
         yield line, row
         for later in range(1, count):
             if row.zombie:  # the token before has ended it

@@ -6,6 +6,9 @@ from functools import cached_property
 from engine.protocol import layout
 from engine.protocol.layout import pages_for
 
+# Lines of logits, at least, up to which a step may add drafts. Beyond those a device is seldom bound by memory.
+_LINES_FOR_FORCED, _LINES_FOR_DRAFTER = 32, 128
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -13,18 +16,20 @@ class Limits:
     step_tokens: int
     context: int
     drafts: int = 0  # for one row in one step
+    drafter: bool = False  # without one, only grammars give drafts
+    history: bool = False  # rows keep their tokens on the device
 
     @cached_property
     def logits(self) -> int:
         """The most lines of them in a step."""
-        return max(self.rows, min(self.rows * (1 + self.drafts), self.step_tokens))
+        useful = _LINES_FOR_DRAFTER if self.drafter else _LINES_FOR_FORCED
+        return max(self.rows, min(self.rows * (1 + self.drafts), useful, self.step_tokens))
 
     @cached_property
     def admission_writes(self) -> int:
         """Room in a step's inputs for setting up new rows: the longest request, or dozens of usual ones."""
-        return most_writes(self.context) + 32 * most_writes(1024)
+        return self.most_writes(self.context) + 32 * self.most_writes(1024)
 
-
-def most_writes(tokens: int) -> int:
-    """A bound on the row-table writes that admit a request: settings, pages and penalty counts."""
-    return layout.PAGES + pages_for(tokens) + tokens
+    def most_writes(self, tokens: int) -> int:
+        """A bound on the row-table writes that admit a request: settings, pages, penalty counts and history."""
+        return layout.PAGES + pages_for(tokens) + (1 + self.history) * tokens

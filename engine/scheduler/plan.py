@@ -1,5 +1,6 @@
 """One step as plain data: what it is to run, and what came of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -32,6 +33,9 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     tokens: int = 0
     drafted: int = 0  # the sum of `drafts`
+    forced: dict[Row, Sequence[int]] = field(default_factory=dict)  # drafts from a grammar, which go up with the step
+    proposals: int = 0  # how many drafts the drafter is to write for each row after this step
+    levels: Sequence[int] = ()  # with a drafter, each decode row's at this time
     writes: int = 0  # at most, for the rows that it admits
     admitted: list[Row] = field(default_factory=list)  # their settings and page tables go up with this step
     grown: list[Row] = field(default_factory=list)  # their last page is new
@@ -45,6 +49,15 @@ class Plan:
     def entries(self) -> int:
         return len(self.decodes) + len(self.chunks)
 
+    @property
+    def mask_lines(self) -> int:
+        """A masked entry has one for each of its lines of logits."""
+        return len(self.masked) + sum(self.drafts[entry] for entry, _ in self.masked if entry < len(self.drafts))
+
+    def drafts_of(self, entry: int, row: Row) -> Sequence[int]:
+        """The ids that an entry runs as drafts. They are known once every earlier step is committed."""
+        return self.forced.get(row, row.proposal)[: self.drafts[entry]] if entry < len(self.drafts) else ()
+
     def line_of(self, entry: int) -> int:
         """An entry's first line of logits. Each entry has one, and one more for each draft."""
         return entry + sum(self.drafts[:entry])
@@ -54,6 +67,7 @@ class Plan:
 class StepOutput:
     tokens: list[int]  # by line of logits
     counts: list[int] | None = None  # if the plan has drafts: how many of its tokens each entry has kept
+    proposals: list[list[int]] | None = None  # if the plan asks for any: by entry
     pairs: NDArray[np.int32] | None = None  # if it reports logprobs: [lines, 1 + top, 2], as `Samples.logprobs`
 
     def logprobs(self, line: int, top: int | None) -> Logprobs:

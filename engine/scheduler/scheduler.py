@@ -7,6 +7,7 @@ from engine.protocol import layout
 from engine.protocol.layout import PAGE_TOKENS, pages_for
 from engine.protocol.results import Finish, Reason, Results, Start
 from engine.scheduler.admission import BACKOFF_STEPS, Admission
+from engine.scheduler.depth import DepthPolicy
 from engine.scheduler.drafts import add_drafts, kept_lines
 from engine.scheduler.encoder_cache import EncoderCache
 from engine.scheduler.fair_queue import SHORT, FairQueue
@@ -18,7 +19,12 @@ from engine.scheduler.state import RequestState, Row
 
 class Scheduler:
     def __init__(
-        self, limits: Limits, pages: int, prefix_caching: bool, encoder_cache: EncoderCache | None = None
+        self,
+        limits: Limits,
+        pages: int,
+        prefix_caching: bool,
+        encoder_cache: EncoderCache | None = None,
+        policy: DepthPolicy | None = None,
     ) -> None:
         self.pages = PagePool(pages)
         self.waiting = FairQueue()
@@ -26,6 +32,8 @@ class Scheduler:
         self.zombies: list[Row] = []
         self.free_rows = list(reversed(range(limits.rows)))
         self.zombie_rows = self.preemptions = self.displacements = 0
+        self.drafted_tokens = self.accepted_tokens = 0
+        self.policy = policy  # if there is a drafter
         self._limits, self._prefix_caching, self.encoder_cache = limits, prefix_caching, encoder_cache
         self._states: dict[int, RequestState] = {}
         self._planned = self.committed = 0  # numbers of steps
@@ -83,17 +91,23 @@ class Scheduler:
             self._admission.admit(plan)
         if not plan.tokens:
             return None
-        if self._limits.drafts and not starved:
-            add_drafts(plan, self._limits, self.pages)
+        if self.policy or plan.masked:
+            wanted = self.policy.choose(plan) if self.policy else [0] * len(decodes)
+            if not starved:
+                add_drafts(plan, wanted, self._limits, self.pages)
         self._planned += 1
         return plan
 
     def commit(self, plan: Plan, output: StepOutput, results: Results) -> None:
         """Steps are committed in the order of their plans."""
         self.committed += 1
-        sampled: Iterable[tuple[int, Row]] = (
-            kept_lines(plan, output.counts) if output.counts else enumerate(plan.decodes)
-        )
+        if self.policy:
+            self.policy.learn(plan, output)
+        sampled: Iterable[tuple[int, Row]] = enumerate(plan.decodes)
+        if output.counts:
+            sampled = kept_lines(plan, output.counts)
+            self.drafted_tokens += plan.drafted
+            self.accepted_tokens += sum(output.counts) - len(output.counts) + output.counts.count(0)
         if plan.chunks:
             sampled = chain(sampled, self._commit_chunks(plan, output, results))
         ids, reported, tokens = results.requests, results.tokens, output.tokens

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from engine.constraints.interface import Constraint
-from engine.protocol.request import Request, is_penalised
+from engine.protocol.request import Request
 
 
 class RequestState:
@@ -63,8 +63,8 @@ class RequestState:
 
     @property
     def takes_drafts(self) -> bool:
-        """A mask, a penalty or an automaton at a draft's position would depend on the drafts before it."""
-        return not (self.constraint or self.locates or is_penalised(self.request.params))
+        """Not with regions, whose automaton at a draft's position would depend on the drafts before it."""
+        return not self.locates and (not self.constraint or getattr(self.constraint, "takes_drafts", False))
 
     def next_chunk(self, start: int, room: int) -> tuple[int, int]:
         """The size of an entry from `start`, and its VISIBLE_UNTIL. It ends no span early, and begins no other."""
@@ -84,7 +84,7 @@ def compact(tokens: Sequence[int]) -> "array[int]":
 
 
 class Group:
-    """The requests of one caller's request."""
+    """The choices of one call."""
 
     __slots__ = ("backoff_until", "rows", "waiting")
 
@@ -109,6 +109,10 @@ class Row:
     steady_until: int = 0  # below this position it decodes with no new page, mask or other care
     zombie: bool = False
     mask_late: bool = False  # so its step in flight samples nothing, and it is planned no further
+    proposed: int = 0  # how many of its DRAFTS the drafter will have written when its next step runs
+    proposal: Sequence[int] = ()  # those of its last committed step
+    acceptance: float = 0.5  # the recent share of its proposals that were right, whether or not they were run
+    level: int = -1  # that share in coarse steps; -1 until there is any evidence
 
     def __post_init__(self) -> None:
         self.cached_tokens = self.reserved
@@ -116,7 +120,7 @@ class Row:
     def sit_out(self) -> None:
         """Take back the position in flight, to be run again once its mask has come."""
         self.reserved -= 1
-        self.mask_late, self.steady_until = True, 0
+        self.mask_late, self.steady_until, self.proposed = True, 0, 0
 
     @property
     def ending(self) -> bool:

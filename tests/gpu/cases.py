@@ -9,7 +9,6 @@ import pytest
 
 from engine.devices.cuda import CudaDevice
 from engine.protocol.request import Request, SamplingParams
-from tests.engine.drafters import ZeroDrafter
 from tests.engine.scenarios import (
     BLOCKING,
     SPEC,
@@ -58,9 +57,17 @@ class EngineCases:
             assert_same(replies, on_the_host(traffic.arrivals, spec))
 
     def test_drafts_save_steps_and_change_no_token(self, serving):
-        params = {"max_tokens": 60, "temperature": 1, "logit_bias": {0: 6}, "logprobs": 1, "ignore_eos": True}
+        params = {
+            "max_tokens": 60,
+            "temperature": 1,
+            "logit_bias": {0: 7},
+            "frequency_penalty": 0.02,
+            "logprobs": 1,
+            "ignore_eos": True,
+        }
         arrivals = [Arrival(id, Request(id, range(5 + id), SamplingParams(seed=id, **params))) for id in range(3)]
-        with on_cuda(drafter=ZeroDrafter()) as core:
+        with on_cuda(speculative_config={"method": "ngram"}) as core:
+            core.scheduler.policy.fixed = 3
             with serving():
                 replies = play(core, arrivals)
             assert core.stats().steps < 60

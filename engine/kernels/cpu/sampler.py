@@ -52,6 +52,8 @@ def _sample(
     raw, cells = logits + index * vocab, table + draw[layout.DRAW_ROW] * row_width
     if token == layout.SAMPLE:
         counts, size = cells + counts_column, _padded(raw, vocab, scores)
+        if cells[layout.PENALISED]:
+            counts = _with_drafts(counts, vocab, draws, index, pointer_like(counts, scores + size + LANES))
         _adjust(scores, vocab, cells, counts, position)
         if draw[layout.DRAW_MASK] != layout.NO_MASK:
             mask = masks + draw[layout.DRAW_MASK] * mask_words
@@ -76,7 +78,7 @@ def _sample(
 
 def advance(out: Samples, rows: RowTable, batch: Batch) -> Calls:
     table, entries = (rows.cells, rows.cells.shape[1], rows.counts_column), len(batch.entries)
-    arguments = *table, batch.entries, batch.draws, out.tokens, out.states, out.counts
+    arguments = *table, rows.history_column, batch.entries, batch.draws, out.tokens, out.states, out.counts
     yield KernelCall(_advance, arguments, batch.live_entries, entries, grain=entries)
 
 
@@ -88,6 +90,7 @@ def _advance(
     table: Pointer,
     row_width: int,
     counts_column: int,
+    history_column: int,
     entries: Pointer,
     draws: Pointer,
     tokens: Pointer,
@@ -102,6 +105,8 @@ def _advance(
             if draw[layout.DRAW_ACTION] != layout.SAMPLE:
                 break
             cells[layout.LAST_TOKEN], cells[layout.LENGTH] = token, draw[layout.DRAW_POSITION]
+            if history_column:
+                cells[history_column + draw[layout.DRAW_POSITION]] = token
             if cells[layout.LOCATES]:
                 cells[layout.STATE] = states[line]
             elif cells[layout.PENALISED]:
@@ -117,6 +122,22 @@ def _padded(raw: Pointer, vocab: int, scores: Pointer) -> int:
         store(scores + at, LANES, load(raw + at, vocab - at))
     store(scores + vocab, LANES, floats(-math.inf))
     return (vocab + LANES - 1) // LANES * LANES
+
+
+@inline
+def _with_drafts(counts: Pointer, vocab: int, draws: Pointer, index: int, spare: Pointer) -> Pointer:
+    """The counts that the row would have after the drafts before this draw. Other tasks read its own meanwhile."""
+    if not index or draws[(index - 1) * layout.DRAW + layout.DRAW_DRAFT] == layout.NO_DRAFT:
+        return counts
+    for token in range(vocab):
+        spare[token] = counts[token]
+    for earlier in range(index - 1, -1, -1):
+        draft = draws[earlier * layout.DRAW + layout.DRAW_DRAFT]
+        if draft == layout.NO_DRAFT:
+            break
+        if draft < vocab:
+            spare[draft] += 1
+    return spare
 
 
 @inline

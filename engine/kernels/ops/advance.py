@@ -26,6 +26,8 @@ def _advance(out: Samples, rows: RowTable, batch: Batch) -> None:
                 break
             cells, token = rows.cells[row], int(out.tokens[line])
             cells[layout.LAST_TOKEN], cells[layout.LENGTH] = token, position
+            if rows.history_column:
+                cells[rows.history_column + position] = token
             if cells[layout.LOCATES]:
                 cells[layout.STATE] = out.states[line]
             elif cells[layout.PENALISED]:  # a coordinate has no count
@@ -36,13 +38,18 @@ def _advance(out: Samples, rows: RowTable, batch: Batch) -> None:
 
 
 def _cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
+    for history in (False, True):
+        yield _case(spec, make, history)
+
+
+def _case(spec: ModelSpec, make: Operands, history: bool) -> Case:
     """Every count of equal drafts, a later one equal by chance, and entries that must leave their rows alone."""
     # (drafts, how many equal their samples, action, PENALISED, LOCATES)
     kinds = [(MAX_DRAFTS, equal, layout.SAMPLE, equal % 2, 0) for equal in range(MAX_DRAFTS + 1)]
     kinds += [(0, 0, action, 1, 0) for action in (layout.SAMPLE, layout.NOTHING, 1)]
     kinds += [(0, 0, layout.SAMPLE, 0, 1), (2, 2, layout.SAMPLE, 0, 0), (0, 0, layout.SAMPLE, 0, 0)]
     runs = [(len(kinds) - 1 - index, 5 + index, 1 + kind[0]) for index, kind in enumerate(kinds)]
-    lines, rows = sum(count for _, _, count in runs), junk_rows(len(runs), 4 * PAGE_TOKENS, spec.vocab)
+    lines, rows = sum(count for _, _, count in runs), junk_rows(len(runs), 4 * PAGE_TOKENS, spec.vocab, history)
     batch, out = prepared(runs, rows, len(runs), lines, most_logits=1 + MAX_DRAFTS), junk_samples(len(runs), lines)
     batch.live_entries.sub_(1)
     out.tokens.random_(min(spec.vocab, 5), generator=make.generator)
@@ -52,7 +59,7 @@ def _cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
         draws, sampled = (each[entry[layout.LOGITS_OFFSET] :] for each in (batch.draws, out.tokens))
         draws[: 1 + drafts, layout.DRAW_ACTION] = action
         draws[:drafts, layout.DRAW_DRAFT] = sampled[:drafts] + (torch.arange(drafts) == equal)
-    yield Case(advance.call, (out, rows, batch), {"the counts": out.counts, "the row table": rows.cells})
+    return Case(advance.call, (out, rows, batch), {"the counts": out.counts, "the row table": rows.cells})
 
 
 def _timings(work: TimingShapes) -> Iterator[Timing]:

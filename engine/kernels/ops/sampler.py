@@ -17,14 +17,21 @@ from engine.protocol.spec import ModelSpec
 
 
 def _sample(logits: Tensor, masks: Tensor, rows: RowTable, batch: Batch, out: Samples) -> None:
-    """Carry out each draw, and change no row. logits is [logits, vocab], masks int32 [lines, mask_words]."""
-    for index, (row, position, action, mask, _) in enumerate(batch.draws[: int(batch.live_logits)].tolist()):
+    """Carry out each draw, and change no row. logits is [logits, vocab], masks int32 [lines, mask_words].
+
+    Penalties count the drafts of the entry's earlier draws as part of the reply.
+    """
+    following: list[int] = []
+    for index, (row, position, action, mask, draft) in enumerate(batch.draws[: int(batch.live_logits)].tolist()):
+        drafts, following = following, [] if draft == layout.NO_DRAFT else [*following, draft]
         if action == layout.NOTHING:
             continue
         cells, token = rows.cells[row], action
         raw = logits[index].float()
         if action == layout.SAMPLE:
-            counts = cells[rows.counts_column :][: len(raw)]
+            counts = cells[rows.counts_column :][: len(raw)].clone()
+            for earlier in drafts:
+                counts[earlier : earlier + 1] += 1
             scores = _adjusted(raw, cells, counts, position)
             if mask != layout.NO_MASK:
                 scores = scores.where(_allowed(masks[mask], len(raw)), -torch.inf)
@@ -95,6 +102,7 @@ class Draw:
     allowed: Sequence[int] | None = None
     action: int = layout.SAMPLE
     row: int | None = None  # an earlier draw whose row this one shares
+    draft: int = layout.NO_DRAFT
 
 
 def _cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
@@ -103,7 +111,8 @@ def _cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
 
 
 def _every_feature(make: Operands, vocab: int) -> Case:
-    logits = 2 * make.normal(11, vocab)
+    logits = 2 * make.normal(14, vocab)
+    logits[10:13] = logits[10].clone()
     best = logits.argmax(1).tolist()
     warm = {layout.TEMPERATURE: 1.5}
     penalties = {layout.PENALISED: 1, layout.PRESENCE: 1.0, layout.FREQUENCY: 1.0, layout.REPETITION: 1.5}
@@ -118,6 +127,9 @@ def _every_feature(make: Operands, vocab: int) -> Case:
         Draw(warm, allowed=range(1, vocab, max(vocab // 5, 1))),
         Draw({layout.TEMPERATURE: 5.0, layout.TOP_K: 3}),
         Draw({layout.LOGPROBS: 0}, action=vocab // 2),
+        Draw(penalties, draft=best[10]),
+        Draw(row=10, draft=layout.SIZE_IDS),
+        Draw(row=10),
     ]
     return sample_case(make, logits, draws)
 
@@ -132,6 +144,7 @@ def sample_case(make: Operands, logits: Tensor, draws: Sequence[Draw]) -> Case:
     for index, draw in enumerate(draws):
         _fill_row(make, rows.cells[index], rows.counts_column, draw)
         batch.draws[index, layout.DRAW_ACTION], batch.draws[index, layout.DRAW_MASK] = draw.action, layout.NO_MASK
+        batch.draws[index, layout.DRAW_DRAFT] = draw.draft
         if draw.allowed is not None:
             batch.draws[index, layout.DRAW_MASK] = line = lines - 1 - index
             allowed[line, list(draw.allowed)] = 1

@@ -29,7 +29,7 @@ LINES = tl.constexpr(triton.next_power_of_2(1 + MAX_DRAFTS.value))
 def advance(out: Samples, rows: RowTable, batch: Batch) -> None:
     _advance[(len(batch.entries),)](
         batch.entries, batch.live_entries, batch.draws, rows.cells, rows.cells.shape[1], rows.counts_column,
-        out.tokens, out.states, out.counts, num_warps=1,
+        rows.history_column, out.tokens, out.states, out.counts, num_warps=1,
     )  # fmt: skip
 
 
@@ -37,7 +37,7 @@ def advance(out: Samples, rows: RowTable, batch: Batch) -> None:
 @triton.jit
 def _advance(
     entries: tl.tensor, live: tl.tensor, draws: tl.tensor, cells: tl.tensor, width: tl.tensor,
-    counts_column: tl.tensor, tokens: tl.tensor, states: tl.tensor, counts: tl.tensor,
+    counts_column: tl.tensor, history_column: tl.tensor, tokens: tl.tensor, states: tl.tensor, counts: tl.tensor,
 ) -> None:  # fmt: skip
     follow()
     index = tl.program_id(0)
@@ -56,6 +56,8 @@ def _advance(
     tl.store(counts + index, last - first + 1)
     tl.store(row + LAST_TOKEN, tl.load(tokens + last))
     tl.store(row + LENGTH, tl.load(draws + last * DRAW + DRAW_POSITION))
+    if history_column != 0:
+        tl.store(row + history_column + tl.load(draws + lines * DRAW + DRAW_POSITION, real, 0), sampled, lines <= last)
     if tl.load(row + LOCATES) != 0:
         tl.store(row + STATE, tl.load(states + last))
     elif tl.load(row + PENALISED) != 0:

@@ -11,6 +11,7 @@ from engine.kernels.triton.columns import (
     BIAS_VALUES,
     DRAW,
     DRAW_ACTION,
+    DRAW_DRAFT,
     DRAW_MASK,
     DRAW_POSITION,
     DRAW_ROW,
@@ -20,6 +21,7 @@ from engine.kernels.triton.columns import (
     MAX_BANS,
     MAX_BIASES,
     MAX_LOGPROBS,
+    NO_DRAFT,
     NO_MASK,
     NOTHING,
     NUM_BANS,
@@ -68,7 +70,7 @@ def _spread(line: tl.tensor, ids: tl.tensor, values: tl.tensor, listed: tl.tenso
 @triton.jit
 def _adjusted(
     scores: tl.tensor, tokens: tl.tensor, row: tl.tensor, counts_column: tl.tensor, position: tl.tensor,
-    line: tl.tensor, VOCAB: tl.constexpr,
+    line: tl.tensor, draws: tl.tensor, VOCAB: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     num_biases, num_bans = tl.load(row + NUM_BIASES), tl.load(row + NUM_BANS)
     penalised, banned_until = tl.load(row + PENALISED), tl.load(row + BANNED_UNTIL)
@@ -78,6 +80,12 @@ def _adjusted(
         scores += _spread(line, tl.load(row + BIAS_IDS + biases), values, biases < num_biases, VOCAB)
     if penalised != 0:
         counts = tl.load(row + counts_column + tokens, tokens < VOCAB, 0)
+        earlier = tl.program_id(1) - 1
+        draft = tl.load(draws + earlier * DRAW + DRAW_DRAFT, earlier >= 0, NO_DRAFT)
+        while draft != NO_DRAFT:
+            counts += (tokens == draft).to(tl.int32)
+            earlier -= 1
+            draft = tl.load(draws + earlier * DRAW + DRAW_DRAFT, earlier >= 0, NO_DRAFT)
         repetition = load_float(row + REPETITION)
         scores = tl.where(counts == 0, scores, tl.where(scores > 0, tl.div_rn(scores, repetition), scores * repetition))
         uses = (counts & (IN_PROMPT - 1)).to(tl.float32)
@@ -115,7 +123,7 @@ def score(
 
     if action == SAMPLE:
         line = scores + index * VOCAB
-        adjusted = _adjusted(raw, tokens, row, counts_column, position, line, VOCAB)
+        adjusted = _adjusted(raw, tokens, row, counts_column, position, line, draws, VOCAB)
         mask = tl.load(draws + index * DRAW + DRAW_MASK)
         if mask != NO_MASK:
             words = tl.load(masks + mask * ((VOCAB + 31) // 32) + tokens // 32, real, 0)

@@ -103,7 +103,13 @@ def test_every_kernel_is_timed_beside_torch(card):
     kernels.compare(card, TINY, (found := []).append)
     timed = lines(found, "kernel")
     assert {line["kernel"] for line in timed} == {op.name for op in OPS}
-    assert {line["kernel"] for line in timed if not line["torch's way"]} == {"prepare", "advance", "fourier", "locate"}
+    assert {line["kernel"] for line in timed if not line["torch's way"]} == {
+        "prepare",
+        "advance",
+        "match_ngram",
+        "fourier",
+        "locate",
+    }
     assert {line["could not run"] for line in lines(found, "because")} == {"SDPA cuDNN", "SDPA efficient"}
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -11,13 +12,12 @@ from engine.constraints.masks import fill_masks
 from engine.devices.cpu import CpuDevice
 from engine.devices.profiles import PROFILES
 from engine.devices.simulated import SimulatedDevice
-from engine.layers.weights import random_weights
 from engine.protocol import layout
 from engine.scheduler import drafts, scheduler
 from tests.counts import usually
 from tests.engine.core.harness import blocking, expected, strict_core
 from tests.engine.core.test_loop import alone, request, stopping_at
-from tests.engine.drafters import ScriptedDrafter, ZeroDrafter
+from tests.engine.drafters import ScriptedDrafter
 from tests.engine.scenarios import (
     SPEC,
     Arrival,
@@ -31,6 +31,7 @@ from tests.engine.scenarios import (
 from tests.engine.strict import DeviceFault
 from tests.engine.vision_scenarios import MOONDREAM, SMOLVLM, vision_scenario
 
+NGRAM = {"method": "ngram"}
 WARM = {"temperature": 3, "ignore_eos": True, "logprobs": 2}  # so that tokens seldom repeat
 
 
@@ -38,6 +39,7 @@ def drafting_core(replies, most, right, seed=0, **settings):
     """Returns the loop, and a list that gets (drafts, kept drafts, whether it was a zombie) for each decode entry."""
     drafter, seen = ScriptedDrafter(most, replies, right), []
     core = strict_core(seed, drafter.kernels, drafter=drafter, **settings)
+    core.scheduler.policy.fixed = most
     drafter.scheduler, collect = core.scheduler, core.runner.collect
 
     def collect_and_note(step):
@@ -126,13 +128,12 @@ def test_no_draft_runs_past_the_context(length):
     assert not core.stats().preemptions
 
 
-def test_rows_with_masks_or_penalties_run_no_draft_beside_one_that_does():
-    kinds = [{"allowed_token_ids": range(99)}, {"frequency_penalty": 1}, {}]
-    arrivals = [Arrival(0, request(id, **WARM | kind)) for id, kind in enumerate(kinds)]
-    wanted = blocking(arrivals)
-    core, seen = drafting_core(wanted, 3, lambda: 3)
-    assert_same(play(core, arrivals), wanted)
-    assert seen[:3] == [(0, 0, False), (0, 0, False), (3, 3, False)]
+def test_penalties_count_the_drafts_before_a_position():
+    asked = request(0, max_tokens=60, presence_penalty=0.3, frequency_penalty=0.2, repetition_penalty=1.1)
+    wanted = {0: alone(asked)}
+    core, seen = drafting_core(wanted, 15, lambda: 15)
+    assert_same(play_together(core, asked), wanted)
+    assert seen[0] == (15, 15, False) and wanted[0].tokens != alone(request(0, max_tokens=60)).tokens
 
 
 def test_a_row_whose_mask_is_late_sits_out_behind_one_with_drafts(monkeypatch):
@@ -161,32 +162,43 @@ def test_drafts_change_no_token_beside_images_and_regions(spec):
     assert kept
 
 
-def test_the_drafter_gets_the_hidden_states_that_the_logits_came_from():
-    drafter, pairs = ScriptedDrafter(2, {}, None), []
-    drafter.kernels.script = lambda hidden, logits: pairs.append((hidden[:1].clone(), logits[:1].clone()))
-    drafter.propose = lambda *arguments: None
-    core = strict_core(0, drafter.kernels, drafter=drafter, enforce_eager=True)
-    drafter.propose = lambda kernels, rows, batch, hidden: kernels.script(hidden, core.runner.model.logits)
-    play_together(core, request(0, max_tokens=6))
-    head = random_weights("lm_head.weight", (SPEC.vocab, pairs[0][0].shape[1])).float()
-    assert all((hidden @ head.T).allclose(logits, atol=1e-4) for hidden, logits in pairs)
+@pytest.mark.parametrize("fixed", [None, 5], ids=["adaptive", "fixed"])
+def test_ngram_changes_no_token_in_tight_limits_and_a_hostile_order(fixed):
+    accepted = 0
+    for seed in range(usually(3, full=30)):
+        core = strict_core(seed, speculative_config=NGRAM, **scenario(seed).settings)
+        core.scheduler.policy.fixed = fixed
+        assert_same(play(core, scenario(seed).arrivals), expected(seed))
+        assert_nothing_held(core)
+        accepted += core.stats().accepted_tokens
+    assert accepted or not fixed  # without it, the choice depends on this machine's times
 
 
-def test_the_cpus_kernels_keep_right_drafts_and_change_no_token():
-    asked = [request(id, 5 + id, max_tokens=60, temperature=1, logit_bias={0: 6}, logprobs=1) for id in range(3)]
-    plain, drafting = (tiny_core(CpuDevice(reference=False), drafter=each) for each in (None, ZeroDrafter()))
-    assert_same(play_together(drafting, *asked), play_together(plain, *asked))
-    assert drafting.stats().steps < plain.stats().steps
-    plain.close()
-    drafting.close()
+def test_ngram_finds_a_copy_in_a_cached_prompt_and_in_a_resumed_reply():
+    cycle = [3, 9, 27, 81, 243]
+    asked = replace(request(0), prompt=cycle * 8, resumed=cycle[:2])
+    core, proposals = strict_core(speculative_config=NGRAM), []
+    collect = core.runner.collect
+    core.runner.collect = lambda step: (output := collect(step), proposals.append(output.proposals[0]))[0]
+    biased = replace(asked, params=replace(asked.params, logit_bias={27: 100}, max_tokens=3))
+    for id in range(2):
+        replies = play_together(core, replace(biased, id=id))
+    assert replies[1].cached_tokens == 32 and proposals == [(cycle[3:] + cycle * 3)[:15]] * 2
 
 
-def test_the_simulated_device_keeps_right_drafts_and_changes_no_token():
-    spec = replace(SPEC, vocab=4)  # it picks among the lower half
-    asked = [replace(request(id, max_tokens=60, temperature=1), prompt=[1]) for id in range(3)]
-    plain, drafting = (tiny_core(SimulatedDevice(PROFILES["b200"]), spec, each) for each in (None, ZeroDrafter()))
-    assert_same(play_together(drafting, *asked), play_together(plain, *asked))
-    assert drafting.stats().steps < plain.stats().steps
+@pytest.mark.parametrize(
+    "device",
+    [partial(CpuDevice, reference=False), partial(SimulatedDevice, PROFILES["b200"])],
+    ids=["cpu", "simulated"],
+)
+def test_other_kernels_keep_right_drafts_and_change_no_token(device):
+    settings = {"max_tokens": 60, "temperature": 1, "logit_bias": {0: 7}, "logprobs": 1, "ignore_eos": True}
+    asked = [request(id, 5 + id, frequency_penalty=0.02 * id, **settings) for id in range(3)]
+    with closing(tiny_core(device())) as plain, closing(tiny_core(device(), speculative_config=NGRAM)) as drafting:
+        drafting.scheduler.policy.fixed = 3
+        assert_same(play_together(drafting, *asked), play_together(plain, *asked))
+        stats = drafting.stats()
+        assert stats.steps < plain.stats().steps and 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
 def rejected_positions_are_not_given_back(monkeypatch):
@@ -199,9 +211,9 @@ def rejected_positions_are_not_given_back(monkeypatch):
 
 
 def pages_cover_no_draft(monkeypatch):
-    def add_drafts(plan, limits, pages):
+    def add_drafts(plan, *rest):
         grown = list(plan.grown)
-        drafts.add_drafts(plan, limits, pages)
+        drafts.add_drafts(plan, *rest)
         plan.grown = grown
 
     monkeypatch.setattr(scheduler, "add_drafts", add_drafts)

@@ -10,6 +10,7 @@ from engine.layers.loader import Loader
 from engine.layers.model import Model
 from engine.layers.sizes import Sizes
 from engine.layers.weights import no_weights
+from engine.runner.drafter import NgramDrafter
 from engine.runner.runner import Runner
 from engine.scheduler.limits import Limits
 from tests.engine.specs import varied
@@ -50,7 +51,13 @@ def runner_of(spec, device, dtype, rows=256, tokens=2048):
     """With two layers, which launch all that more would."""
     vision = spec.vision and replace(spec.vision, layers=2)
     sizes = Sizes(
-        spec.context, tokens, rows, max(vision.most_crops, 8) * vision.patches if vision else 0, feature_pages=13_800
+        spec.context,
+        tokens,
+        max(rows, 128),
+        max(vision.most_crops, 8) * vision.patches if vision else 0,
+        feature_pages=13_800,
     )
     model = Model(varied(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
-    return Runner(device, model, Limits(rows, tokens, spec.context))
+    return Runner(
+        device, model, Limits(rows, tokens, spec.context, 15, drafter=True, history=True), NgramDrafter(15, 1, 16)
+    )

@@ -1,0 +1,105 @@
+"""How many drafts each row runs, and how many are proposed: whatever gives the most tokens a second, down to none."""
+
+from engine.protocol.layout import SAMPLE
+from engine.scheduler.acceptance import LEVELS, Acceptance
+from engine.scheduler.costs import CostCurve
+from engine.scheduler.limits import Limits
+from engine.scheduler.plan import Plan, StepOutput
+
+_MARGIN = 1.03  # that drafts must promise over none, since the figures are noisy
+_LEAST_GAIN = 0.03
+_REFRESH_STEPS = 16
+# A drafter that costs time and is not worth it is tried again for a few steps, after pauses that grow.
+_PROBE_STEPS, _FIRST_PAUSE, _LONGEST_PAUSE = 4, 64, 1024
+
+
+class DepthPolicy:
+    """`free` is for a drafter that proposes in every step. Its drafts are scored even while none is run."""
+
+    def __init__(self, limits: Limits, free: bool) -> None:
+        self.fixed: int | None = None  # pins the depth, for tests and benchmarks
+        self._limits, self._free = limits, free
+        self._acceptance = Acceptance(unknown=0.1 if free else 0.6)
+        self._verifying, self._proposing = CostCurve(limits.logits), CostCurve(limits.drafts)
+        self._curves: tuple[list[float] | None, list[float] | None] = None, None
+        self._choices: dict[tuple[int, ...], list[int]] = {}  # by the number of rows at each level
+        self._timed = 0  # steps
+        self._pause, self._paused = _FIRST_PAUSE, 0
+        self._last_proposals = 0
+
+    def choose(self, plan: Plan) -> list[int]:
+        """The drafts that each decode row should run. Sets the plan's proposals."""
+        plan.levels = levels = [row.level for row in plan.decodes]
+        if self.fixed is None:
+            rows = tuple(map(levels.count, (*range(LEVELS), -1)))
+            depths = self._choices.get(rows) or self._choices.setdefault(rows, self._best_depths(rows))
+            plan.proposals = self._limits.drafts if self._free else max(depths) or self._probe()
+            if max(depths):
+                self._paused = 0
+        else:
+            depths = [min(self.fixed, self._limits.drafts)] * (LEVELS + 1)
+            plan.proposals = self._limits.drafts if self._free else depths[0]
+        wanted = [min(depths[row.level], row.proposed) for row in plan.decodes]
+        for row in plan.decodes:
+            row.proposed = plan.proposals
+        for chunk in plan.chunks:
+            chunk.row.proposed = plan.proposals
+        return wanted
+
+    def learn(self, plan: Plan, output: StepOutput) -> None:
+        """Score each row's last proposal against the step's tokens, and note its new one."""
+        line, proposals, score = 0, output.proposals, self._acceptance.score
+        for entry, (row, level) in enumerate(zip(plan.decodes, plan.levels, strict=True)):
+            drafts, hits = (plan.drafts[entry], output.counts[entry] - 1) if output.counts else (0, 0)
+            if row.proposal and not (row.zombie or row.mask_late or row in plan.forced):
+                missed = hits < drafts
+                if not missed and hits < len(row.proposal):  # the step's last token judges one more
+                    missed = output.tokens[line + hits] != row.proposal[hits]
+                    hits += not missed
+                score(row, level, hits, missed)
+            row.proposal = proposals[entry] if proposals and not row.mask_late else ()
+            line += 1 + drafts
+        for entry, (row, _, _, action, _) in enumerate(plan.chunks, len(plan.decodes)):
+            row.proposal = proposals[entry] if proposals and action == SAMPLE and not row.mask_late else ()
+
+    def time(self, plan: Plan, forward: float, rest: float) -> None:
+        """A committed step's seconds, in its forward and after it."""
+        resumed, self._last_proposals = plan.proposals and not self._last_proposals, plan.proposals
+        if plan.chunks:
+            return
+        self._timed += 1
+        new = self._verifying.record(plan.tokens, forward + rest if self._free else forward, self._timed)
+        if not self._free and not resumed:  # after a pause a drafter has to catch up
+            new |= self._proposing.record(plan.proposals, rest, self._timed)
+        if new or not self._timed % _REFRESH_STEPS:
+            self._curves = self._verifying.seconds(self._timed), self._proposing.seconds(self._timed)
+            self._choices.clear()
+
+    def _best_depths(self, rows: tuple[int, ...]) -> list[int]:
+        """By level. Drafts are added in the order of their chances, and the best total wins."""
+        depths, best = [0] * len(rows), [0] * len(rows)
+        verifying, proposing = self._curves[0], self._curves[1] or [0.0] * (1 + self._limits.drafts)
+        if not verifying or not (lines := sum(rows)):
+            return best
+        gains = [
+            (gain, level)
+            for level, count in enumerate(rows)
+            if count
+            for gain in self._acceptance.gains(level, self._limits.drafts)
+            if gain > _LEAST_GAIN
+        ]
+        tokens, deepest, best_speed = float(lines), 0, _MARGIN * lines / (verifying[lines] + proposing[0])
+        for gain, level in sorted(gains, reverse=True):
+            if lines + rows[level] > self._limits.logits:
+                break
+            depths[level] += 1
+            lines, tokens, deepest = lines + rows[level], tokens + gain * rows[level], max(deepest, depths[level])
+            if (speed := tokens / (verifying[lines] + proposing[deepest])) > best_speed:
+                best, best_speed = depths.copy(), speed
+        return best
+
+    def _probe(self) -> int:
+        self._paused += 1
+        if self._paused == self._pause + _PROBE_STEPS:
+            self._pause, self._paused = min(2 * self._pause, _LONGEST_PAUSE), 0
+        return int(self._paused >= self._pause)

@@ -182,7 +182,7 @@ def test_replica_queues_so_many_beyond_its_rows_and_still_takes_those_that_move(
 
 
 def test_choices_fill_the_queue_but_keep_out_no_request_within_its_share(run, config, replicas, monkeypatch):
-    monkeypatch.setattr(dispatcher, "_OPENING_SECONDS", 0)
+    monkeypatch.setattr(dispatcher, "_SUBMIT_SECONDS", 0)
     server, first = Inline(config, replicas[:1]), replicas[0]._dispatcher
 
     async def scene():

@@ -158,7 +158,7 @@ def test_bad_item_in_a_batch_raises_before_anything_runs(llm, prompt, params, co
 
 def test_ctrl_c_inside_a_tick_aborts_the_batch_and_leaves_the_engine_sound(llm, monkeypatch):
     expected, core = llm.generate("the dog", GREEDY), llm._driver._core
-    commit = core._commit
+    commit = core.loop._commit
 
     def interrupted(*arguments):
         signal.raise_signal(signal.SIGINT)
@@ -166,7 +166,7 @@ def test_ctrl_c_inside_a_tick_aborts_the_batch_and_leaves_the_engine_sound(llm, 
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(core, "_commit", interrupted)
+        patch.setattr(core.loop, "_commit", interrupted)
         llm.generate("the fox", LONG)
     signal.signal(signal.SIGINT, previous)
     assert llm.generate("the dog", GREEDY) == expected

@@ -11,6 +11,7 @@ _LEAST_GAIN = 0.03
 _REFRESH_STEPS = 16
 # A drafter that costs time and is not worth it is tried again for a few steps, after pauses that grow.
 _PROBE_STEPS, _FIRST_PAUSE, _LONGEST_PAUSE = 4, 64, 1024
+_PROBE_SHARE = 0.015  # of the time, at most, for catching up in order to probe
 
 
 class DepthPolicy:
@@ -25,7 +26,7 @@ class DepthPolicy:
         self._choices: dict[tuple[int, ...], list[int]] = {}  # by the number of rows at each level
         self._timed = 0  # steps
         self._pause, self._paused = _FIRST_PAUSE, 0
-        self._last_proposals = 0
+        self._owed = 0.0  # seconds without a probe that make up for the drafter's catching up
 
     def choose(self, plan: Plan) -> list[int]:
         """The drafts that each decode row should run. Sets the plan's proposals."""
@@ -64,12 +65,14 @@ class DepthPolicy:
 
     def time(self, plan: Plan, forward: float, rest: float) -> None:
         """A committed step's seconds, in its forward and after it."""
-        resumed, self._last_proposals = plan.proposals and not self._last_proposals, plan.proposals
+        if plan.catch_up:
+            self._owed += rest / _PROBE_SHARE
+        self._owed = max(self._owed - forward, 0)
         if plan.chunks:
             return
         self._timed += 1
         new = self._verifying.record(plan.tokens, forward + rest if self._free else forward, self._timed)
-        if not self._free and not resumed:  # after a pause a drafter has to catch up
+        if not self._free and not plan.catch_up:
             new |= self._proposing.record(plan.proposals, rest, self._timed)
         if new or not self._timed % _REFRESH_STEPS:
             self._curves = self._verifying.seconds(self._timed), self._proposing.seconds(self._timed)
@@ -99,7 +102,7 @@ class DepthPolicy:
         return best
 
     def _probe(self) -> int:
-        self._paused += 1
+        self._paused += self._paused >= self._pause or not self._owed
         if self._paused == self._pause + _PROBE_STEPS:
             self._pause, self._paused = min(2 * self._pause, _LONGEST_PAUSE), 0
         return int(self._paused >= self._pause)

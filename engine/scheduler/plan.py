@@ -35,6 +35,7 @@ class Plan:
     drafted: int = 0  # the sum of `drafts`
     forced: dict[Row, Sequence[int]] = field(default_factory=dict)  # drafts from a grammar, which go up with the step
     proposals: int = 0  # how many drafts the drafter is to write for each row after this step
+    catch_up: int = 0  # set by the runner: tokens that a drafter which had fallen behind runs first
     levels: Sequence[int] = ()  # with a drafter, each decode row's at this time
     writes: int = 0  # at most, for the rows that it admits
     admitted: list[Row] = field(default_factory=list)  # their settings and page tables go up with this step

@@ -20,6 +20,9 @@ class ConfigReader:
         """Defaults are for absent keys. A null stays a null, which often has a meaning of its own."""
         return replace(self, values={**defaults, **self.values})
 
+    def without(self, name: str) -> Self:
+        return replace(self, values={key: value for key, value in self.values.items() if key != name})
+
     def section(self, name: str) -> Self:
         """A nested object. One that is absent reads as empty."""
         if not isinstance(values := self.get(name, {}), dict):

@@ -84,7 +84,11 @@ def parameters_of(spec: ModelSpec) -> ModelParameters:
 
 
 def published_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
-    return dict(_leaves(parameters_of(spec)))
+    return shapes_in(parameters_of(spec))
+
+
+def shapes_in(tree: tuple[object, ...]) -> dict[str, tuple[int, ...]]:
+    return dict(_leaves(tree))
 
 
 def _leaves(tree: tuple[object, ...]) -> Iterator[Parameter]:

@@ -40,6 +40,23 @@ def matched(stored: Mapping[str, Stored], spec: ModelSpec, folder: Path) -> dict
         for beginning, reason in spec.names.refused:
             if name.startswith(beginning):
                 raise DegasError(f"the weights in {folder} hold {name}, {reason}")
+    refuse_foreign(stored, folder)
+    head = f"{spec.names.head}.weight"
+    if spec.tied and head in stored:  # of two names for one tensor, a writer may keep either
+        stored, spec = {spec.names.embedding: stored[head], **stored}, replace(spec, tied=False)
+    shapes = published_shapes(spec)
+    if "embed_tokens.weight" in stored and not shapes.keys() <= stored.keys():
+        raise DegasError(
+            f"the weights in {folder} are those of a model without a head, such as an embedding model; "
+            "Degas serves only models that generate text"
+        )
+    check_tensors(stored, shapes, folder)
+    return {name: stored[name] for name in shapes}
+
+
+def refuse_foreign(stored: Mapping[str, Stored], folder: Path) -> None:
+    """Quantized weights and adapters."""
+    for name in stored:
         if name.endswith(_QUANTIZED):
             raise DegasError(
                 f"the weights in {folder} hold {name}, but Degas does not implement quantized weights; "
@@ -49,12 +66,6 @@ def matched(stored: Mapping[str, Stored], spec: ModelSpec, folder: Path) -> dict
             raise DegasError(
                 f"the weights in {folder} hold {name}, part of an adapter; merge it with PEFT's merge_and_unload"
             )
-    head = f"{spec.names.head}.weight"
-    if spec.tied and head in stored:  # of two names for one tensor, a writer may keep either
-        stored, spec = {spec.names.embedding: stored[head], **stored}, replace(spec, tied=False)
-    shapes = published_shapes(spec)
-    _check(stored, shapes, folder)
-    return {name: stored[name] for name in shapes}
 
 
 @contextmanager
@@ -70,13 +81,8 @@ def opened(path: Path, framework: str) -> Iterator[Any]:
         raise DegasError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def _check(stored: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]], folder: Path) -> None:
+def check_tensors(stored: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]], folder: Path) -> None:
     if missing := [name for name in shapes if name not in stored]:
-        if "embed_tokens.weight" in stored:
-            raise DegasError(
-                f"the weights in {folder} are those of a model without a head, such as an embedding model; "
-                "Degas serves only models that generate text"
-            )
         raise DegasError(f"the weights in {folder} lack {_listed(missing)}, which config.json calls for")
     for name, shape in shapes.items():
         path, _, found, dtype = stored[name]

@@ -35,6 +35,7 @@ class Kernels(ABC):
     from engine.kernels.ops.advance import advance
     from engine.kernels.ops.ngram import match_ngram
     from engine.kernels.ops.regions import fourier, locate
+    from engine.kernels.ops.spread import spread
     from engine.kernels.ops.elementwise import normalise, average, scatter, gather, silu_mul
     from engine.kernels.ops.linear import linear
     from engine.kernels.ops.rotary import rotate_and_store

@@ -1,8 +1,11 @@
 """A decoder layer's attention over the paged KV cache, up to its output projection."""
 
+from dataclasses import replace
+from typing import Self
+
 from torch import Tensor
 
-from engine.checkpoint.parameters import LayerParameters
+from engine.checkpoint.parameters import LayerParameters, LinearParameters
 from engine.kernels.interface import Batch, HeadNorms, Kernels, RowTable
 from engine.layers.linear import Linear
 from engine.layers.loader import Loader
@@ -10,26 +13,49 @@ from engine.layers.rope import qkv_order, rope_table
 from engine.protocol.spec import LayerSpec
 
 
-class Attention:
+class QkvProjection:
     def __init__(
         self, layer: LayerSpec, parameters: LayerParameters, loader: Loader, tokens: int, context: int
     ) -> None:
         spec, order = layer.attention, qkv_order(layer.attention)
-        self.size = spec.heads * spec.head_dim  # of a line that it returns
         self._projection = Linear.load(parameters.qkv, loader, order)
         self._norms = None
         if parameters.qk_norms:
             within = slice(None) if order is None else order[: spec.head_dim]
             query, key = (loader.place(loader.read(*each)[within]) for each in parameters.qk_norms)
             self._norms = HeadNorms(query, key, layer.norm.eps)
-        self._rope = loader.shared((spec.rope, spec.head_dim), lambda: loader.device.place(rope_table(spec, context)))
+        self._rope = loader.shared(
+            (spec.rope, spec.head_dim, context), lambda: loader.device.place(rope_table(spec, context))
+        )
         self._qkv = loader.scratch("qkv", tokens, parameters.qkv.outputs)
+
+    @classmethod
+    def without_queries(
+        cls, layer: LayerSpec, parameters: LayerParameters, loader: Loader, tokens: int, context: int
+    ) -> Self:
+        """For tokens that are only attended to. The checkpoint must keep the three projections apart."""
+        layer = replace(layer, attention=replace(layer.attention, heads=0))
+        kv = LinearParameters(parameters.qkv.weights[1:], parameters.qkv.biases[1:])
+        return cls(layer, parameters._replace(qkv=kv), loader, tokens, context)
+
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        """Stores the step's KV in `pages`, and returns lines that begin with the rotated queries."""
+        qkv = self._qkv[: len(x)]
+        self._projection(kernels, x, qkv, batch.live_tokens)
+        kernels.rotate_and_store(qkv, self._norms, self._rope, pages, batch)
+        return qkv
+
+
+class Attention:
+    def __init__(
+        self, layer: LayerSpec, parameters: LayerParameters, loader: Loader, tokens: int, context: int
+    ) -> None:
+        self.size = layer.attention.heads * layer.attention.head_dim  # of a line that it returns
+        self._projection = QkvProjection(layer, parameters, loader, tokens, context)
         self._attended = loader.scratch("attended", tokens, self.size)
 
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, rows: RowTable, pages: Tensor) -> Tensor:
         """Stores the step's KV in `pages`, and returns the attended values."""
-        qkv, attended = self._qkv[: len(x)], self._attended[: len(x)]
-        self._projection(kernels, x, qkv, batch.live_tokens)
-        kernels.rotate_and_store(qkv, self._norms, self._rope, pages, batch)
-        kernels.attend(qkv, pages, rows, batch, attended)
+        attended = self._attended[: len(x)]
+        kernels.attend(self._projection(kernels, x, batch, pages), pages, rows, batch, attended)
         return attended

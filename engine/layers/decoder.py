@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from engine.checkpoint.parameters import LayerParameters, ModelParameters
+from engine.checkpoint.speculator import SpeculatorParameters
 from engine.kernels.interface import Batch, Kernels, RowTable
 from engine.layers.attention import Attention
 from engine.layers.linear import Linear
@@ -13,6 +14,8 @@ from engine.layers.mlp import Mlp
 from engine.layers.norm import Norm
 from engine.layers.sizes import Sizes
 from engine.protocol.spec import LayerSpec, ModelSpec
+
+Tap = Callable[[Kernels, int, Tensor, Tensor], None]  # is shown a layer's number, its input, and the live tokens
 
 
 class DecoderLayer:
@@ -25,11 +28,17 @@ class DecoderLayer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, parameters: ModelParameters, loader: Loader, sizes: Sizes) -> None:
+    def __init__(
+        self, spec: ModelSpec, parameters: ModelParameters | SpeculatorParameters, loader: Loader, sizes: Sizes
+    ) -> None:
         size = spec.hidden_size
+        self.tap: Tap | None = None  # set before any program is recorded
         self._layers = [DecoderLayer(*each, loader, sizes) for each in zip(spec.layers, parameters.layers, strict=True)]
         self._norm = Norm(spec.layers[-1].norm, parameters.norm, loader)
-        self._residual_stream, *self._activations = (loader.buffer(sizes.tokens, size) for _ in range(4))
+        self._residual_stream, normed, update = (loader.buffer(sizes.tokens, size) for _ in range(3))
+        # In a serial layer, attention's update is in the stream before the MLP writes its own.
+        serial = all(layer.mlp_norm for layer in self._layers)
+        self._activations = normed, update, update if serial else loader.buffer(sizes.tokens, size)
         # Both have a line for each of a step's logits: the stream as the last layer leaves it, and its norm.
         self.residual, self.hidden = (loader.buffer(sizes.logits, size) for _ in range(2))
         self._last_attended = loader.buffer(sizes.logits, self._layers[-1].attention.size)
@@ -49,8 +58,10 @@ class Decoder:
         normed, from_attention, from_mlp = (each[:tokens] for each in self._activations)
         updates: tuple[Tensor, ...] = ()
         embed(stream)
-        for layer, pages in zip(self._layers, cache, strict=True):
+        for index, (layer, pages) in enumerate(zip(self._layers, cache, strict=True)):
             layer.attention_norm(kernels, stream, updates, normed, live)
+            if self.tap:  # only now has the stream the updates of the layer before
+                self.tap(kernels, index, stream, live)
             attended = layer.attention(kernels, normed, batch, rows, pages)
             if layer is self._layers[-1] and layer.mlp_norm and not all_logits:
                 # The KV is stored, so only the lines that get logits go on.

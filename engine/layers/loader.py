@@ -17,6 +17,12 @@ class Loader:
         self.format: WeightFormat = Unquantized(weights, device, dtype)
         self._shared: dict[Hashable, Tensor] = {}
 
+    def with_weights(self, weights: Weights) -> "Loader":
+        """For a drafter. It never runs while its target does, so the two share their scratch."""
+        other = Loader(weights, self.device, self.dtype)
+        other._shared = self._shared
+        return other
+
     def tensor(self, parameter: Parameter) -> Tensor:
         return self.place(self.read(*parameter))
 

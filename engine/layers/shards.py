@@ -3,26 +3,52 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
-from engine.checkpoint.tensors import matched, opened, stored_in
+from engine.checkpoint.speculator import OFFSETS, matched_speculator
+from engine.checkpoint.tensors import Stored, matched, opened, stored_in
+from engine.errors import DegasError
 from engine.protocol.spec import ModelSpec
+from engine.protocol.speculator import SpeculatorSpec
 
 
 class Shards:
     """The `Weights` of a folder. `spec` is the config's, untied if the checkpoint has a head of its own."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self._stored = matched(stored_in(folder), spec, folder)
-        if spec.tied and (head := f"{spec.names.head}.weight") in self._stored:
-            spec = replace(spec, tied=self._mapped(head).equal(self._mapped(spec.names.embedding)))
+        self._stored = stored = matched(stored_in(folder), spec, folder)
+        if spec.tied and (head := f"{spec.names.head}.weight") in stored:
+            spec = replace(spec, tied=_mapped(stored[head]).equal(_mapped(stored[spec.names.embedding])))
         self.spec = spec
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        # A copy is aligned, and stays as it is when someone overwrites the file.
-        return self._mapped(name).view(shape).clone()
+        return _copied(self._stored[name], shape)
 
-    def _mapped(self, name: str) -> Tensor:
-        # Each tensor gets its own mapping, so the pages of those already loaded are not kept resident.
-        with opened(self._stored[name].path, "pt") as file:
-            return file.get_tensor(self._stored[name].name)
+
+class SpeculatorShards:
+    """The `Weights` of a speculator's folder. `spec` is the config's, with what the checkpoint has of its own."""
+
+    def __init__(self, folder: Path, spec: SpeculatorSpec) -> None:
+        self.spec, self._stored = matched_speculator(stored_in(folder), spec, folder)
+        if offsets := self._stored.get(OFFSETS):
+            ids = _mapped(offsets) + torch.arange(spec.body.draft_vocab)
+            if ids.min() < 0 or ids.max() >= spec.body.vocab or len(ids.unique()) < len(ids):
+                raise DegasError(
+                    f"{offsets.path}: {OFFSETS} must hold offsets that take the draft vocabulary to distinct tokens "
+                    f"from 0 to {spec.body.vocab - 1:,}"
+                )
+
+    def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        return _copied(self._stored[name], shape)
+
+
+def _copied(stored: Stored, shape: tuple[int, ...]) -> Tensor:
+    """A copy is aligned, and stays as it is when someone overwrites the file."""
+    return _mapped(stored).view(shape).clone()
+
+
+def _mapped(stored: Stored) -> Tensor:
+    # Each tensor gets its own mapping, so the pages of those already loaded are not kept resident.
+    with opened(stored.path, "pt") as file:
+        return file.get_tensor(stored.name)

@@ -148,6 +148,7 @@ class ModelSpec:
     dtype: str = "bfloat16"  # as published
     vision: VisionSpec | None = None
     regions: RegionSpec | None = None
+    draft_vocab: int = 0  # only in a speculator: how many of the tokens its head scores
     names: WeightNames = field(default_factory=WeightNames)
 
     @property

@@ -98,8 +98,8 @@ def host_reads_the_device(core):
 
 
 def buffer_freed_under_a_graph(core):
-    for layer in core.runner.model._decoder._layers:
-        layer.attention._rope = None
+    for layer in core.runner.model.decoder._layers:
+        layer.attention._projection._rope = None
 
 
 FAULTS = [

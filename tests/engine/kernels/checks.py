@@ -9,10 +9,10 @@ from engine.runner.selfcheck import check
 
 
 def with_every_block(moondream):
-    """With a layer of Llama's too, so that every operation has cases."""
+    """With a layer of Llama's and a speculator's head too, so that every operation has cases."""
     layer = moondream.layers[0]
     llama = replace(layer, norm=NormSpec("rms", 1e-5), mlp=MlpSpec(layer.mlp.intermediate_size), residual="serial")
-    return replace(moondream, layers=(layer, llama))
+    return replace(moondream, layers=(layer, llama), draft_vocab=moondream.vocab // 3)
 
 
 def check_op(device, op, spec, dtype, lines=3):

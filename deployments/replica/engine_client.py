@@ -20,7 +20,7 @@ from engine.config import EngineConfig
 from engine.core.memory import memory_kills
 from engine.errors import DegasError
 from engine.protocol.request import Request, Work
-from engine.protocol.results import EngineInfo, History, Results, Stats
+from engine.protocol.results import EngineInfo, History, Results, Stats, unpacked
 
 # Results can take the replica longer than their step takes the engine. They are then handled in turns, with a rest
 # after each for all else on the event loop, and the engine is kept from running ahead of a new request's tokens.
@@ -112,7 +112,7 @@ class EngineClient(asyncio.Protocol):
             while len(received) >= 4 and len(received) >= (end := 4 + int.from_bytes(received[:4], "big")):
                 message = pickle.loads(received[4:end])
                 del received[:end]
-                self._handle(message)
+                self._handle(unpacked(message))
                 if perf_counter() > until:
                     transport.pause_reading()
                     self._loop.call_later(_REST_SECONDS, self._take_turn)

@@ -1,7 +1,7 @@
 """The engine process: a replica's child that runs nothing but the loop.
 
 `python -m engine.core.process FD [IMAGES]` talks over the socket FD in frames of a 4-byte big-endian length and a
-pickle. It reads an EngineConfig, then Work. It writes lines of progress, then its EngineInfo, then Results and
+pickle. It reads an EngineConfig, then Work. It writes lines of progress, then its EngineInfo, then packed Results and
 Stats, and a History when asked. If it cannot start or go on, its last message is a DegasError.
 It ends when the other side closes.
 IMAGES is the descriptor of the shared memory in which the images of its requests are stored.
@@ -63,7 +63,7 @@ class EngineProcess:
             core.phases.enter("idle")
             return
         if results := core.tick():
-            self._send(results)
+            self._send(results.packed())
         if resting:  # the next tick waits for this step, which on a CPU can take seconds
             self._stats_due = 0
 

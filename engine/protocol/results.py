@@ -1,7 +1,7 @@
 """What the engine tells whoever drives it. Plain data, so it crosses a pipe as it is."""
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 from engine.protocol.spec import RegionSpec, VisionSpec
 
@@ -49,21 +49,39 @@ class Finish(NamedTuple):
     error: str | None = None
 
 
-@dataclass
+@dataclass(init=False)
 class Results:
     """One commit, to be read in the order of these fields. An aborted request gets no Finish."""
 
-    compiled: list[int] = field(default_factory=list)  # requests whose grammars proved usable
-    starts: list[Start] = field(default_factory=list)
-    prompt_logprobs: list[tuple[int, Logprobs]] = field(default_factory=list)  # from the second token on
-    requests: list[int] = field(default_factory=list)  # one may come several times in a row
-    tokens: list[int] = field(default_factory=list)  # one for each of `requests`
-    logprobs: dict[int, Logprobs] = field(default_factory=dict)  # by index into `tokens`, where they were asked for
-    finishes: list[Finish] = field(default_factory=list)
-    aborted: list[int] = field(default_factory=list)  # from a vision model's process: their pixels are free
+    compiled: list[int]  # requests whose grammars proved usable
+    starts: list[Start]
+    prompt_logprobs: list[tuple[int, Logprobs]]  # from the second token on
+    requests: list[int]  # one may come several times in a row
+    tokens: list[int]  # one for each of `requests`
+    logprobs: dict[int, Logprobs]  # by index into `tokens`, where they were asked for
+    finishes: list[Finish]
+    aborted: list[int]  # from a vision model's process: their pixels are free
+
+    def __init__(self, **fields: Any) -> None:
+        """By hand, since every tick makes one."""
+        self.compiled, self.starts, self.prompt_logprobs = [], [], []
+        self.requests, self.tokens, self.logprobs = [], [], {}
+        self.finishes, self.aborted = [], []
+        if fields:
+            vars(self).update(fields)
 
     def __bool__(self) -> bool:
         return bool(self.requests or self.finishes or self.starts or self.prompt_logprobs or self.compiled)
+
+    def packed(self) -> "Results | tuple[list[int], list[int]]":
+        """For a pipe. Most commits have only tokens, and plain lists pickle several times as fast as a class."""
+        rare = self.starts or self.finishes or self.logprobs or self.prompt_logprobs or self.compiled or self.aborted
+        return self if rare else (self.requests, self.tokens)
+
+
+def unpacked(message: Any) -> Any:
+    """A message from the engine process, with what `Results.packed` did undone."""
+    return Results(requests=message[0], tokens=message[1]) if type(message) is tuple else message
 
 
 class StepTimes(NamedTuple):

@@ -1,5 +1,7 @@
 """Writes a plan as the packed inputs that `engine.protocol.layout` describes."""
 
+import struct
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +11,8 @@ from engine.runner.row_cells import Cells, count_cells, run_of, setting_cells
 from engine.scheduler.limits import Limits
 from engine.scheduler.plan import Plan
 from engine.scheduler.state import Row
+
+_HEADER = struct.Struct(f"{layout.HEADER}i")
 
 
 def input_words(limits: Limits) -> int:
@@ -23,10 +27,38 @@ class Packer:
         self._counts_column = layout.counts_column(limits.context, limits.history)
         self._history_column = limits.history * layout.history_column(limits.context)
         decodes = [(0, layout.FROM_ROW, 1, at, 1, at, layout.SAMPLE, layout.NO_MASK, 0) for at in range(limits.rows)]
+        self._decoded: dict[int, list[Row]] = {}  # by buffer: the rows whose plain decode entries it still holds
         self._decodes = np.array(decodes, np.int32).ravel()
 
     def pack(self, plan: Plan, out: NDArray[np.int32]) -> int:
         """Returns how many words of `out` have to go up."""
+        words, entries = out.data, plan.entries  # numpy takes far longer for single words
+        plain = not (plan.chunks or plan.drafts or plan.masked)
+        if not plain or plan.decodes != self._decoded.get(id(out)):
+            self._pack_entries(plan, out)
+            self._decoded[id(out)] = plan.decodes if plain else []
+
+        at = clears_at = layout.HEADER + entries * layout.ENTRY + plan.tokens
+        for row in plan.admitted:
+            if is_penalised(row.state.request.params):
+                words[at] = row.index
+                at += 1
+
+        writes_at = at
+        for row in plan.grown:
+            words[at], words[at + 1] = row.index * self._row_width + layout.PAGES + len(row.pages) - 1, row.pages[-1]
+            at += 2
+        for row, forced in plan.forced.items():
+            at = self._write(row, [run_of(layout.DRAFTS, np.array(forced, np.int32))], out, at)
+        for row in plan.admitted:
+            at = self._admit(row, out, at)
+        _HEADER.pack_into(
+            words, 0, entries, plan.tokens, entries + plan.drafted, writes_at - clears_at, (at - writes_at) // 2
+        )
+        return at
+
+    def _pack_entries(self, plan: Plan, out: NDArray[np.int32]) -> None:
+        """With their tokens."""
         decodes, entries = len(plan.decodes), plan.entries
         at = layout.HEADER + decodes * layout.ENTRY
         out[layout.HEADER : at] = self._decodes[: decodes * layout.ENTRY]
@@ -49,24 +81,6 @@ class Packer:
         for index, _ in plan.masked:
             out[layout.HEADER + index * layout.ENTRY + layout.MASK] = line
             line += 1 + plan.drafts[index] if index < len(plan.drafts) else 1
-
-        at = clears_at = tokens_at + plan.tokens
-        for row in plan.admitted:
-            if is_penalised(row.state.request.params):
-                out[at] = row.index
-                at += 1
-
-        writes_at = at
-        for row in plan.grown:
-            out[at] = row.index * self._row_width + layout.PAGES + len(row.pages) - 1
-            out[at + 1] = row.pages[-1]
-            at += 2
-        for row, forced in plan.forced.items():
-            at = self._write(row, [run_of(layout.DRAFTS, np.array(forced, np.int32))], out, at)
-        for row in plan.admitted:
-            at = self._admit(row, out, at)
-        out[: layout.HEADER] = entries, plan.tokens, lines, writes_at - clears_at, (at - writes_at) // 2
-        return at
 
     def _admit(self, row: Row, out: NDArray[np.int32], at: int) -> int:
         state = row.state

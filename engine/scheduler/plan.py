@@ -1,7 +1,7 @@
 """One step as plain data: what it is to run, and what came of it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -22,33 +22,30 @@ class Chunk(NamedTuple):
     visible_until: int
 
 
-@dataclass(slots=True)
 class Plan:
-    """The step's entries are `decodes`, then `chunks`."""
+    """The step's entries are `decodes`, then `chunks`. No dataclass, which would take twice as long to make."""
 
-    step: int
-    at: float  # when it was made
-    decodes: list[Row] = field(default_factory=list)
-    drafts: list[int] = field(default_factory=list)  # how many each of `decodes` runs; empty if none runs any
-    chunks: list[Chunk] = field(default_factory=list)
-    tokens: int = 0
-    drafted: int = 0  # the sum of `drafts`
-    forced: dict[Row, Sequence[int]] = field(default_factory=dict)  # drafts from a grammar, which go up with the step
-    proposals: int = 0  # how many drafts the drafter is to write for each row after this step
-    catch_up: int = 0  # set by the runner: tokens that a drafter which had fallen behind runs first
-    levels: Sequence[int] = ()  # with a drafter, each decode row's at this time
-    writes: int = 0  # at most, for the rows that it admits
-    admitted: list[Row] = field(default_factory=list)  # their settings and page tables go up with this step
-    grown: list[Row] = field(default_factory=list)  # their last page is new
-    masked: list[tuple[int, Row]] = field(default_factory=list)  # (entry, row), in the order of the masks
-    reports_logprobs: bool = False
-    locates: bool = False  # a row can use the region heads
-    encoded: list[tuple[ImageInput, Lines]] = field(default_factory=list)  # before the forward
-    features: list[tuple[int, Lines]] = field(default_factory=list)  # by their first token's offset, without drafts
+    def __init__(self, step: int, at: float) -> None:
+        self.step, self.at = step, at  # when it was made
+        self.entries = self.tokens = 0
+        self.decodes: list[Row] = []
+        self.chunks: list[Chunk] = []
+        self.admitted: list[Row] = []  # their settings and page tables go up with this step
+        self.writes = 0  # at most, for those
+        self.grown: list[Row] = []  # their last page is new
+        self.masked: list[tuple[int, Row]] = []  # (entry, row), in the order of the masks
+        self.reports_logprobs = False
+        self.locates = False  # a row can use the region heads
 
-    @property
-    def entries(self) -> int:
-        return len(self.decodes) + len(self.chunks)
+        self.encoded: list[tuple[ImageInput, Lines]] = []  # before the forward
+        self.features: list[tuple[int, Lines]] = []  # by their first token's offset, without drafts
+
+        self.drafts: list[int] = []  # how many each of `decodes` runs; empty if none runs any
+        self.drafted = 0  # their sum
+        self.forced: dict[Row, Sequence[int]] = {}  # drafts from a grammar, which go up with the step
+        self.proposals = 0  # how many drafts the drafter is to write for each row after this step
+        self.catch_up = 0  # set by the runner: tokens that a drafter which had fallen behind runs first
+        self.levels: Sequence[int] = ()  # with a drafter, each decode row's at this time
 
     @property
     def mask_lines(self) -> int:

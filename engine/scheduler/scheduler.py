@@ -80,7 +80,7 @@ class Scheduler:
                     row.steady_until = min(len(row.pages) * PAGE_TOKENS, state.limit - 1)
             row.reserved, row.last_step = reserved + 1, step
             decodes.append(row)
-        plan.tokens = len(decodes)
+        plan.tokens = plan.entries = len(decodes)
         if prefilling and (prefilling := [row for row in prefilling if not row.zombie]):
             if not starved and self.has_room(plan):
                 self._let_short_ones_pass(prefilling, plan)
@@ -112,28 +112,39 @@ class Scheduler:
             sampled = chain(sampled, self._commit_chunks(plan, output, results))
         ids, reported, tokens = results.requests, results.tokens, output.tokens
         for line, row in sampled:
-            if row.zombie or row.mask_late:
-                self.zombie_rows += row.zombie
-                continue
             state, token = row.state, tokens[line]
-            written = len(state.tokens)
-            if not written % PAGE_TOKENS:
-                self._publish(row, written)
-            state.tokens.append(token)
-            ids.append(state.id)
-            reported.append(token)
-            if state.reports_logprobs:
-                results.logprobs[len(reported) - 1] = output.logprobs(line, state.request.params.logprobs)
-            if token in state.stop_tokens:
-                self.finish(state, "stop", results)
-            elif written + 1 == state.limit:
-                self.finish(state, "length", results)
-            elif state.constraint:
-                state.constraint.advance(token)
+            if len(known := state.tokens) < row.quiet_until and token not in state.stop_tokens:
+                known.append(token)
+                ids.append(state.id)
+                reported.append(token)
+            else:
+                self._commit_token(row, line, output, results)
         if self.zombies:
             zombies, self.zombies = self.zombies, []
             for row in zombies:
                 self._release_when_unused(row)
+
+    def _commit_token(self, row: Row, line: int, output: StepOutput, results: Results) -> None:
+        if row.zombie or row.mask_late:
+            self.zombie_rows += row.zombie
+            return
+        state, token = row.state, output.tokens[line]
+        written = len(state.tokens)
+        if not written % PAGE_TOKENS:
+            self._publish(row, written)
+        state.tokens.append(token)
+        results.requests.append(state.id)
+        results.tokens.append(token)
+        if state.reports_logprobs:
+            results.logprobs[len(results.tokens) - 1] = output.logprobs(line, state.request.params.logprobs)
+        if token in state.stop_tokens:
+            self.finish(state, "stop", results)
+        elif written + 1 == state.limit:
+            self.finish(state, "length", results)
+        elif state.constraint:
+            state.constraint.advance(token)
+        elif not state.reports_logprobs:
+            row.quiet_until = min(written - written % PAGE_TOKENS + PAGE_TOKENS, state.limit - 1)
 
     def _commit_chunks(self, plan: Plan, output: StepOutput, results: Results) -> list[tuple[int, Row]]:
         """Returns the lines of logits that sampled a token, each with its row."""
@@ -171,7 +182,7 @@ class Scheduler:
         return True
 
     def has_room(self, plan: Plan) -> bool:
-        return plan.tokens < self._limits.step_tokens and len(plan.decodes) + len(plan.chunks) < self._limits.rows
+        return plan.tokens < self._limits.step_tokens and plan.entries < self._limits.rows
 
     def _prefill(self, row: Row, plan: Plan) -> None:
         state = row.state
@@ -200,7 +211,7 @@ class Scheduler:
                 _note_sampling(plan, row, plan.entries)
             plan.reports_logprobs |= action >= 0
             plan.chunks.append(Chunk(row, start, size, action, visible_until))
-            plan.tokens += size
+            plan.tokens, plan.entries = plan.tokens + size, plan.entries + 1
             row.reserved, row.last_step = start + size, plan.step
 
     def _let_short_ones_pass(self, prefilling: list[Row], plan: Plan) -> None:
@@ -282,7 +293,7 @@ class Scheduler:
         """The one way out of a row, for a stop, an abort, an error and a preemption alike."""
         del self.running[row]
         self.waiting.remove_row(row)
-        row.zombie, row.steady_until, row.state.row = True, 0, None
+        row.zombie, row.steady_until, row.quiet_until, row.state.row = True, 0, 0, None
         self._release_when_unused(row)
 
     def _release_when_unused(self, row: Row) -> None:

@@ -107,6 +107,7 @@ class Row:
     cached_tokens: int = field(init=False)
     last_step: int = -1  # the latest step that refers to it
     steady_until: int = 0  # below this position it decodes with no new page, mask or other care
+    quiet_until: int = 0  # and below this one a token that is no stop needs only to be noted
     zombie: bool = False
     mask_late: bool = False  # so its step in flight samples nothing, and it is planned no further
     proposed: int = 0  # how many of its DRAFTS the drafter will have written when its next step runs

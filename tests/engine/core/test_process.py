@@ -9,7 +9,7 @@ from engine.config import EngineConfig
 from engine.core.process import EngineProcess
 from engine.errors import DegasError
 from engine.protocol.request import Request, SamplingParams, Work
-from engine.protocol.results import EngineInfo, Results, Stats
+from engine.protocol.results import EngineInfo, Results, Stats, unpacked
 from tests.engine.core.harness import strict_core
 
 
@@ -26,7 +26,7 @@ def engine():
 
 
 def next_of(connection, kind):
-    while not isinstance(message := connection.recv(), kind):
+    while not isinstance(message := unpacked(connection.recv()), kind):
         assert not isinstance(message, DegasError), message
     return message
 
@@ -61,6 +61,6 @@ def test_stats_show_new_work_before_the_wait_for_its_first_step(monkeypatch):
         server.turn()
     messages = []
     while ours.poll():
-        messages.append(ours.recv())
+        messages.append(unpacked(ours.recv()))
     assert [type(each) for each in messages] == [Stats, Stats, Results, Results]
     assert [(each.running, each.steps) for each in messages[:2]] == [(0, 0), (1, 0)]

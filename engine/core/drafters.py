@@ -1,16 +1,85 @@
 """The drafter that a config asks for."""
 
-from engine.config.speculative import SpeculativeConfig
-from engine.errors import DegasError
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from engine.checkpoint.hub import Progress
+from engine.config import EngineConfig
+from engine.core.drafter_files import find_drafter, text_part
+from engine.core.loading import Checkpoint
+from engine.layers.loader import Loader
+from engine.layers.model import Model
+from engine.layers.shards import Shards, SpeculatorShards
+from engine.layers.sizes import Sizes
+from engine.layers.speculators import new_speculator
+from engine.layers.weights import Weights, no_weights
 from engine.protocol.layout import MAX_DRAFTS
+from engine.protocol.spec import ModelSpec
+from engine.protocol.speculator import SpeculatorSpec
 from engine.runner.drafter import Drafter, NgramDrafter
+from engine.runner.networks import DraftModel, DraftNetwork
+from engine.runner.pass_programs import pass_limits
+from engine.scheduler.limits import Limits
 
 _SHORTEST_NGRAM, _LONGEST_NGRAM = 1, 16
 
 
-def make_drafter(config: SpeculativeConfig) -> Drafter:
-    drafts = config.num_speculative_tokens or MAX_DRAFTS
-    if config.method != "ngram":
-        raise DegasError(f"speculative_config's method is {config.method}, which Degas does not implement; use ngram")
-    shortest = config.prompt_lookup_min or _SHORTEST_NGRAM
-    return NgramDrafter(drafts, shortest, config.prompt_lookup_max or max(shortest, _LONGEST_NGRAM))
+@dataclass(frozen=True)
+class DrafterCheckpoint:
+    """A drafter that has weights, before they are loaded."""
+
+    drafts: int
+    spec: ModelSpec | SpeculatorSpec
+    weights: Weights
+    folder: Path | None = None
+    free = False
+    needs_history = True
+
+    def layers_for(self, target: ModelSpec) -> ModelSpec:
+        return self.spec.body if isinstance(self.spec, SpeculatorSpec) else text_part(self.spec, target)
+
+    def load(self, loader: Loader, limits: Limits, target: Model) -> DraftNetwork:
+        """`loader` is the target's."""
+        weights = no_weights if loader.device.kind == "simulated" else self.weights
+        sizes = Sizes(limits.context, limits.step_tokens, limits.logits)
+        if isinstance(self.spec, SpeculatorSpec):
+            return new_speculator(self.spec, loader.with_weights(weights), sizes, target)
+        loader = loader.with_weights(partial(_resized, weights, self.spec))
+        sizes = replace(sizes, tokens=pass_limits(limits).step_tokens, logits=limits.rows)
+        return DraftModel(Model(self.layers_for(target.spec), loader, sizes))
+
+
+def open_drafter(
+    config: EngineConfig, target: Checkpoint, weights: bool, progress: Progress
+) -> Drafter | DrafterCheckpoint | None:
+    """Find or download it, and check it. Raises DegasError. With `weights` false, none are read or fetched."""
+    if not (wanted := config.speculative_config):
+        return None
+    drafts = min(wanted.num_speculative_tokens or MAX_DRAFTS, MAX_DRAFTS)
+    files = find_drafter(
+        config if weights else replace(config, device="simulated"), target.spec, target.folder, progress
+    )
+    if not files:
+        shortest = wanted.prompt_lookup_min or _SHORTEST_NGRAM
+        return NgramDrafter(drafts, shortest, wanted.prompt_lookup_max or max(shortest, _LONGEST_NGRAM))
+    folder, spec = files.source.located(weights, progress), files.spec
+    if isinstance(spec, SpeculatorSpec):
+        drafts = min(drafts, spec.most_drafts)
+    if not weights:
+        return DrafterCheckpoint(drafts, spec, no_weights, folder)
+    shards = SpeculatorShards(folder, spec) if isinstance(spec, SpeculatorSpec) else Shards(folder, spec)
+    return DrafterCheckpoint(drafts, shards.spec, shards, folder)
+
+
+def _resized(weights: Weights, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> Tensor:
+    """With a line for each of the target's tokens. One that the drafter lacks is its mean token, and so never wins."""
+    if name != spec.names.embedding and not name.startswith(f"{spec.names.head}."):
+        return weights(name, shape)
+    own = weights(name, (spec.vocab, *shape[1:]))
+    if len(own) >= shape[0]:
+        return own[: shape[0]]
+    return torch.cat([own, own.mean(0, keepdim=True).expand(shape[0] - len(own), *shape[1:])])

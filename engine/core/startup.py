@@ -8,7 +8,7 @@ import torch
 
 from engine.config import EngineConfig
 from engine.constraints.grammar import GrammarCompiler
-from engine.core.drafters import make_drafter
+from engine.core.drafters import DrafterCheckpoint, open_drafter
 from engine.core.engine import EngineCore
 from engine.core.grammar_queue import GrammarQueue
 from engine.core.limits import limits_for
@@ -45,15 +45,16 @@ def start(
     *,
     checkpoint: Checkpoint | None = None,
     device: Device | None = None,
-    drafter: Drafter | None = None,
+    drafter: Drafter | DrafterCheckpoint | None = None,
 ) -> EngineCore:
-    """`checkpoint` and `device` stand in for the ones that the config names. The engine owns the device."""
+    """`checkpoint`, `device` and `drafter` stand in for the ones that the config names. The engine owns the device."""
     device, grammars = device or open_device(config), None
     try:
         checkpoint = checkpoint or open_checkpoint(
             config.model, weights=device.kind != "simulated", revision=config.revision, progress=progress
         )
         grammars = _grammar_compiler(checkpoint)  # first, so that its process is ready before any request
+        drafter = drafter or open_drafter(config, checkpoint, device.kind != "simulated", progress)
         return _start(config, checkpoint, device, grammars, drafter, progress)
     except BaseException as error:
         device.close()
@@ -70,12 +71,11 @@ def _start(
     checkpoint: Checkpoint,
     device: Device,
     grammars: GrammarCompiler | None,
-    drafter: Drafter | None,
+    drafter: Drafter | DrafterCheckpoint | None,
     progress: Progress,
 ) -> EngineCore:
     spec = checkpoint.spec
-    if config.speculative_config and not drafter:
-        drafter = make_drafter(config.speculative_config)
+    weighted, unweighted = (drafter, None) if isinstance(drafter, DrafterCheckpoint) else (None, drafter)
     limits = replace(limits_for(config, spec, on_cpu=device.kind == "cpu"), drafts=MAX_DRAFTS)
     if drafter:
         limits = replace(limits, drafts=drafter.drafts, drafter=True, history=drafter.needs_history)
@@ -87,22 +87,25 @@ def _start(
 
         progress("checking the kernels against their references")
         check_kernels(device, spec, getattr(torch, dtype))
+        if weighted:
+            check_kernels(device, weighted.layers_for(spec), getattr(torch, dtype))
 
     if device.kind == "cpu" and checkpoint.folder:
         from engine.core.memory import check_memory, weight_bytes  # a GPU needs none of its imports
 
-        check_memory({"weights": weight_bytes(checkpoint.folder, dtype)})
+        drafter_bytes = weight_bytes(weighted.folder, dtype) if weighted and weighted.folder else 0
+        check_memory({"weights": weight_bytes(checkpoint.folder, dtype), "the drafter": drafter_bytes})
 
     progress(f"loading the model in {dtype} on {device.name}")
     weights = no_weights if device.kind == "simulated" else checkpoint.weights
     sizes = _sizes(config, spec, limits, device)
-    model = Model(spec, Loader(weights, device, getattr(torch, dtype)), sizes)
-    runner = Runner(device, model, limits, drafter)
+    model = Model(spec, loader := Loader(weights, device, getattr(torch, dtype)), sizes)
+    runner = Runner(device, model, limits, unweighted, weighted.load(loader, limits, model) if weighted else None)
 
     progress("warming up")
     runner.warm_up()
     scratch = SCRATCH_PER_LOGIT * limits.logits * spec.vocab if device.kind == "cuda" else 0
-    pages = _cache_pages(config, device, model.page_bytes, scratch)
+    pages = _cache_pages(config, device, runner.page_bytes, scratch + runner.spare_bytes)
     context = min(limits.context, pages * PAGE_TOKENS)
     if context < spec.context and not config.max_model_len:
         progress(f"the context is cut from {spec.context:,} to {context:,} tokens, which is all the KV cache holds")

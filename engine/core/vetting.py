@@ -9,6 +9,7 @@ from engine.checkpoint.hub import Progress, Source, quiet
 from engine.checkpoint.parameters import published_shapes
 from engine.checkpoint.tensors import matched
 from engine.config import EngineConfig
+from engine.core.drafter_files import DrafterFiles, find_drafter
 from engine.core.limits import limits_for
 from engine.core.memory import check_fit
 from engine.errors import DegasError
@@ -21,27 +22,45 @@ class Vetted:
     config: EngineConfig  # with the commit as its revision, if the model is on the hub
     source: Source
     tokenizer: Tokenizer
-    parameters: list[int]  # of each tensor
+    own_parameters: list[int]  # of each tensor
+    drafter: DrafterFiles | None  # its commit is in the config too
+
+    @property
+    def parameters(self) -> list[int]:
+        """With the drafter's."""
+        return self.own_parameters + (self.drafter.parameters if self.drafter else [])
 
     def download(self, progress: Progress = quiet) -> EngineConfig:
-        """The config with a folder as its model, if this machine has room. The simulated device gets no weights."""
-        folder = self.source.folder
-        if self.config.device != "simulated":
-            check_fit(self.parameters, self.config.dtype, self.config.device)
-            self._check_disk()
-            self.source.download(progress)
-        return replace(self.config, model=str(folder.absolute()), revision=None)
+        """The config with a folder for each model, if this machine has room. The simulated device gets no weights."""
+        config, wanted = self.config, self.config.speculative_config
+        if config.device != "simulated":
+            check_fit(self.parameters, config.dtype, config.device)
+            sources = [(self.source, self.own_parameters)]
+            if self.drafter:
+                sources.append((self.drafter.source, self.drafter.parameters))
+            _check_disk(sources)
+            for source, _ in sources:
+                source.download(progress)
+        if wanted and self.drafter:
+            wanted = replace(wanted, model=str(self.drafter.source.folder.absolute()), revision=None)
+        return replace(config, model=str(self.source.folder.absolute()), revision=None, speculative_config=wanted)
 
-    def _check_disk(self) -> None:
-        """Only before a first download: a later commit may share its weights with one that is in the cache."""
-        files = self.source.files
-        if self.source.commit and not any(files.parent.glob("*/*.safetensors")):
-            size, free = 2 * sum(self.parameters), shutil.disk_usage(files).free
-            if size > free:
-                raise DegasError(
-                    f"the weights of {self.config.model} take {size / 1e9:,.1f} GB or more, and the disk of "
-                    f"{files.parents[2]} has {free / 1e9:,.1f} GB free; free some, or set HF_HOME to another"
-                )
+
+def _check_disk(sources: list[tuple[Source, list[int]]]) -> None:
+    """Only before a first download: a later commit may share its weights with one that is in the cache."""
+    new = {
+        source.model: (source.files, 2 * sum(parameters))
+        for source, parameters in sources
+        if source.commit and not any(source.files.parent.glob("*/*.safetensors"))
+    }
+    if not new:
+        return
+    (files, *_), sizes = zip(*new.values(), strict=True)
+    if (size := sum(sizes)) > (free := shutil.disk_usage(files).free):
+        raise DegasError(
+            f"the weights of {' and '.join(new)} take {size / 1e9:,.1f} GB or more, and the disk of "
+            f"{files.parents[2]} has {free / 1e9:,.1f} GB free; free some, or set HF_HOME to another"
+        )
 
 
 def vet(config: EngineConfig, progress: Progress = quiet) -> Vetted:
@@ -55,4 +74,10 @@ def vet(config: EngineConfig, progress: Progress = quiet) -> Vetted:
         matched(stored, spec, source.files)
     check_tokenizer(config.model, {path.name for path in folder.iterdir()})
     parameters = [math.prod(shape) for shape in published_shapes(spec).values()]
-    return Vetted(replace(config, revision=source.commit), source, Tokenizer(folder), parameters)
+    tokenizer, wanted = Tokenizer(folder), config.speculative_config
+    drafter = find_drafter(config, spec, folder, progress)
+    if wanted and drafter:
+        wanted = replace(wanted, revision=drafter.source.commit)
+    return Vetted(
+        replace(config, revision=source.commit, speculative_config=wanted), source, tokenizer, parameters, drafter
+    )

@@ -48,6 +48,15 @@ class Samples:
 
 
 @dataclass(frozen=True)
+class Drafting:
+    """How a drafter takes a row's tokens."""
+
+    vocab: int  # it gets token 0 for any id outside this
+    lag: int = 0  # a token runs so many positions before its own
+    mask_token: int = -1  # if it has one, that stands for each token after the row's last, and is drafted in place
+
+
+@dataclass(frozen=True)
 class HeadNorms:
     """RMS norms over each query and key head, applied before the rotation."""
 

@@ -17,10 +17,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels.arguments import Batch, HeadNorms, Matrix, RegionScores, RowTable, Samples, aligned
+from engine.kernels.arguments import Batch, Drafting, HeadNorms, Matrix, RegionScores, RowTable, Samples, aligned
 from engine.kernels.op import Op
 
-__all__ = ["OPS", "Batch", "HeadNorms", "Kernels", "Matrix", "RegionScores", "RowTable", "Samples", "aligned"]
+__all__ = [
+    "OPS",
+    "Batch",
+    "Drafting",
+    "HeadNorms",
+    "Kernels",
+    "Matrix",
+    "RegionScores",
+    "RowTable",
+    "Samples",
+    "aligned",
+]
 
 
 class Kernels(ABC):
@@ -34,6 +45,7 @@ class Kernels(ABC):
     from engine.kernels.ops.inputs import prepare
     from engine.kernels.ops.advance import advance
     from engine.kernels.ops.ngram import match_ngram
+    from engine.kernels.ops.drafting import next_ids, prepare_drafts, store_drafts
     from engine.kernels.ops.regions import fourier, locate
     from engine.kernels.ops.spread import spread
     from engine.kernels.ops.elementwise import normalise, average, scatter, gather, silu_mul

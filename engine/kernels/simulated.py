@@ -6,11 +6,12 @@ from typing import Any, Protocol
 import numpy as np
 from torch import Tensor
 
-from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable, Samples
+from engine.kernels.interface import Batch, Drafting, Kernels, RegionScores, RowTable, Samples
 from engine.kernels.op import Op
 from engine.protocol import layout
 
 ACCEPTANCE = 0.7  # assumed of any drafter, since the tokens here are random
+PASS_SHARE = 0.1  # assumed of a drafter's pass: its time over that of the target's forward on the same tokens
 _OBJECTS = 13  # an automaton takes its way out once in so many chances
 _HEADS_SHARE = 0.045  # of a forward at one stream: the region heads' weights over the decoder's
 
@@ -141,6 +142,38 @@ class SimulatedKernels(Kernels):
     def _match_ngram(self, out: Samples, rows: RowTable, batch: Batch, shortest: int, longest: int) -> None:
         self.write_drafts(out, rows)
 
+    def _prepare_drafts(
+        self, inputs: Tensor, rows: RowTable, step: Tensor, how: Drafting, batch: Batch, kept: Tensor
+    ) -> None:
+        """Of the batch, only the draws are filled. The sampler then finds the target's own tokens."""
+        words, table, draws = inputs.numpy(), rows.cells.numpy(), batch.draws.numpy().reshape(-1)
+
+        def effect() -> float:
+            entries, tokens, self._lines = words[:3].tolist()
+            found = list[int]()
+            for row, _, _, _, lines, _, ahead, *_ in _pass_entries(words):
+                end = table.item(row, layout.LENGTH) + ahead + 1 + (how.mask_token < 0)
+                for position in range(end - lines, end):
+                    found += row, position, layout.SAMPLE, layout.NO_MASK, layout.NO_DRAFT
+            draws[: len(found)] = found
+            return PASS_SHARE * self._costs.forward_seconds(entries, tokens) if entries else 0
+
+        self.effects.append(effect)
+
+    def _store_drafts(self, inputs: Tensor, tokens: Tensor, rows: RowTable, batch: Batch, drafts: Tensor) -> None:
+        words, table, drawn, out = inputs.numpy(), rows.cells.numpy(), tokens.numpy().data, drafts.numpy()
+
+        def effect() -> float:
+            for row, _, _, _, lines, first, *_, drafts_line in _pass_entries(words):
+                seed, length = table.item(row, layout.SEED_LOW), table.item(row, layout.LENGTH)
+                for line in range(first, first + lines):
+                    place = self._draws[line][layout.DRAW_POSITION] - length - 1
+                    token = drawn[line] if _is_right(seed, length, place) else 0
+                    out[drafts_line, place] = table[row, layout.DRAFTS + place] = token
+            return 0
+
+        self.effects.append(effect)
+
     def write_drafts(self, out: Samples, rows: RowTable) -> None:
         """Each is the token that will be sampled without a mask, by a chance of ACCEPTANCE, until one is not."""
         width, table, drafts = rows.cells.shape[1], rows.cells.numpy(), out.drafts.numpy()
@@ -153,13 +186,21 @@ class SimulatedKernels(Kernels):
             for line, row in enumerate(indices):
                 seed, length = cells[row * width + layout.SEED_LOW], cells[row * width + layout.LENGTH]
                 for place in range(layout.MAX_DRAFTS):
-                    if (hash((seed, length, place)) >> 8) % 1000 >= 1000 * ACCEPTANCE:
+                    if not _is_right(seed, length, place):
                         break
                     proposed[line, place] = lowest + (hash((seed, length + 1 + place)) >> 8) % span
             drafts[entries] = table[indices, layout.DRAFTS : layout.DRAFTS + layout.MAX_DRAFTS] = proposed
             return 0
 
         self.effects.append(effect)
+
+
+def _is_right(seed: int, length: int, place: int) -> bool:
+    return (hash((seed, length, place)) >> 8) % 1000 < 1000 * ACCEPTANCE
+
+
+def _pass_entries(words: np.ndarray) -> list[list[int]]:
+    return words[layout.HEADER :][: words[0] * layout.PASS_ENTRY].reshape(-1, layout.PASS_ENTRY).tolist()
 
 
 def _usual_tokens(vocab: int) -> tuple[int, int]:

@@ -34,6 +34,12 @@ DRAW_ROW, DRAW_POSITION, DRAW_ACTION, DRAW_MASK, DRAW_DRAFT = range(5)
 DRAW = 5
 NO_DRAFT = -1
 
+# The inputs of a drafter's pass are a header and entries. Those with logits come first, and all begin as a step's do,
+# but that FROM_ROW means the tokens up to AHEAD positions after the row's LENGTH. The row has OWN_PAGES, and what lies
+# beyond them goes to its SPARE_PAGE. STEP_ENTRY is the row's entry in the step, and DRAFTS_LINE where its drafts go.
+AHEAD, OWN_PAGES, SPARE_PAGE, STEP_ENTRY, DRAFTS_LINE = range(ACTION, ACTION + 5)
+PASS_ENTRY = ACTION + 5
+
 # A row's settings. Once it is admitted, only `advance` writes LENGTH, STATE, LAST_TOKEN, history and counts.
 LENGTH = 0  # the position of LAST_TOKEN
 STATE = 1  # of its automaton; 0 is none

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from engine.devices.interface import Device, Program
-from engine.runner.buckets import decode_buckets, mixed_buckets, sampler_buckets
+from engine.runner.buckets import Bucket, decode_buckets, mixed_buckets, sampler_buckets
+from engine.runner.pass_programs import PassPrograms
 from engine.runner.programs import Programs
 from engine.runner.slot import Slot
 from engine.scheduler.limits import Limits
@@ -23,7 +24,9 @@ class GraphsBySize:
 class GraphSet:
     """A table is empty if the model has no such part. Those that name a slot's buffers come once for each."""
 
-    def __init__(self, device: Device, programs: Programs, slots: Sequence[Slot], limits: Limits) -> None:
+    def __init__(
+        self, device: Device, programs: Programs, slots: Sequence[Slot], limits: Limits, passes: PassPrograms | None
+    ) -> None:
         pads, encoder = device.pads, programs.model.encoder
 
         def samplers(slot: Slot, locates: bool) -> GraphsBySize:
@@ -51,7 +54,9 @@ class GraphSet:
         by_slot = [
             table[slot] for slot in slots for table in (self.sample, self.sample_and_locate, self.normalise) if table
         ]
-        self._device, self._tables = device, [self.encode, self.mixed, self.decode, *by_slot]
+        drafting = _drafter_tables(passes, limits, pads) if passes else [GraphsBySize({})] * 4
+        self.follow_mixed, self.follow_decode, self.first_pass, self.later_pass = drafting  # by tokens
+        self._device, self._tables = device, [self.encode, self.mixed, self.decode, *by_slot, *drafting]
         self.eager = True
 
     def largest(self) -> list[Program]:
@@ -70,3 +75,21 @@ class GraphSet:
             for size, program in reversed(table.programs.items()):
                 table.launches += [found[program]] * (size + 1 - len(table.launches))
         return launches
+
+
+def _drafter_tables(passes: PassPrograms, limits: Limits, pads: bool) -> list[GraphsBySize]:
+    """One graph serves every later pass of its size, whichever draft it is for."""
+
+    def follow(buckets: list[Bucket]) -> GraphsBySize:
+        return GraphsBySize({each.tokens: partial(passes.follow, each) for each in buckets if passes.speculator})
+
+    def run_pass(buckets: list[Bucket], first: bool) -> GraphsBySize:
+        return GraphsBySize({each.tokens: partial(passes.run_pass, each, first) for each in buckets})
+
+    first, later = mixed_buckets(passes.limits, pads), decode_buckets(limits, pads)
+    if passes.in_blocks:
+        later = []
+    else:
+        first = later if passes.speculator else [each._replace(logits=each.entries) for each in first]
+    steps = mixed_buckets(limits, pads), decode_buckets(limits, pads)
+    return [*map(follow, steps), run_pass(first, True), run_pass(later, False)]

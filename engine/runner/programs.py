@@ -14,6 +14,23 @@ from engine.runner.slot import Slot
 from engine.scheduler.limits import Limits
 
 
+class BatchBuffers:
+    """Those of the largest batch, of which each bucket's are the first lines."""
+
+    def __init__(self, device: Device, limits: Limits) -> None:
+        def words(*shape: int) -> Tensor:
+            return device.buffer(shape, torch.int32)
+
+        self.entries, self.draws = words(limits.rows, layout.ENTRY), words(limits.logits, layout.DRAW)
+        self._live, self._logits_indices = (words(1), words(1), words(1)), words(limits.logits)
+        self._by_token = [words(limits.step_tokens) for _ in range(3)]
+
+    def batch(self, bucket: Bucket) -> Batch:
+        by_logit = self._logits_indices[: bucket.logits], self.draws[: bucket.logits]
+        ids, positions, places = (each[: bucket.tokens] for each in self._by_token)
+        return Batch(*self._live, self.entries[: bucket.entries], *by_logit, ids, positions, places, bucket.decode_only)
+
+
 class Programs:
     """Both slots share these buffers, since one compute stream orders their use."""
 
@@ -27,20 +44,17 @@ class Programs:
         cells = words(limits.rows, layout.row_width(context, model.spec.vocab, history))
         self.rows = RowTable(cells, layout.counts_column(context, history), history * layout.history_column(context))
         self.cache = model.new_cache(1)  # until the memory left for the real one is known
-        self.draws = words(limits.logits, layout.DRAW)
-        self._live = words(1), words(1), words(1)
-        self._entries, self._logits_indices = words(limits.rows, layout.ENTRY), words(limits.logits)
-        self._by_token = [words(limits.step_tokens) for _ in range(3)]
+        self.buffers = BatchBuffers(device, limits)
 
     def forward(self, bucket: Bucket, kernels: Kernels) -> None:
         """The head is here and not with the sampler, so that it too runs while the host makes masks."""
-        batch = self._batch(bucket)
+        batch = self.buffers.batch(bucket)
         kernels.prepare(self.inputs, self.rows, batch)
         hidden = self.model.forward(kernels, batch, self.rows, self.cache)
         self.model.lm_head(kernels, hidden, batch.live_logits)
 
     def sample(self, slot: Slot, bucket: Bucket, locates: bool, kernels: Kernels) -> None:
-        batch, lines, whole = self._batch(bucket), bucket.logits, slot.samples
+        batch, lines, whole = self.buffers.batch(bucket), bucket.logits, slot.samples
         logits = self.model.logits[:lines]
         by_entry = whole.counts[: bucket.entries], whole.drafts[: bucket.entries]
         out = Samples(whole.tokens[:lines], whole.logprobs[:lines], whole.states[:lines], *by_entry)
@@ -50,10 +64,3 @@ class Programs:
         kernels.advance(out, self.rows, batch)
         if self._drafter:
             self._drafter.propose(kernels, self.rows, batch, out)
-
-    def _batch(self, bucket: Bucket) -> Batch:
-        by_logit = self._logits_indices[: bucket.logits], self.draws[: bucket.logits]
-        ids, positions, places = (each[: bucket.tokens] for each in self._by_token)
-        return Batch(
-            *self._live, self._entries[: bucket.entries], *by_logit, ids, positions, places, bucket.decode_only
-        )

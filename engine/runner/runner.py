@@ -1,6 +1,6 @@
 """Runs plans on the device: launch, finalize if the sampler needs masks, collect. Only `collect` waits."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import cycle
 from time import perf_counter
 
@@ -11,8 +11,11 @@ from engine.layers.model import Model
 from engine.protocol import layout
 from engine.runner.drafter import Drafter
 from engine.runner.graphs import GraphSet
+from engine.runner.networks import DraftNetwork
 from engine.runner.packing import Packer
+from engine.runner.pass_programs import PassPrograms
 from engine.runner.programs import Programs
+from engine.runner.proposer import Proposer
 from engine.runner.slot import Slot
 from engine.runner.step import Step, StepEvents
 from engine.scheduler.limits import Limits
@@ -24,13 +27,28 @@ _EVENT_RING = 4  # a gap spans two steps, and is read while a third is in flight
 class Runner:
     """To start: `warm_up`, size the cache from the memory that is left, `allocate_cache`, then `build_graphs`."""
 
-    def __init__(self, device: Device, model: Model, limits: Limits, drafter: Drafter | None = None) -> None:
+    def __init__(
+        self,
+        device: Device,
+        model: Model,
+        limits: Limits,
+        drafter: Drafter | None = None,
+        network: DraftNetwork | None = None,
+    ) -> None:
+        """A `drafter` is part of the sampler's graph, and a `network` has graphs of its own."""
         vocab = model.spec.vocab
         self.device, self.model, self.limits = device, model, limits
         self.programs = Programs(device, model, limits, drafter)
-        self.slots = [Slot(device, self.programs.inputs, limits, vocab, model.encoder) for _ in range(2)]
+        self.passes = passes = PassPrograms(device, network, self.programs, limits) if network else None
+        drafts = (
+            [passes.drafts[: limits.rows], passes.drafts[limits.rows :]]
+            if passes
+            else [device.buffer((limits.rows, layout.MAX_DRAFTS), torch.int32) for _ in range(2)]
+        )
+        self.slots = [Slot(device, self.programs.inputs, each, limits, vocab, model.encoder) for each in drafts]
+        self._proposer = Proposer(device, passes, self.slots) if passes else None
         self.free_slots = list(self.slots)
-        self.graphs = GraphSet(device, self.programs, self.slots, limits)
+        self.graphs = GraphSet(device, self.programs, self.slots, limits, passes)
         self._compute, self._transfer = device.compute, device.transfer
         self._events = cycle([StepEvents(device) for _ in range(_EVENT_RING)])
         self._packer = Packer(limits, vocab)
@@ -59,18 +77,18 @@ class Runner:
             self._sample(step)
         return step
 
-    def finalize(self, step: Step, skipped: Iterable[int] = ()) -> None:
+    def finalize(self, step: Step, skipped: Collection[int] = ()) -> None:
         """Queue the sampler, now that the slot's masks are filled. It leaves the rows of `skipped` entries alone."""
         slot = step.slot
         for entry in skipped:
-            draw = self.programs.draws[step.plan.line_of(entry)]
+            draw = self.programs.buffers.draws[step.plan.line_of(entry)]
             self._compute.copy(draw[layout.DRAW_ACTION : layout.DRAW_ACTION + 1], self._nothing)
         slot.masks.queue(self._transfer, step.plan.mask_lines)
         self._transfer.record(slot.masks_landed)
         self._compute.wait(slot.masks_landed)
         step.events.resumed_at = perf_counter()
         self._compute.record(step.events.resumed)
-        self._sample(step)
+        self._sample(step, skipped)
 
     def collect(self, step: Step) -> StepOutput:
         """Wait for the step's results, and free its slot."""
@@ -83,6 +101,8 @@ class Runner:
             output.counts = slot.counts.host[: plan.entries].tolist()
         if plan.proposals:
             output.proposals = slot.drafts.host[: plan.entries, : plan.proposals].tolist()
+            if step.drafting is not None:
+                output.proposals = [ids if at in step.drafting else [] for at, ids in enumerate(output.proposals)]
         if plan.reports_logprobs:
             output.pairs = slot.logprobs.host[:lines, : 1 + self.model.spec.vocab].copy()
         self.free_slots.append(slot)
@@ -95,13 +115,24 @@ class Runner:
             self.device.run(program)
         self.device.synchronize()
 
+    @property
+    def page_bytes(self) -> int:
+        return self.model.page_bytes + (self.passes.network.page_bytes if self.passes else 0)
+
+    @property
+    def spare_bytes(self) -> int:
+        """What a drafter's cache takes beside the pages."""
+        return self.limits.rows * (self.page_bytes - self.model.page_bytes)
+
     def allocate_cache(self, pages: int) -> None:
         self.programs.cache = self.model.new_cache(pages)
+        if self._proposer:
+            self._proposer.allocate_cache(pages)
 
     def build_graphs(self, capture: bool, warm: bool = True) -> GraphSet:
         """Later steps use them. With `warm` each has run once by then, so none compiles or loads while serving."""
         self._upload_empty_step()
-        self.graphs = GraphSet(self.device, self.programs, self.slots, self.limits)
+        self.graphs = GraphSet(self.device, self.programs, self.slots, self.limits, self.passes)
         for launch in self.graphs.build(capture):
             if warm:
                 launch()
@@ -111,10 +142,12 @@ class Runner:
     def close(self) -> None:
         self.device.close()
 
-    def _sample(self, step: Step) -> None:
+    def _sample(self, step: Step, skipped: Collection[int] = ()) -> None:
         plan, slot, transfer = step.plan, step.slot, self._transfer
         samplers = self.graphs.sample_and_locate if plan.locates else self.graphs.sample
         samplers[slot].launches[plan.entries + plan.drafted]()
+        if self._proposer:
+            self._proposer.queue(step, self.graphs, skipped)
         self._compute.record(step.events.sampled)
         # Only now: a wait queued before that record would bind to the event's previous one.
         transfer.wait(step.events.sampled)
@@ -146,5 +179,7 @@ class Runner:
         slot = self.slots[0]
         slot.inputs.host[: layout.HEADER] = 0
         slot.inputs.queue(self._compute, layout.HEADER)
+        if self._proposer:
+            self._proposer.upload_empty_pass(slot)
         if slot.images and (encoder := self.model.encoder):
             slot.images.inputs.queue(self._compute, encoder.pack([], slot.images.inputs.host))

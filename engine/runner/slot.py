@@ -50,18 +50,15 @@ class ImageUploads:
 class Slot:
     """The slots share `inputs` and the logits on the device, since one compute stream orders their use."""
 
-    def __init__(self, device: Device, inputs: Tensor, limits: Limits, vocab: int, encoder: Encoder | None) -> None:
+    def __init__(
+        self, device: Device, inputs: Tensor, drafts: Tensor, limits: Limits, vocab: int, encoder: Encoder | None
+    ) -> None:
         lines = limits.logits
-        shapes = (
-            (lines,),
-            (lines, 1 + layout.MAX_LOGPROBS, 2),
-            (lines,),
-            (limits.rows,),
-            (limits.rows, layout.MAX_DRAFTS),
-        )
+        shapes = (lines,), (lines, 1 + layout.MAX_LOGPROBS, 2), (lines,), (limits.rows,)
         self.inputs = Upload(device, inputs, _INPUT_GRAIN)
         self.masks = Upload(device, device.buffer((lines, layout.mask_words(vocab)), torch.int32))
-        self.samples = samples = Samples(*(device.buffer(shape, torch.int32) for shape in shapes))
+        tokens, logprobs, states, counts = (device.buffer(shape, torch.int32) for shape in shapes)
+        self.samples = samples = Samples(tokens, logprobs, states, counts, drafts)
         self.tokens, self.logprobs = Download(device, samples.tokens), Download(device, samples.logprobs)
         self.counts, self.drafts = Download(device, samples.counts), Download(device, samples.drafts)
         self.images = ImageUploads(device, encoder) if encoder else None

@@ -22,3 +22,4 @@ class Step:
     plan: Plan
     slot: Slot
     events: StepEvents
+    drafting: set[int] | None = None  # the entries that get drafts after it, if a drafter chooses among them

@@ -81,7 +81,7 @@ def _scatter(source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> None
 
 def _scatter_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
     """The padding's index is a stale one, whose line must stay."""
-    if spec.vision:
+    if spec.vision or spec.draft_vocab:
         out = make.normal(2 * make.lines + 2, spec.hidden_size)
         indices = torch.randperm(len(out), generator=make.generator)[: make.lines + 1].int()
         yield Case(scatter.call, (make.padded(spec.hidden_size), indices, out, make.live), {"the lines": out})

@@ -1,6 +1,7 @@
 """Rotary positions, and the writing of the KV cache."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -49,7 +50,10 @@ def _cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
     for attention in {layer.attention for layer in spec.layers}:
         rows = junk_rows(1, 2 * PAGE_TOKENS, vocab=0)
         rows.cells[0, layout.PAGES], rows.cells[0, layout.PAGES + 1] = 2, 0
-        yield rotary_case(make, attention, prepared([(0, PAGE_TOKENS - 2, 5)], rows, 2, 8), pages=3)
+        batch = prepared([(0, PAGE_TOKENS - 2, 5)], rows, 2, 8)
+        yield rotary_case(make, attention, batch, pages=3)
+        if spec.draft_vocab:  # a speculator also stores KV for which it has no queries
+            yield rotary_case(make, replace(attention, heads=0), batch, pages=3)
 
 
 def rotary_case(make: Operands, spec: AttentionSpec, batch: Batch, pages: int) -> Case:

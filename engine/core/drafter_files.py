@@ -1,0 +1,84 @@
+"""Finding a drafter that has weights, and refusing one that does not fit its target. No torch."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from engine.checkpoint.contents import check_tokenizer
+from engine.checkpoint.hub import Progress, Source, quiet
+from engine.checkpoint.parameters import published_shapes
+from engine.checkpoint.speculator import speculator_shapes
+from engine.checkpoint.tensors import matched
+from engine.config import EngineConfig
+from engine.errors import DegasError
+from engine.models.families import find_model, read_spec
+from engine.models.speculators.methods import find_speculator
+from engine.protocol.spec import ModelSpec
+from engine.protocol.speculator import SpeculatorSpec
+from engine.text.tokenizer import Tokenizer
+
+
+class DrafterFiles(NamedTuple):
+    source: Source
+    spec: ModelSpec | SpeculatorSpec
+    parameters: list[int]  # of each tensor
+
+
+def find_drafter(
+    config: EngineConfig, target: ModelSpec, target_folder: Path | None, progress: Progress = quiet
+) -> DrafterFiles | None:
+    """All but its weights is fetched. None if the config asks for no such drafter. Raises DegasError."""
+    wanted, weights = config.speculative_config, config.device != "simulated"
+    if wanted and wanted.method == "mtp":
+        raise DegasError(
+            f"speculative_config's method is mtp, which drafts with a head in the model's own checkpoint, but "
+            f"{config.model} has none, nor has any family that Degas implements; use ngram, or give a drafter as model"
+        )
+    if not wanted or not wanted.model:
+        return None
+    try:
+        if wanted.method != "draft_model":
+            source, speculator = find_speculator(
+                wanted.model, wanted.method, target, weights=weights, revision=wanted.revision, progress=progress
+            )
+            return DrafterFiles(source, speculator, list(map(math.prod, speculator_shapes(speculator).values())))
+        source = find_model(wanted.model, weights=weights, revision=wanted.revision, progress=progress)
+        spec = read_spec(folder := source.folder)
+        _check_context(spec, config, target)
+        check_tokenizer(wanted.model, {path.name for path in folder.iterdir()})
+        if target_folder:
+            _check_tokens(Tokenizer(folder), spec.vocab, Tokenizer(target_folder))
+        if weights and (stored := source.tensors()):
+            matched(stored, spec, source.files)
+    except DegasError as error:
+        raise type(error)(f"{wanted.model} cannot draft for {config.model}: {error}") from None
+    shapes = published_shapes(text_part(spec, target))
+    return DrafterFiles(source, spec, list(map(math.prod, shapes.values())))
+
+
+def text_part(spec: ModelSpec, target: ModelSpec) -> ModelSpec:
+    """A draft model as it runs: it sees no image, and its vocabulary is padded or cut to its target's."""
+    return replace(spec, vocab=target.vocab, vision=None, regions=None)
+
+
+def _check_context(spec: ModelSpec, config: EngineConfig, target: ModelSpec) -> None:
+    context = config.max_model_len or min(target.context, config.kv_cache_tokens or target.context)
+    if spec.context < context:
+        raise DegasError(
+            f"its context is {spec.context:,} tokens but requests may have {context:,}; "
+            f"set max_model_len to {spec.context:,} or less"
+        )
+
+
+def _check_tokens(own: Tokenizer, vocab: int, target: Tokenizer) -> None:
+    """Models of one vocabulary may differ in their added tokens, and in how far they pad it."""
+    added = set(target.added_tokens.values())
+    for token in range(len(target)):
+        mine, wanted = own.token_bytes(token) if token < vocab else b"", target.token_bytes(token)
+        if mine != wanted and wanted and token not in added:
+            found = f"is {mine.decode(errors='replace')!r}" if mine else "is missing"
+            raise DegasError(
+                f"its vocabulary differs: token {token:,}, {wanted.decode(errors='replace')!r}, {found} there; "
+                "take a model with the same tokenizer, or the method ngram"
+            )

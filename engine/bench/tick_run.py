@@ -1,5 +1,6 @@
 """Times the turns of an engine process under one kind of traffic, and plays its parent between them."""
 
+import gc
 import random
 from collections import Counter
 from dataclasses import dataclass
@@ -40,6 +41,7 @@ class TimedEngine:
         self.calls: Counter[str] = Counter()  # to CUDA, in those turns
         config = EngineConfig(_MODEL, max_num_seqs=case.streams, kv_cache_tokens=case.pages * PAGE_TOKENS)
         self.core = start(config, checkpoint=Checkpoint(SHAPES[_MODEL], no_weights), device=tick_stubs.StubbedDevice())
+        gc.freeze()  # as the engine process does once it has started
         self._parent, self._child = Pipe()
         self._server = EngineProcess(self.core, self._child)
         self._ids, self._random = count(), random.Random(0)
@@ -63,6 +65,7 @@ class TimedEngine:
             self.core.tick()
 
     def close(self) -> None:
+        gc.unfreeze()
         self.core.close()
         self._parent.close()
         self._child.close()

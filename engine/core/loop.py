@@ -44,8 +44,9 @@ class Loop:
         output, plan = self._runner.collect(step), step.plan
         self._phases.enter("commit")
         self._scheduler.commit(plan, output, results)
-        times = self._timeline.record(step.events, plan.entries, plan.tokens, plan.drafted)
+        self._timeline.record(step.events, plan.entries, plan.tokens, plan.drafted)
         if policy := self._scheduler.policy:
+            times = self._timeline.recent[-1]
             policy.time(plan, times.forward, times.sample)
 
     def _finalize(self, step: Step, results: Results) -> None:

@@ -1,8 +1,10 @@
 """Sorts each second of the device into busy, bubble and idle, from the device's own events."""
 
 from collections import deque
+from collections.abc import Iterator
 from itertools import takewhile
 from time import perf_counter
+from typing import Any
 
 from engine.core.phases import WORK, Phases
 from engine.protocol.results import History, StepTimes
@@ -11,10 +13,33 @@ from engine.runner.step import StepEvents
 CAUSES = (*WORK, "wait", "upload")
 
 
+class RecentSteps:
+    """It holds plain tuples, which the garbage collector stops tracking. Named ones would bring on full collections."""
+
+    def __init__(self) -> None:
+        self._steps: deque[tuple[Any, ...]] = deque(maxlen=2**12)
+        self.append, self.clear = self._steps.append, self._steps.clear
+
+    def pop(self) -> StepTimes:
+        return StepTimes(*self._steps.pop())
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def __getitem__(self, index: int) -> StepTimes:
+        return StepTimes(*self._steps[index])
+
+    def __iter__(self) -> Iterator[StepTimes]:
+        return map(StepTimes._make, self._steps)
+
+    def __reversed__(self) -> Iterator[StepTimes]:
+        return map(StepTimes._make, reversed(self._steps))
+
+
 class Timeline:
     def __init__(self, phases: Phases) -> None:
         self.bubbles = dict.fromkeys(CAUSES, 0.0)
-        self.recent: deque[StepTimes] = deque(maxlen=2**12)
+        self.recent = RecentSteps()
         self._busy = self._idle = 0.0
         self._phases = phases
         self._previous: StepEvents | None = None  # None after a rest: events measure short intervals only
@@ -30,7 +55,7 @@ class Timeline:
         self._count_rest()
         self._resting = False
 
-    def record(self, events: StepEvents, entries: int, tokens: int, drafts: int) -> StepTimes:
+    def record(self, events: StepEvents, entries: int, tokens: int, drafts: int) -> None:
         """Count a step that is being committed. Its events are complete, so nothing here waits."""
         if self._previous:
             gap = events.queued.seconds_since(self._previous.sampled)
@@ -46,11 +71,10 @@ class Timeline:
         else:
             held, sample = events.resumed.seconds_since(events.forwarded), events.sampled.seconds_since(events.resumed)
             self._blame(held, events.resumed_at)
-        self.recent.append(times := StepTimes(self._counted_until, gap, forward, held, sample, entries, tokens, drafts))
+        self.recent.append((self._counted_until, gap, forward, held, sample, entries, tokens, drafts))
         self._busy += forward + sample
         self._counted_until += gap + forward + held + sample
         self._previous = events
-        return times
 
     def totals(self) -> dict[str, float]:
         self._count_rest()

@@ -11,7 +11,7 @@ import itertools
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -44,11 +44,13 @@ KINDS = {"chat": "text", "json": "text", "detect": "vision"}  # the model that e
 PARTS = ("bubble", "layers", "launch")
 WARM_UP_SECONDS, ROUNDS, LATER_REQUESTS = 1.0, 3, 20
 
+_OF_THE_BUBBLE = "For the bubble. May be repeated."
 _request_ids = itertools.count()
 
 
 @contextmanager
-def simulated_server(text: Path, with_all_models: bool) -> Iterator[Server]:
+def simulated_server(text: Path, names: set[str]) -> Iterator[Server]:
+    """Each of `names` is a kind of model and a card, as in text-b200."""
     with tempfile.TemporaryDirectory() as name:
         # Moondream 2's config states no size, and a simulated card reads no weights. Any tokenizer will do.
         (vision := Path(name, "vision")).mkdir()
@@ -59,8 +61,9 @@ def simulated_server(text: Path, with_all_models: bool) -> Iterator[Server]:
             {"model": str(folder), "served_model_name": f"{kind}-{card}", "device": "simulated", "gpu_profile": card}
             for card in PROFILES
             for kind, folder in (("text", text), ("vision", vision))
+            if f"{kind}-{card}" in names
         ]
-        (file := Path(name, "degas.yaml")).write_text(json.dumps({"models": models if with_all_models else models[:1]}))
+        (file := Path(name, "degas.yaml")).write_text(json.dumps({"models": models}))
         with serving_degas(["--config", file]) as server:
             yield server
 
@@ -80,22 +83,25 @@ def cpu_seconds(server: Server) -> float:
     return sum(sum(process.cpu_times()[:2]) for process in server.family())
 
 
-def bubbles(server: Server, seconds: float) -> list[dict[str, Any]]:
+def bubbles(
+    server: Server, cards: Sequence[str], workloads: Sequence[str], streams: Sequence[int], seconds: float
+) -> list[dict[str, Any]]:
     click.echo(
         f"{'card':9}{'workload':9}{'streams':>7}{'requests/s':>12}{'tokens/s':>10}{'cores':>7}{'idle':>7}{'bubble':>8}"
     )
     lines = []
-    for card, (workload, kind), streams in itertools.product(PROFILES, KINDS.items(), STREAMS):
-        if (workload, streams) == ("json", STREAMS[0]):  # llguidance builds a lexer as it is first used
+    for card, workload, (turn, count) in itertools.product(cards, workloads, enumerate(streams)):
+        kind = KINDS[workload]
+        if workload == "json" and not turn:  # llguidance builds a lexer as it is first used
             through_http(server, Traffic(f"{kind}-{card}", workload, seed=1), STREAMS[-1], seconds)
         began, used = perf_counter(), cpu_seconds(server)
-        found, _ = through_http(server, Traffic(f"{kind}-{card}", workload), streams, seconds)
+        found, _ = through_http(server, Traffic(f"{kind}-{card}", workload), count, seconds)
         cores = (cpu_seconds(server) - used) / (perf_counter() - began)
         if not (device := found.device):
             raise DegasError(f"{kind}-{card} reported no step in {seconds:g} seconds; raise --seconds")
         tokens = "-" if found.tokens_per_second is None else f"{found.tokens_per_second:,.0f}"
         click.echo(
-            f"{card:9}{workload:9}{streams:7}{found.requests_per_second:12.1f}{tokens:>10}{cores:7.2f}"
+            f"{card:9}{workload:9}{count:7}{found.requests_per_second:12.1f}{tokens:>10}{cores:7.2f}"
             f"{device.idle:7.1%}{device.bubble:8.2%}   {main_causes(device)}"
         )
         lines.append({"card": card, "workload": workload, "server_cores": cores} | asdict(found))
@@ -198,17 +204,28 @@ def launch() -> dict[str, float]:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--only", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS, help="May be repeated.")
+@click.option("--card", "cards", type=click.Choice(PROFILES), multiple=True, default=PROFILES, help=_OF_THE_BUBBLE)
+@click.option("--workload", "workloads", type=click.Choice(KINDS), multiple=True, default=[*KINDS], help=_OF_THE_BUBBLE)
+@click.option("--streams", type=click.IntRange(1), multiple=True, default=STREAMS, help=_OF_THE_BUBBLE)
 @click.option("--seconds", type=click.FloatRange(2), default=4.0, help="Of each measurement.")
 @file_option("--json", "json_path", help="Write the figures here.")
-def main(parts: tuple[str, ...], seconds: float, json_path: Path | None) -> None:
+def main(
+    parts: Sequence[str],
+    cards: Sequence[str],
+    workloads: Sequence[str],
+    streams: Sequence[int],
+    seconds: float,
+    json_path: Path | None,
+) -> None:
     found: dict[str, Any] = {}
     try:
         if {"bubble", "layers"} & set(parts):
             text = locate_model(MODEL, weights=False)
             click.echo("starting a server of simulated cards", err=True)
-            with simulated_server(text, "bubble" in parts) as server:
+            names = {f"{KINDS[each]}-{card}" for each in workloads for card in cards if "bubble" in parts}
+            with simulated_server(text, names | {"text-rtx3090"} if "layers" in parts else names) as server:
                 if "bubble" in parts:
-                    found["simulated_bubble"] = bubbles(server, seconds)
+                    found["simulated_bubble"] = bubbles(server, cards, workloads, streams, seconds)
                 if "layers" in parts:
                     found["simulated_layers"] = layers(server, text, seconds)
         if "launch" in parts:

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.constraints.interface import Constraint
-from engine.constraints.matching import CompiledGrammar, MatcherState
+from engine.constraints.matching import CompiledGrammar
+from engine.constraints.position import MatcherState
 
 # With each step a grammar earns so much of the loop's patience, and it may save some for a mask that takes longer.
 _SECONDS_PER_STEP, _SECONDS_PER_MASK, _MOST_SAVED = 5e-4, 2.5e-4, 0.02
@@ -24,23 +25,33 @@ class Forward(NamedTuple):
 
 
 def fill_masks(
-    constraints: Sequence[Constraint | None], masks: NDArray[np.int32], forward: Forward
+    constraints: Sequence[Constraint | None],
+    masks: NDArray[np.int32],
+    forward: Forward,
+    drafts: Sequence[Sequence[int]] = (),
 ) -> tuple[dict[int, str], list[int]]:
-    """One line of `masks` for each; None allows everything.
+    """One line of `masks` for each, and one more for each of its `drafts`. None allows everything.
 
-    Returns the errors by line, and the lines that are late. The masks of both allow everything.
+    Returns the errors by index, and the indices that are late. The masks of both allow everything.
     """
+    drafts = drafts or [()] * len(constraints)
+    for constraint, its_drafts in zip(constraints, drafts, strict=True):
+        if constraint and (position := constraint.position):
+            position.expect(its_drafts)
     wanted = _by_grammar(constraints)
-    behind = _await(wanted, forward) if wanted else []
-    errors, late = {}, []
-    for line, constraint in enumerate(constraints):
-        if constraint and behind and not is_ready(constraint):
-            late.append(line)
+    if wanted:
+        _await(wanted, forward)
+    errors, late, end = {}, [], 0
+    for index, (constraint, its_drafts) in enumerate(zip(constraints, drafts, strict=True)):
+        lines = masks[end : (end := end + 1 + len(its_drafts))]
+        if constraint and (position := constraint.position) and not position.covers(its_drafts):
+            position.fall_behind()
+            late.append(index)
         elif constraint:
-            if not (error := constraint.fill(masks[line])):
+            if not (error := constraint.fill(lines)):
                 continue
-            errors[line] = error
-        masks[line] = -1
+            errors[index] = error
+        lines[:] = -1
     return errors, late
 
 
@@ -55,15 +66,16 @@ def is_ready(constraint: Constraint | None) -> bool:
     return not constraint or not constraint.position or constraint.position.ready
 
 
-def _await(wanted: dict[CompiledGrammar, list[MatcherState]], forward: Forward) -> list[CompiledGrammar]:
-    """Returns the grammars for which the loop's patience ran out."""
+def _await(wanted: dict[CompiledGrammar, list[MatcherState]], forward: Forward) -> None:
+    """Wait for each grammar until the loop's patience with it runs out."""
     free_until = perf_counter() + min(forward.likely_seconds, _MOST_SAVED)
-    last = free_until + _MOST_SAVED + _SECONDS_PER_MASK * sum(map(len, wanted.values()))
+    counts = [sum(1 + len(each.drafts) for each in positions) for positions in wanted.values()]
+    last = free_until + _MOST_SAVED + _SECONDS_PER_MASK * sum(counts)
     for grammar, positions in wanted.items():
         grammar.request_masks(positions)
     behind = []
-    for grammar, positions in wanted.items():
-        patience = min(grammar.patience, _MOST_SAVED) + _SECONDS_PER_STEP + _SECONDS_PER_MASK * len(positions)
+    for (grammar, positions), count in zip(wanted.items(), counts, strict=True):
+        patience = min(grammar.patience, _MOST_SAVED) + _SECONDS_PER_STEP + _SECONDS_PER_MASK * count
         began = max(now := perf_counter(), free_until)
         alone = len(positions) == forward.entries
         deadline = began + max(patience, _SECONDS_ALONE) if alone else min(began + patience, last)
@@ -72,7 +84,8 @@ def _await(wanted: dict[CompiledGrammar, list[MatcherState]], forward: Forward) 
         grammar.patience = max(0, patience - max(0, perf_counter() - began))
     if behind:
         forward.synchronize()
-    return [grammar for grammar in behind if not grammar.wait_for_masks(wanted[grammar], 0)]
+    for grammar in behind:
+        grammar.wait_for_masks(wanted[grammar], 0)
 
 
 def _by_grammar(constraints: Iterable[Constraint | None]) -> dict[CompiledGrammar, list[MatcherState]]:

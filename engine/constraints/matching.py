@@ -3,39 +3,25 @@
 import itertools
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from time import perf_counter
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine.constraints import limits
-from engine.constraints.process import MOST_MASKS, ForkServer, GrammarProcess, Order
+from engine.constraints.position import MatcherState
+from engine.constraints.process import MOST_MASKS, Forecast, ForkServer, GrammarProcess, Order, Question
 from engine.protocol.request import Grammar
 
 _NO_PROCESS = "no process could be started for structured output"
-
-
-@dataclass(slots=True, eq=False)
-class MatcherState:
-    """How far a reply has come. All its tokens are kept, so that a new process can catch up."""
-
-    id: int
-    tokens: list[int] = field(default_factory=list)
-    sent: int = 0  # of the tokens, to the present process
-    mask: NDArray[np.int32] | None = None  # for the next token
-    error: str | None = None
-
-    @property
-    def ready(self) -> bool:
-        return self.mask is not None or self.error is not None
 
 
 class CompiledGrammar:
     """Its replies share a process, and with it a lexer that grows as they use it.
 
     So a process that ends at a limit may only have been used up, and a new one takes over. A reply fails only if its
-    mask is the first that a new process is asked for, and ends that too.
+    mask is the first that a new process is asked for, and ends that too. Drafts and forecasts fail no reply:
+    where one may be the cause, the mask is asked for again without them.
     """
 
     def __init__(self, grammar: Grammar, server: ForkServer) -> None:
@@ -46,6 +32,7 @@ class CompiledGrammar:
         self._grammar, self._server = grammar, server
         self._process: GrammarProcess | None = None
         self._compiling = self._fresh = False
+        self._forecasts = True  # until one of them ends a process
         self._asked: Sequence[MatcherState] = ()  # of the process, and not answered yet
         self._lent: Sequence[MatcherState] = ()  # their masks are lines of the process's file
         self._ids = itertools.count()
@@ -76,7 +63,7 @@ class CompiledGrammar:
 
     def request_masks(self, positions: Sequence[MatcherState]) -> bool:
         """Have the masks made that `positions` lack, once the process is free. Returns whether any is lacking."""
-        if not (lacking := [each for each in positions if each.mask is None and each.error is None]):
+        if not (lacking := [each for each in positions if each.masks is None and each.error is None]):
             return False
         if not self._process and not self.failure:
             self.compile()
@@ -85,7 +72,7 @@ class CompiledGrammar:
                 each.error = self.failure
             return False
         if not self._compiling and not self._asked:
-            self._send(self._process, lacking[:MOST_MASKS])
+            self._send(self._process, lacking)
         return True
 
     def receive(self, timeout: float) -> bool:
@@ -95,18 +82,18 @@ class CompiledGrammar:
         try:
             if not (answer := process.answer(timeout)):
                 return False
-            (error, self.size), lost = answer, False
+            (error, self.size, forecasts), lost = answer, False
         except (EOFError, ConnectionError):
-            error, lost = None, True
+            error, forecasts, lost = None, {}, True
         if self._compiling:
             if lost:
                 error = self._over_limit("to compile", limits.COMPILE_SECONDS) if process.took_order else _NO_PROCESS
             self._compiling, self.failure = False, error
             self.compiled |= not self.failure
         else:
-            if lost and self._fresh and not process.masks_done:
-                error = self._over_limit("for one token", limits.MASK_SECONDS)
-            self._take_masks(process, error)
+            if (error or lost) and process.replies_done < len(self._asked):
+                self._blame(process, error)
+            self._take_masks(process, forecasts)
         if lost or self.failure:
             self.close()
         return True
@@ -129,26 +116,42 @@ class CompiledGrammar:
 
     def _send(self, process: GrammarProcess, positions: Sequence[MatcherState]) -> None:
         for each in self._lent:
-            if each.mask is not None:
-                each.mask = each.mask.copy()
-        self._lent, replies, ended = (), [], []
+            if each.masks is not None:
+                each.masks = each.masks.copy()
+        self._lent, questions, ended, lines = (), list[Question](), [], 0
         for each in positions:
-            replies.append((each.id, each.tokens[each.sent :]))
+            if (lines := lines + 1 + len(each.drafts)) > MOST_MASKS:
+                break
+            each.asked = each.drafts
+            questions.append((each.id, each.tokens[each.sent :], each.drafts, self._forecasts))
         while self._ended:
             ended.append(self._positions.pop(self._ended.popleft()).id)
         try:
-            process.ask((replies, ended))
-            self._asked = positions
+            process.ask((questions, ended))
+            self._asked = positions[: len(questions)]
         except ConnectionError:
             self.close()
 
-    def _take_masks(self, process: GrammarProcess, error: str | None) -> None:
-        done = process.masks_done
-        if error:
-            self._asked[done].error = error
-        self._lent, self._asked, self._fresh = self._asked[:done], (), False
-        for each, mask in zip(self._lent, process.masks, strict=False):
-            each.mask, each.sent = mask, len(each.tokens)
+    def _blame(self, process: GrammarProcess, error: str | None) -> None:
+        """The process has stopped at one of the replies. Without an `error` it was lost."""
+        position = self._asked[process.replies_done]
+        position.sent = len(position.tokens)
+        if process.forecasting:
+            self._forecasts = False
+        elif position.asked:
+            position.give_up_drafts()
+        elif error:
+            position.error = error
+        elif self._fresh and not process.replies_done:
+            position.error = self._over_limit("for one token", limits.MASK_SECONDS)
+
+    def _take_masks(self, process: GrammarProcess, forecasts: dict[int, Forecast]) -> None:
+        self._lent, self._asked, self._fresh = self._asked[: process.replies_done], (), False
+        masks, end = process.masks, 0
+        for each in self._lent:
+            each.masks, each.sent, each.ahead = masks[end : (end := end + 1 + len(each.asked))], len(each.tokens), ()
+        for index, forecast in forecasts.items():
+            self._lent[index].foresee(*forecast)
 
     def _over_limit(self, when: str, seconds: float) -> str:
         most = f"{seconds:g} s or {limits.GRAMMAR_BYTES >> 20} MB"
@@ -164,15 +167,21 @@ class GrammarConstraint:
     def __del__(self) -> None:
         self.grammar.end(self.position)
 
-    def advance(self, token: int) -> None:
-        self.position.tokens.append(token)
-        self.position.mask = None
+    @property
+    def takes_drafts(self) -> bool:
+        return self.position.takes_drafts
 
-    def fill(self, mask: NDArray[np.int32]) -> str | None:
+    def forecast(self, skip: int) -> Sequence[int]:
+        return self.position.forecast(skip)
+
+    def advance(self, token: int) -> None:
+        self.position.advance(token)
+
+    def fill(self, masks: NDArray[np.int32]) -> str | None:
         """Waits for the mask if it is not ready, so the loop calls it only when it is."""
         position = self.position
-        while position.mask is None and position.error is None:
+        while position.masks is None and position.error is None:
             self.grammar.wait_for_masks([position], 1)
-        if position.mask is not None:
-            mask[:] = position.mask
+        if position.masks is not None:
+            masks[:] = position.masks[: 1 + len(position.drafts)]
         return position.error

@@ -1,8 +1,9 @@
 """The processes of `engine.constraints.worker`, as the engine sees them.
 
-A grammar's process shares a file with the engine: a header of one number, then lines of masks. At first the file holds
+A grammar's process shares a file with the engine: a header of two numbers, then lines of masks. At first the file holds
 a pickled Order, and the header its length, until the process has read it. The process sends an Answer when it has
-compiled, and one for each Ask. It counts the masks of an Ask in the header as it goes, so the count outlives it.
+compiled, and one for each Ask. The header counts an Ask's replies as they are done, and says whether a forecast is
+being made. Both outlive the process.
 """
 
 import mmap
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,8 +31,13 @@ MOST_MASKS = 1024  # in one Ask; the system commits only the lines that have bee
 
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
-Ask = tuple[list[tuple[int, list[int]]], list[int]]  # each reply's id and new tokens; the ids of replies that ended
-Answer = tuple[str | None, int]  # an error, if any; the bytes that the process has grown by
+# A reply's id, its new tokens, its drafts, and whether a forecast is wanted. It gets a mask, and one after each draft.
+Question = tuple[int, list[int], Sequence[int], bool]
+Ask = tuple[list[Question], list[int]]  # with the ids of replies that ended
+Forecast = tuple[int, list[int]]  # how many of the drafts are legal, and the tokens that should follow those
+# An error, if any; the bytes that the process has grown by; forecasts, by the index of their Question.
+Answer = tuple[str | None, int, dict[int, Forecast]]
+UNKNOWN = -1  # as a forecast's first token: one of several, after any of which the rest may follow
 
 
 class Order(NamedTuple):
@@ -39,6 +46,10 @@ class Order(NamedTuple):
     compile_seconds: float
     mask_seconds: float
     most_bytes: int
+
+
+def mask_lines(memory: mmap.mmap, vocab: int) -> NDArray[np.int32]:
+    return np.frombuffer(memory, np.int32, MOST_MASKS * mask_words(vocab), HEADER_BYTES).reshape(MOST_MASKS, -1)
 
 
 class Channel:
@@ -131,8 +142,7 @@ class GrammarProcess:
                 server.fork(theirs.fileno(), file)
             finally:
                 os.close(file)
-        lines = np.frombuffer(memory, np.int32, MOST_MASKS * words, HEADER_BYTES)
-        self.masks: NDArray[np.int32] = lines.reshape(-1, words)
+        self.masks = mask_lines(memory, server.vocab)
 
     @property
     def took_order(self) -> bool:
@@ -140,8 +150,12 @@ class GrammarProcess:
         return not self._header[0]
 
     @property
-    def masks_done(self) -> int:
+    def replies_done(self) -> int:
         return self._header[0]
+
+    @property
+    def forecasting(self) -> bool:
+        return bool(self._header[1])
 
     def ask(self, ask: Ask) -> None:
         """Raises ConnectionError if it is gone."""

@@ -15,26 +15,28 @@ import signal
 import socket
 import sys
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from ctypes import addressof, c_char
 from pathlib import Path
 from time import process_time
 
+import numpy as np
 import psutil
 from llguidance import LLMatcher, LLTokenizer
 
-from engine.constraints.process import HEADER_BYTES, Answer, Ask, Channel, Order
+from engine.constraints.forecast import RECENT_TOKENS, Forecaster
+from engine.constraints.process import HEADER_BYTES, Answer, Ask, Channel, Forecast, Order, Question, mask_lines
 from engine.constraints.translation import dead_end, has_outgrown_lexer, matcher_of
 from engine.errors import RequestError
-from engine.protocol.layout import mask_words
 
 _TRIAL_TOKENS = 24
 _STACK_BYTES = 128 * 2**20  # llguidance recurses along references
 # Work that takes longer than this gives way to other work on the machine.
 _PROMPT_SECONDS, _PROMPT_SECONDS_PER_MASK, _NICENESS = 0.25, 0.002, 10
 _LOOK_SECONDS = 0.05
-_MOST_ERROR_CHARACTERS = 2000  # an answer arrives whole, so the loop never waits for the rest of one
+# An answer arrives whole, so the loop never waits for the rest of one.
+_MOST_ERROR_CHARACTERS, _MOST_FORECASTS = 2000, 128
 
 # Sets of tokens that llguidance can allow in one go. Its own have two lengths; more make the masks near the end
 # of a bounded string a quarter cheaper.
@@ -49,26 +51,28 @@ class Worker:
     """
 
     def __init__(self, tokenizer: LLTokenizer, vocab: int, engine: Channel, memory: mmap.mmap) -> None:
-        self._tokenizer, self._vocab, self._engine, self._memory = tokenizer, vocab, engine, memory
+        self._tokenizer, self._vocab, self._engine = tokenizer, vocab, engine
         self._header = memoryview(memory)[:HEADER_BYTES].cast("i")
         self._order: Order = pickle.loads(memory[HEADER_BYTES : HEADER_BYTES + self._header[0]])
         self._header[0] = 0
-        self._masks, self._mask_bytes = addressof(c_char.from_buffer(memory, HEADER_BYTES)), 4 * mask_words(vocab)
+        self._lines = mask_lines(memory, vocab)
+        self._address, self._mask_bytes = self._lines.ctypes.data, self._lines[0].nbytes
         self._whole = tokenizer.vocab_size == vocab
-        self._matchers: dict[int, LLMatcher] = {}
+        self._replies: dict[int, tuple[LLMatcher, list[int]]] = {}  # each with its tokens
+        self._forecaster = Forecaster(tokenizer, vocab)
         self._compiler = ThreadPoolExecutor(1)  # kept, since the limit on memory allows for its stack
 
     def run(self) -> None:
         """Raises RequestError if the grammar cannot be used."""
         first_size, self._start = _usage()[0], self._compile()
-        error, allowed = None, process_time() + _PROMPT_SECONDS
+        error, forecasts, allowed = None, dict[int, Forecast](), process_time() + _PROMPT_SECONDS
         while True:
             size, seconds = _usage()
-            answer: Answer = error, size - first_size
+            answer: Answer = error, size - first_size, forecasts
             self._engine.send(answer)
             ask: Ask = self._engine.receive()
-            error = self._fill(*ask)
-            allowed += _PROMPT_SECONDS_PER_MASK * len(ask[0])
+            error, forecasts = self._fill(*ask)
+            allowed += _PROMPT_SECONDS_PER_MASK * sum(1 + len(drafts) for _, _, drafts, _ in ask[0])
             if seconds > allowed:
                 _give_way(0)
 
@@ -109,29 +113,54 @@ class Worker:
         """The mask as one number, without the tokens that the tokenizer has but the model lacks."""
         return int.from_bytes(matcher.compute_bitmask(), "little") & (1 << self._vocab) - 1
 
-    def _fill(self, replies: list[tuple[int, list[int]]], ended: list[int]) -> str | None:
-        """Writes a mask for each reply, as far as the first that has none, and says why."""
+    def _fill(self, questions: list[Question], ended: list[int]) -> tuple[str | None, dict[int, Forecast]]:
+        """Writes each reply's masks, as far as the first reply that lacks one, and says why."""
         for id in ended:
-            self._matchers.pop(id, None)
-        memory, size, matchers = self._memory, self._mask_bytes, self._matchers
-        for line, (id, tokens) in enumerate(replies):
-            signal.setitimer(signal.ITIMER_PROF, self._order.mask_seconds)
-            if not (matcher := matchers.get(id)):
-                matcher = matchers[id] = self._start.deep_copy()
-            for token in tokens:
-                matcher.consume_token(token)
-            if self._whole:
-                matcher.unsafe_compute_mask_ptr(self._masks + line * size, size)
-            elif allowed := self._allowed(matcher):
-                memory[(at := HEADER_BYTES + line * size) : at + size] = allowed.to_bytes(size, "little")
-            else:
-                return dead_end(self._order.grammar, matcher)
-            if matcher.is_error():
-                if has_outgrown_lexer(matcher):
-                    os._exit(0)  # as at any other limit: the engine goes on with a new process
-                return dead_end(self._order.grammar, matcher)
-            self._header[0] = line + 1
-        return None
+            self._replies.pop(id, None)
+        header, forecaster, forecasts, end = self._header, self._forecaster, dict[int, Forecast](), 0
+        for index, (id, tokens, drafts, foresees) in enumerate(questions):
+            if id not in self._replies:
+                self._replies[id] = self._start.deep_copy(), []
+            matcher, history = self._replies[id]
+            history += tokens
+            first, end = end, end + 1 + len(drafts)
+            if error := self._write_mask(matcher, tokens, first):
+                return error, forecasts
+            line = first
+            for draft in drafts:
+                if not int(self._lines[line, draft >> 5]) >> (draft & 31) & 1:
+                    self._lines[line + 1 : end] = -1  # it cannot be sampled, so no later sample is kept
+                    break
+                if line == first:
+                    # Not all grammars can roll back, and llguidance may keep a mask from before a rollback.
+                    matcher = matcher.deep_copy()
+                if error := self._write_mask(matcher, (draft,), line := line + 1):
+                    return error, forecasts
+            if foresees and len(forecasts) < _MOST_FORECASTS and forecaster.has_chance(mask := self._lines[line]):
+                header[1], legal = 1, line - first
+                if ahead := forecaster.forecast(matcher, mask, [*history[-RECENT_TOKENS:], *drafts[:legal]]):
+                    forecasts[index] = legal, ahead
+                header[1] = 0
+            header[0] = index + 1
+        return None, forecasts
+
+    def _write_mask(self, matcher: LLMatcher, tokens: Sequence[int], line: int) -> str | None:
+        """The mask after `tokens`; or why there is none."""
+        signal.setitimer(signal.ITIMER_PROF, self._order.mask_seconds)
+        for token in tokens:
+            matcher.consume_token(token)
+        size = self._mask_bytes
+        if self._whole:
+            matcher.unsafe_compute_mask_ptr(self._address + line * size, size)
+        elif allowed := self._allowed(matcher):
+            self._lines[line] = np.frombuffer(allowed.to_bytes(size, "little"), np.int32)
+        else:
+            return dead_end(self._order.grammar, matcher)
+        if not matcher.is_error():
+            return None
+        if has_outgrown_lexer(matcher):
+            os._exit(0)  # as at any other limit: the engine goes on with a new process
+        return dead_end(self._order.grammar, matcher)
 
 
 def _usage() -> tuple[int, float]:
@@ -177,7 +206,7 @@ def _work(tokenizer: LLTokenizer | str, vocab: int, engine: Channel, file: int) 
         pass
     except Exception as error:
         cause = str(error) if isinstance(error, RequestError) else f"structured output failed: {error!r:.200}"
-        engine.send((cause[:_MOST_ERROR_CHARACTERS], 0))
+        engine.send((cause[:_MOST_ERROR_CHARACTERS], 0, {}))
 
 
 def main() -> None:

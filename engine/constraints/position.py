@@ -1,0 +1,69 @@
+"""One reply's place in its grammar, as the engine knows it: its tokens, its next masks, and what should come next."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.constraints.process import UNKNOWN
+from engine.protocol.layout import MAX_DRAFTS
+
+_PLAIN_TOKENS = 8  # without drafts, after a late mask
+
+
+@dataclass(slots=True, eq=False)
+class MatcherState:
+    """All its tokens are kept, so that a new process can catch up."""
+
+    id: int
+    tokens: list[int] = field(default_factory=list)
+    sent: int = 0  # of the tokens, to the present process
+    drafts: Sequence[int] = ()  # of the step that waits for its masks
+    asked: Sequence[int] = ()  # the drafts that the process was last given
+    masks: NDArray[np.int32] | None = None  # for the next token, and for the one after each of `asked`
+    error: str | None = None
+    ahead: Sequence[int] = ()  # what should follow `tokens`
+    illegal: int = 0  # of `asked`, at their end
+    plain_until: float = 0  # it runs no drafts until it has so many tokens
+
+    @property
+    def ready(self) -> bool:
+        return self.masks is not None or self.error is not None
+
+    @property
+    def takes_drafts(self) -> bool:
+        return len(self.tokens) >= self.plain_until
+
+    def expect(self, drafts: Sequence[int]) -> None:
+        """A step is about to want masks for these."""
+        self.drafts = drafts
+        if drafts and drafts != self.asked:
+            self.masks = None
+
+    def covers(self, drafts: Sequence[int]) -> bool:
+        """Whether a step that runs `drafts` can go on."""
+        return self.error is not None or (self.masks is not None and (not drafts or drafts == self.asked))
+
+    def fall_behind(self) -> None:
+        """Its position is run again without drafts. Other drafts would need other masks, which could be late too."""
+        self.drafts, self.plain_until = (), max(self.plain_until, len(self.tokens) + _PLAIN_TOKENS)
+
+    def give_up_drafts(self) -> None:
+        self.drafts, self.plain_until = (), math.inf
+
+    def foresee(self, legal: int, tokens: list[int]) -> None:
+        self.ahead, self.illegal = [*self.asked[:legal], *tokens], len(self.asked) - legal
+
+    def forecast(self, skip: int) -> Sequence[int]:
+        if not self.ahead or not self.takes_drafts:
+            return ()
+        ahead = self.ahead[max(0, skip - self.illegal) :][:MAX_DRAFTS]  # no illegal draft is kept
+        return ahead[: ahead.index(UNKNOWN)] if UNKNOWN in ahead else ahead
+
+    def advance(self, token: int) -> None:
+        self.tokens.append(token)
+        self.masks, self.drafts = None, ()
+        if ahead := self.ahead:
+            self.ahead = ahead[1:] if ahead[0] in (token, UNKNOWN) else ()

@@ -123,7 +123,7 @@ class CompiledGrammar:
             if (lines := lines + 1 + len(each.drafts)) > MOST_MASKS:
                 break
             each.asked = each.drafts
-            questions.append((each.id, each.tokens[each.sent :], each.drafts, self._forecasts))
+            questions.append((each.id, each.tokens[each.sent :], each.drafts, self._forecasts and each.wants_forecast))
         while self._ended:
             ended.append(self._positions.pop(self._ended.popleft()).id)
         try:

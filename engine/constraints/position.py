@@ -11,6 +11,8 @@ from engine.constraints.process import UNKNOWN
 from engine.protocol.layout import MAX_DRAFTS
 
 _PLAIN_TOKENS = 8  # without drafts, after a late mask
+# A forecast token that comes earns a point of trust, and one that does not costs more. With none left, forecasts pause.
+_MOST_TRUST, _FIRST_TRUST, _MISS, _PAUSED_TOKENS = 16, 6, 3, 48
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +29,8 @@ class MatcherState:
     ahead: Sequence[int] = ()  # what should follow `tokens`
     illegal: int = 0  # of `asked`, at their end
     plain_until: float = 0  # it runs no drafts until it has so many tokens
+    trust: int = _FIRST_TRUST
+    paused_until: int = 0  # nor does it get forecasts until so many
 
     @property
     def ready(self) -> bool:
@@ -35,6 +39,10 @@ class MatcherState:
     @property
     def takes_drafts(self) -> bool:
         return len(self.tokens) >= self.plain_until
+
+    @property
+    def wants_forecast(self) -> bool:
+        return len(self.tokens) >= self.paused_until
 
     def expect(self, drafts: Sequence[int]) -> None:
         """A step is about to want masks for these."""
@@ -65,5 +73,11 @@ class MatcherState:
     def advance(self, token: int) -> None:
         self.tokens.append(token)
         self.masks, self.drafts = None, ()
-        if ahead := self.ahead:
-            self.ahead = ahead[1:] if ahead[0] in (token, UNKNOWN) else ()
+        if not (ahead := self.ahead):
+            return
+        if ahead[0] in (token, UNKNOWN):
+            self.ahead, self.trust = ahead[1:], min(self.trust + (ahead[0] == token), _MOST_TRUST)
+            return
+        self.ahead, self.trust = (), self.trust - _MISS
+        if self.trust < 0:
+            self.trust, self.paused_until = _MISS, len(self.tokens) + _PAUSED_TOKENS

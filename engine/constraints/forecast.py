@@ -28,7 +28,7 @@ class Forecaster:
         self._too_long = False
 
     def has_chance(self, mask: NDArray[np.int32]) -> bool:
-        return np.count_nonzero(mask) <= _FEW_WORDS and not self._too_long
+        return not self._too_long and int(np.count_nonzero(mask)) <= _FEW_WORDS
 
     def forecast(self, matcher: LLMatcher, mask: NDArray[np.int32], recent: list[int]) -> list[int]:
         """What should follow the `recent` tokens, after which `matcher` has given `mask`.

@@ -1,8 +1,11 @@
 """A step's masks, and the rows that sit steps out while theirs are late."""
 
+from collections.abc import Sequence
+
 from engine.constraints.masks import Forward, catch_up, fill_masks, is_ready
 from engine.protocol.results import Results
 from engine.runner.step import Step
+from engine.scheduler.plan import Plan
 from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.state import Row
 
@@ -17,16 +20,17 @@ class Masking:
 
         Every earlier step is committed, so each constraint has seen all of its tokens.
         """
-        masked = step.plan.masked
+        plan, masked = step.plan, step.plan.masked
         constraints = [None if row.zombie else row.state.constraint for _, row in masked]
-        forward = Forward(step.plan.entries, forward_seconds, step.events.forwarded.synchronize)
-        errors, late = fill_masks(constraints, step.slot.masks.host, forward)
-        for line, error in errors.items():
-            self._scheduler.finish(masked[line][1].state, "error", results, error)
-        for line in late:
-            masked[line][1].sit_out()
-            self.late_rows.append(masked[line][1])
-        return [masked[line][0] for line in late]
+        drafts = [_drafts_of(plan, entry, row) for entry, row in masked] if plan.drafted else []
+        forward = Forward(plan.entries, forward_seconds, step.events.forwarded.synchronize)
+        errors, late = fill_masks(constraints, step.slot.masks.host, forward, drafts)
+        for index, error in errors.items():
+            self._scheduler.finish(masked[index][1].state, "error", results, error)
+        for index in late:
+            masked[index][1].sit_out()
+            self.late_rows.append(masked[index][1])
+        return [masked[index][0] for index in late]
 
     def release(self, timeout: float) -> None:
         """Let rows run again whose masks have come. Only once the steps that they sat out are committed."""
@@ -35,3 +39,8 @@ class Masking:
         for row in rows:
             row.mask_late = not is_ready(row.state.constraint)
         self.late_rows = [row for row in rows if row.mask_late]
+
+
+def _drafts_of(plan: Plan, entry: int, row: Row) -> Sequence[int]:
+    """A zombie's are not known, and only their number matters."""
+    return [0] * plan.drafts[entry] if row.zombie and entry < len(plan.drafts) else plan.drafts_of(entry, row)

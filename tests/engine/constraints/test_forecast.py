@@ -89,14 +89,14 @@ def test_rows_take_their_lines_in_turn_and_nothing_is_masked_after_an_illegal_dr
     ("grammar", "cause"),
     [
         (Grammar("grammar", 'start: /[0-9]{30}/ ("y" | "x" /[^\\s\\S]/)'), "no token can follow"),
-        (Grammar("regex", "[0-9]{30}(y|x" + "a?b?" * 60_000 + ")"), "for one token"),
+        (Grammar("regex", "[0-9]{30}(y|x" + "a?b?" * 30_000 + ")"), "for one token"),
     ],
     ids=["dead end", "limit"],
 )
 def test_a_draft_whose_mask_fails_costs_a_step_and_fails_only_a_reply_that_takes_it(
     compiler, tokenizer, monkeypatch, grammar, cause
 ):
-    monkeypatch.setattr(limits, "MASK_SECONDS", 0.2)
+    monkeypatch.setattr(limits, "MASK_SECONDS", 0.05)
     one, x, y = map(tokenizer.token_to_id, "1xy")
     constraint = started(compiler, grammar, [one] * 29)
     assert masks_of(constraint, [one, x]) is None and not constraint.takes_drafts
@@ -139,6 +139,6 @@ def test_a_forecast_goes_on_behind_the_drafts_that_can_be_kept_and_ends_when_the
 
 
 def test_a_forecast_past_a_limit_fails_no_reply(compiler, tokenizer, monkeypatch):
-    monkeypatch.setattr(limits, "MASK_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "MASK_SECONDS", 0.05)
     constraint = started(compiler, Grammar("regex", "7{100000000}"))
     assert tokens_of(masks_of(constraint)) == [tokenizer.token_to_id("7")] and not constraint.forecast(1)

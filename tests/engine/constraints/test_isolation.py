@@ -15,6 +15,7 @@ from engine.constraints import grammar as grammar_module
 from engine.constraints import limits
 from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.matching import CompiledGrammar
+from engine.constraints.position import MatcherState
 from engine.protocol.request import Grammar, Request, SamplingParams
 from tests.engine.core.harness import blocking, strict_core
 from tests.engine.scenarios import (
@@ -139,6 +140,7 @@ def test_others_finish_while_a_grammar_gives_no_mask_and_it_goes_on_even_if_its_
 def test_a_mask_past_a_limit_ends_its_reply_alone_even_among_replies_of_the_same_grammar(core, monkeypatch, limit):
     for name, value in limit.items():
         monkeypatch.setattr(limits, name, value)
+    monkeypatch.setattr(MatcherState, "wants_forecast", False)  # one would reach the limit first, and take as long
     replies = play_together(core, request(0, EXPLODING, "1" * 29), request(1, EXPLODING, "A"), request(2))
     assert replies[0].reason == "error" and "MB for one token; simplify it" in replies[0].error
     assert (len(replies[1].tokens), replies[1].tokens[-1], replies[2].reason) == (60, END, "length")

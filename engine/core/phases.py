@@ -1,7 +1,6 @@
 """What the host was doing, and when."""
 
 from collections import deque
-from collections.abc import Iterator
 from time import perf_counter
 
 WORK = ("receive", "plan", "launch", "commit", "masks", "send")
@@ -26,12 +25,12 @@ class Phases:
     def totals(self) -> dict[str, float]:
         return self.seconds | {self._phase: self.seconds[self._phase] + perf_counter() - self._since}
 
-    def split(self, start: float, end: float) -> Iterator[tuple[str, float]]:
-        """The seconds that each phase took of a recent interval."""
+    def charge(self, start: float, end: float, totals: dict[str, float]) -> None:
+        """Add to `totals` the seconds that each phase took of a recent interval. Idle counts as receive."""
         for began, phase in reversed(self.recent):
             if began <= start:
                 break
             if began < end:
-                yield phase, end - began
+                totals["receive" if phase == "idle" else phase] += end - began
                 end = began
-        yield phase, end - start
+        totals["receive" if phase == "idle" else phase] += end - start

@@ -61,7 +61,8 @@ class Timeline:
             gap = events.queued.seconds_since(self._previous.sampled)
         else:
             gap = events.queued_at - self._counted_until
-        self._blame(gap, events.queued_at)
+        if gap > 0:  # a device that waits starts as soon as work is queued, so the gap is the host's time just before
+            self._phases.charge(events.queued_at - gap, events.queued_at, self.bubbles)
         upload = events.began.seconds_since(events.queued)
         self.bubbles["upload"] += upload
         gap += upload
@@ -70,7 +71,8 @@ class Timeline:
             held, sample = 0.0, events.sampled.seconds_since(events.forwarded)
         else:
             held, sample = events.resumed.seconds_since(events.forwarded), events.sampled.seconds_since(events.resumed)
-            self._blame(held, events.resumed_at)
+            if held > 0:
+                self._phases.charge(events.resumed_at - held, events.resumed_at, self.bubbles)
         self.recent.append((self._counted_until, gap, forward, held, sample, entries, tokens, drafts))
         self._busy += forward + sample
         self._counted_until += gap + forward + held + sample
@@ -92,9 +94,3 @@ class Timeline:
             now = perf_counter()
             self._idle += max(now - self._counted_until, 0)
             self._counted_until = now
-
-    def _blame(self, gap: float, queued_at: float) -> None:
-        """A device that waits starts as soon as work is queued, so the gap is the host's time just before that."""
-        if gap > 0:
-            for phase, seconds in self._phases.split(queued_at - gap, queued_at):
-                self.bubbles["receive" if phase == "idle" else phase] += seconds

@@ -2,6 +2,8 @@
 
 import os
 
+import pytest
+
 # An environment variable, so that workers and the processes that tests start agree.
 FULL_VARIABLE = "DEGAS_TEST_FULL"
 
@@ -9,3 +11,7 @@ FULL_VARIABLE = "DEGAS_TEST_FULL"
 def usually(few, *, full):
     """As in `range(usually(20, full=60))`."""
     return full if os.environ.get(FULL_VARIABLE) else few
+
+
+def only_in_full(test):
+    return pytest.mark.skipif(usually(True, full=False), reason="slow, so it runs only with --full")(test)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.cluster.cluster import PATIENCE, until
-from tests.counts import usually
+from tests.counts import only_in_full, usually
 from tests.deployments.server import DEGAS
 
 pytestmark = pytest.mark.timeout(3 * PATIENCE)
@@ -157,6 +157,7 @@ def test_more_gpus_than_the_cluster_has_are_refused_over_all_models(cluster, set
     assert cluster.status("steady")["wanted"] == 2
 
 
+@only_in_full
 def test_redeploy_fails_no_request_starts_new_replicas_first_and_leaves_other_models_alone(cluster, settings):
     old, untouched = cluster.settled("steady", 2), cluster.settled("real", 2)
     changed = copy.deepcopy(settings)

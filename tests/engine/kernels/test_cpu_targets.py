@@ -18,6 +18,7 @@ import torch
 import engine
 from engine.kernels.cpu import target, tile
 from engine.kernels.cpu.pointers import PointerType
+from tests.counts import only_in_full
 
 OPERATIONS = str(Path(__file__).with_name("test_cpu_operations.py"))
 FIRST_START = """
@@ -74,6 +75,7 @@ def test_the_tiles_of_other_processors_give_the_same_results(monkeypatch, triple
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="runs code for the first x86-64 processors")
+@only_in_full
 def test_the_kernels_run_without_avx_fma_or_float16_instructions():
     """Numba fixes its processor at import, so this takes a process."""
     tests = "(test_linear and dtype2) or twelve or test_conversions or test_silu or (every_mix and 64-200)"

@@ -9,6 +9,7 @@ import pytest
 
 from engine.devices.cuda import CudaDevice
 from engine.protocol.request import Request, SamplingParams
+from tests.engine.draft_models import a_likeness, itself
 from tests.engine.scenarios import (
     BLOCKING,
     SPEC,
@@ -71,6 +72,18 @@ class EngineCases:
             with serving():
                 replies = play(core, arrivals)
             assert core.stats().steps < 60
+        assert_same(replies, on_the_host(arrivals))
+
+    @pytest.mark.parametrize("drafter", [itself, a_likeness])
+    def test_a_draft_model_catches_up_and_changes_no_token(self, serving, drafter):
+        params = {"max_tokens": 24, "temperature": 1, "top_p": 0.9, "logprobs": 1, "ignore_eos": True}
+        arrivals = [Arrival(3 * id, Request(id, range(14 + id), SamplingParams(seed=id, **params))) for id in range(3)]
+        with on_cuda(drafter=drafter()) as core:
+            core.scheduler.policy.fixed = 3
+            with serving():
+                replies = play(core, arrivals)
+            stats = core.stats()
+        assert stats.accepted_tokens and (stats.accepted_tokens == stats.drafted_tokens) == (drafter is itself)
         assert_same(replies, on_the_host(arrivals))
 
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

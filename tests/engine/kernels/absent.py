@@ -11,6 +11,7 @@ from engine.layers.model import Model
 from engine.layers.sizes import Sizes
 from engine.layers.weights import no_weights
 from engine.runner.drafter import NgramDrafter
+from engine.runner.networks import DraftModel
 from engine.runner.runner import Runner
 from engine.scheduler.limits import Limits
 from tests.engine.specs import varied
@@ -47,8 +48,18 @@ class ShapesDevice:
     def synchronize(self): ...
 
 
+class _Following(DraftModel):
+    """The runner gives it a speculator's batches."""
+
+    mask_token = None
+
+    def follow(self, kernels, batch, rows, cache): ...
+
+    def seed(self, kernels, lines, live): ...
+
+
 def runner_of(spec, device, dtype, rows=256, tokens=2048):
-    """With two layers, which launch all that more would."""
+    """With two layers, which launch all that more would, and with both kinds of drafter at once."""
     vision = spec.vision and replace(spec.vision, layers=2)
     sizes = Sizes(
         spec.context,
@@ -58,6 +69,5 @@ def runner_of(spec, device, dtype, rows=256, tokens=2048):
         feature_pages=13_800,
     )
     model = Model(varied(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
-    return Runner(
-        device, model, Limits(rows, tokens, spec.context, 15, drafter=True, history=True), NgramDrafter(15, 1, 16)
-    )
+    limits = Limits(rows, tokens, spec.context, 15, drafter=True, history=True)
+    return Runner(device, model, limits, NgramDrafter(15, 1, 16), (_Following if vision else DraftModel)(model))

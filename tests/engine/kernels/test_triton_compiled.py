@@ -19,10 +19,10 @@ REGISTERS = 2**16  # of a multiprocessor
 ATTENTION = {"attend_chunks", "attend_splits", "_attend_crops"}
 # The kernels that have several variants, and how many variants there are in all.
 VARIANTS = {
-    "smolvlm-256m": ({"_rms_norm": 2, "_gather": 2}, 25),  # with an update and without; two widths
-    "llama-8b": ({"_rms_norm": 2}, 19),
-    "moondream2": ({"_layer_norm": 3, "_gather": 2}, 26),
-    "qwen3-0.6b": ({"_rms_norm": 2, "_gather": 2}, 20),  # its attention is wider than the model
+    "smolvlm-256m": ({"_rms_norm": 2, "_gather": 2}, 28),  # with an update and without; two widths
+    "llama-8b": ({"_rms_norm": 2}, 21),
+    "moondream2": ({"_layer_norm": 3, "_gather": 2}, 29),
+    "qwen3-0.6b": ({"_rms_norm": 2, "_gather": 2}, 22),  # its attention is wider than the model
 }
 # Each card gets each kernel once: from its first job, or else from its second.
 MODELS = {

@@ -44,8 +44,12 @@ def _pinned(engines: list[EngineConfig], other_nodes: bool) -> list[EngineConfig
                 return str(error)
             # A folder or a commit is the same for every replica, and the nodes that run them may have it.
             drafter = engine.speculative_config
-            if _may_change(engine.model, engine.revision) or (drafter and _may_change(drafter.model, drafter.revision)):
+            if _may_change(engine.model, engine.revision):
                 return f"{error}. If only some nodes can reach it, give a whole commit as revision"
+            if drafter and _may_change(drafter.model, drafter.revision):
+                return (
+                    f"{error}. If only some nodes can reach it, give a whole commit as revision in speculative_config"
+                )
             pinned.append(engine)
         except DegasError as error:
             return str(error)

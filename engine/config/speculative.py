@@ -59,6 +59,8 @@ class SpeculativeConfig:
     revision: str | None = None  # of `model`
 
     def __post_init__(self) -> None:
+        if self.method is None:
+            raise DegasError(f"speculative_config names no method and no model; give one, as in {_EXAMPLE}")
         if self.method not in get_args(Method):
             advice = _OTHER_METHODS.get(self.method) if isinstance(self.method, str) else None
             raise _misfit("method", self.method, f"one of {', '.join(get_args(Method))}" + f"; {advice}" * bool(advice))
@@ -96,6 +98,9 @@ class SpeculativeConfig:
             raise _misfit("prompt_lookup_min", shortest, f"at most prompt_lookup_max, which is {longest}")
 
 
+_KEYS = [each.name for each in fields(SpeculativeConfig)]
+
+
 def read_speculative(given: object) -> SpeculativeConfig | None:
     """From a mapping or JSON text. Raises DegasError."""
     if isinstance(given, str):
@@ -105,18 +110,16 @@ def read_speculative(given: object) -> SpeculativeConfig | None:
     if not isinstance(given, Mapping):
         raise DegasError(f"speculative_config is {_shown(given)} but must be keys and values, such as {_EXAMPLE}")
     values = _by_key(given)
-    if isinstance(values.get("model"), os.PathLike):
-        values["model"] = os.fspath(values["model"])
     values["method"] = _method(values)
     if values["method"] == "ngram" and values.get("model") in _NGRAM:
         del values["model"]
     if values["method"] == "dflash":
         values.pop("parallel_drafting", None)
-    own = {each.name: values.pop(each.name) for each in fields(SpeculativeConfig) if each.name in values}
-    config = SpeculativeConfig(**own | {key: _number(own[key]) for key in _NUMBERS if key in own})
-    for key, value in values.items():
-        _check_foreign(key, value)
-    return config
+    own = {key: values.pop(key) for key in _KEYS if key in values}
+    if own["method"] in (None, *get_args(Method)):  # else the other keys are that method's, and it is the cause
+        for key, value in values.items():
+            _check_foreign(key, value)
+    return SpeculativeConfig(**own | {key: _number(own[key]) for key in _NUMBERS if key in own})
 
 
 def _from_json(text: str) -> object:
@@ -139,14 +142,11 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _by_key(given: Mapping) -> dict[str, Any]:
     """A key may be spelled as a flag is. One with no value is as if it were left out."""
-    pairs = [(str(key).lower().replace("-", "_"), value) for key, value in given.items()]
-    own = [each.name for each in fields(SpeculativeConfig)]
-    for key, _ in pairs:
-        if key not in (*own, *_WITHOUT_EFFECT, *_ONLY):
-            close = difflib.get_close_matches(key, [*own, *_ONLY], 1, cutoff=0.7)
-            advice = f"did you mean {close[0]}?" if close else f"leave it out, since the keys are {', '.join(own)}"
-            raise DegasError(f"speculative_config has the unknown key {key[:80]!r}; {advice}")
-    return {key: value for key, value in _unique(pairs).items() if value is not None}
+    values = _unique([(str(key).lower().replace("-", "_"), value) for key, value in given.items()])
+    values = {key: value for key, value in values.items() if value is not None}
+    if isinstance(values.get("model"), os.PathLike):
+        values["model"] = os.fspath(values["model"])
+    return values
 
 
 def _method(values: dict[str, Any]) -> object:
@@ -160,7 +160,7 @@ def _method(values: dict[str, Any]) -> object:
     if model in _NGRAM or (model is None and any(key in values for key in _LOOKUPS)):
         return "ngram"
     if model is None:
-        raise DegasError(f"speculative_config names no method and no model; give one, as in {_EXAMPLE}")
+        return None
     name = model.lower() if isinstance(model, str) else ""
     return "eagle3" if re.search("eagle[-_]?3", name) else "dflash" if "dflash" in name else "draft_model"
 
@@ -174,6 +174,10 @@ def _number(value: Any) -> Any:
 
 
 def _check_foreign(key: str, value: object) -> None:
+    if key not in (*_WITHOUT_EFFECT, *_ONLY):
+        close = difflib.get_close_matches(key, [*_KEYS, *_ONLY], 1, cutoff=0.8)
+        advice = f"did you mean {close[0]}?" if close else f"leave it out; the keys are {', '.join(_KEYS)}"
+        raise DegasError(f"speculative_config has the unknown key {key[:80]!r}; {advice}")
     if key in _ONLY and value not in _ONLY[key][0]:
         raise DegasError(f"speculative_config's {key} is {_shown(value)}, but {_ONLY[key][1]}; leave it out")
 

@@ -4,9 +4,12 @@ import asyncio
 
 import pytest
 
+from deployments.cluster.application import _replicas
 from deployments.cluster.local.preflight import settle
 from deployments.cluster.pinning import pin
+from deployments.cluster.placement import Capacity
 from deployments.config.classes import ModelConfig, ServerConfig
+from deployments.ray_compat import internals
 from engine.config import EngineConfig
 from engine.errors import DegasError
 from tests.deployments.inline import start_replica, stop_replica
@@ -41,6 +44,31 @@ def test_branch_that_cannot_be_resolved_is_refused(hub):  # noqa: F811
     stop(hub)
     with pytest.raises(DegasError, match="give a whole commit as revision"):
         pin(server(MODEL), more_nodes=True)
+
+
+def test_drafter_is_pinned_and_a_change_of_it_replaces_the_replicas(hub, sound, tmp_path, monkeypatch):  # noqa: F811
+    hub.files, versions = sound, []
+    monkeypatch.setattr(internals, "with_version", lambda deployment, version: versions.append(version) or deployment)
+
+    def deployed(drafter):
+        given = server(str(tmp_path / "target"), device="cpu", speculative_config=drafter)
+        (model,) = (pinned := pin(given, more_nodes=False)).models
+        _replicas(model, pinned, Capacity())
+        return model.engine.speculative_config
+
+    written(tmp_path / "target", sound)
+    assert deployed({"model": MODEL}).revision == deployed({"model": MODEL}).revision == COMMIT
+    deployed({"model": MODEL, "num_speculative_tokens": 2})
+    deployed(None)
+    push(hub, config(max_position_embeddings=512)(sound))
+    assert deployed({"model": MODEL}).revision != COMMIT
+    assert versions[0] == versions[1] and len(set(versions)) == 4
+
+
+def test_drafters_branch_that_cannot_be_resolved_is_refused(hub):  # noqa: F811
+    stop(hub)
+    with pytest.raises(DegasError, match="give a whole commit as revision"):
+        pin(server("/only/on/workers", speculative_config={"model": MODEL}), more_nodes=True)
 
 
 def test_no_model_is_downloaded_until_all_are_checked(hub, sound, tmp_path):  # noqa: F811

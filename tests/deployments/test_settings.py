@@ -12,6 +12,7 @@ from deployments.config import document, settings
 from deployments.config.classes import ModelConfig, ServerConfig, first_key
 from deployments.variables import CLUSTER_VARIABLES
 from engine.config import EngineConfig
+from engine.config.speculative import SpeculativeConfig
 from engine.errors import DegasError
 
 FILE = """\
@@ -109,6 +110,8 @@ def test_file_means_the_same_however_it_was_saved(read, data):
         ("    max_model_len", "\tmax_model_len", "line 6 is not valid YAML: indent with spaces"),
         ("port: ", "port:\xa0", "line 1 has a no-break space"),
         ("8080", "!!python/name:os.getcwd", "line 1 is not valid YAML"),
+        ("target_ttft: 2", "speculative_config: {metod: ngram}", "unknown key 'metod'; did you mean method?"),
+        ("target_ttft: 2", "speculative_config: {model: a/b\u200b}", "speculative_config's model holds a line"),
         ("target_ttft: 2", "<<: {replicas: 1}", "the key '<<' is given twice, on lines 8 and 12"),
         ("größer", '"\\ud800"', "served_model_name holds a line break, a tab or an invisible character"),
         ("[images.example.com]", "[images.example.com\u200b]", "allowed_media_domains holds"),
@@ -204,6 +207,24 @@ def test_model_folder_is_found_beside_the_file_and_keeps_its_name(read, tmp_path
     (tmp_path / "weights").mkdir()
     (model,) = read("models: [{model: weights}]").models
     assert (model.name, model.engine.model) == ("weights", str(tmp_path / "weights"))
+
+
+def test_drafter_comes_alike_from_flag_file_and_builder_and_its_folder_is_found(read, tmp_path, monkeypatch):
+    from deployments.cluster.builder import _config
+    from deployments.cluster.local import supervisor
+
+    (tmp_path / "small").mkdir()
+    text, entry = '{"model": "small",\n"num_speculative_tokens": 4}', "models:\n- model: a/b\n  speculative_config:"
+    configs = [
+        read(f"{entry}\n    model: small\n    num-speculative-tokens: '4'"),
+        read(f"{entry} |\n    " + text.replace("\n", "\n    ")),
+    ]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(supervisor, "serve", lambda config, *_: configs.append(config))
+    assert CliRunner().invoke(main, ["serve", "a/b", "--speculative-config", text]).exit_code == 0
+    configs.append(_config({"models": [{"model": "a/b", "speculative_config": text}]}))
+    meant = SpeculativeConfig("draft_model", str(tmp_path / "small"), 4)
+    assert [each.models[0].engine.speculative_config for each in configs] == [meant] * 4
 
 
 def test_builder_takes_the_files_keys_as_values_as_text_or_as_a_path(read, tmp_path):

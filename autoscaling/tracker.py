@@ -1,7 +1,7 @@
 """Follows a replica's requests and its engine's statistics, and sums them up as a Load.
 
 It has no clock: every `now` is the caller's `time.time()`. It is told nothing for each token, since a running reply
-gains one token a step.
+gains one token a step, and its share of the drafts that are accepted.
 """
 
 import math
@@ -26,7 +26,7 @@ class _Reply:
     gateway: int | None
     started: bool = False
     in_stats: bool = False  # the last Stats count its pages
-    first_step: int = 0
+    made_before: float = 0.0  # the tracker's count at its first token
 
 
 class Tracker:
@@ -39,7 +39,8 @@ class Tracker:
         self._faded_at = self._active_at = self._first_token_at = now
         self._arrived = self._prefilled = self._firsts = self._first_seconds = self._queue_seconds = 0.0  # fading sums
         self._reply_tokens = float(USUAL_REPLY_TOKENS)
-        self._held = self._steps = 0
+        self._held = self._steps = self._accepted = 0
+        self._made = 0.0  # the tokens of a reply that had run since the start
         self._busy = self._step_seconds = self._least_step_seconds = 0.0
         self._prefill_seconds = self._prefill_tokens = self._token_seconds = 0.0
         self._new_tokens, self._only_decoded = 0.0, True  # since the last Stats
@@ -68,7 +69,7 @@ class Tracker:
     def first_token(self, id: int, now: float) -> None:
         if reply := self._pending.pop(id, None):
             self._decoding[id] = reply
-            reply.started, reply.first_step = True, self._steps
+            reply.started, reply.made_before = True, self._made
             self._first_token_at, self._only_decoded = now, False
             self._new_tokens += reply.uncached
             self._fade(now)
@@ -80,7 +81,7 @@ class Tracker:
     def closed(self, id: int, now: float) -> None:
         """It finished, failed or was aborted. An id that is not open is ignored."""
         if reply := self._decoding.pop(id, None):
-            self._reply_tokens += (min(reply.most, self._steps - reply.first_step + 1) - self._reply_tokens) / 32
+            self._reply_tokens += (min(reply.most, self._made - reply.made_before + 1) - self._reply_tokens) / 32
         elif not (reply := self._pending.pop(id, None)):
             return
         self._active_at = now
@@ -89,6 +90,8 @@ class Tracker:
 
     def stats(self, stats: Stats) -> None:
         """Each Stats of the engine, as it arrives."""
+        self._made += (stats.accepted_tokens - self._accepted) / max(1, stats.running, len(self._decoding))
+        self._accepted = stats.accepted_tokens
         self.measured(stats.device_seconds["busy"], stats.steps, stats.running, stats.kv_pages["held"] * PAGE_TOKENS)
 
     def measured(self, busy_seconds: float, steps: int, running: int, held_tokens: int) -> None:
@@ -109,6 +112,7 @@ class Tracker:
                 self._prefill_seconds *= 0.97
                 self._prefill_tokens *= 0.97
             self._new_tokens, self._only_decoded = 0.0, not prefilling
+        self._made += count
         self._busy, self._steps, self._held = busy_seconds, steps, held_tokens
         for reply in self._pending.values():
             if not reply.started:
@@ -138,7 +142,7 @@ class Tracker:
                 backlog -= min(head.uncached, max(0.0, under_way) / self._token_seconds)
         for reply in self._decoding.values():
             # A reply that has outlived the usual length is expected to go on for half as long again.
-            made = self._steps - reply.first_step
+            made = self._made - reply.made_before
             ahead = usual - made if 3 * made < 2 * usual else made / 2
             left = reply.most - made
             claimed += (ahead if ahead < left else max(0, left)) + (0 if reply.in_stats else reply.uncached)

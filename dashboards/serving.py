@@ -7,7 +7,12 @@ from dashboards.queries import EACH, MODEL, percentiles, rate, ratio, series, to
 
 
 def board() -> Dashboard:
-    sections = {"Traffic": [_requests(), _tokens()], "Latency": _latency(), "Queue and memory": [_queue(), _cache()]}
+    sections = {
+        "Traffic": [_requests(), _tokens()],
+        "Latency": _latency(),
+        "Queue and memory": [_queue(), _cache()],
+        "Speculation": [_drafts()],
+    }
     return frame("degas-serving", "Serving", "Traffic, latency, the queue and the KV cache.", sections)
 
 
@@ -90,4 +95,22 @@ def _cache() -> list[Panel]:
             "suffix: /s",
             {BY_REPLICA: rate("preemptions_total", EACH)},
         ),
+    ]
+
+
+def _drafts() -> list[Panel]:
+    drafted, accepted = (rate(f"{kind}_tokens_total", "model") for kind in ("drafted", "accepted"))
+    return [
+        lines(
+            "Drafted and accepted tokens",
+            "A drafter's guesses and a grammar's forced tokens, each second. None is run where drafts do not pay.",
+            "suffix: tokens/s",
+            {f"{BY_MODEL} drafted": drafted, f"{BY_MODEL} accepted": accepted},
+        ),
+        lines(
+            "Acceptance",
+            "The share of drafts that were kept. Each spares its sequence a step.",
+            SHARE,
+            {BY_MODEL: ratio(accepted, drafted)},
+        ).max(1),
     ]

@@ -43,7 +43,7 @@ class RequestMetrics:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
-    sampled: int = 0  # with those that came after their request's end
+    sampled_rows: int = 0  # one for a request in a step, however many tokens it got; also after its end
     outcomes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(OUTCOMES, 0))
     queue: Histogram = field(default_factory=Histogram)
     first_token: Histogram = field(default_factory=Histogram)
@@ -143,8 +143,10 @@ def _families(report: ReplicaReport) -> Iterator[Metric]:
     yield CounterMetricFamily("degas_eager_steps", "Steps run without a graph.", stats.eager_steps)
     yield CounterMetricFamily("degas_zombie_rows", "Rows run for a request that had ended.", stats.zombie_rows)
     yield CounterMetricFamily(
-        "degas_sampled_rows", "Tokens sampled, wanted or not.", requests.sampled + stats.zombie_rows
+        "degas_sampled_rows", "Rows that sampled, wanted or not.", requests.sampled_rows + stats.zombie_rows
     )
+    yield CounterMetricFamily("degas_drafted_tokens", "Drafts that a step verified.", stats.drafted_tokens)
+    yield CounterMetricFamily("degas_accepted_tokens", "Drafts that were kept.", stats.accepted_tokens)
     yield CounterMetricFamily("degas_encoded_crops", "Crops of images run through the encoder.", stats.encoded_crops)
     yield CounterMetricFamily("degas_preemptions", "Requests set back for lack of KV pages.", stats.preemptions)
     yield CounterMetricFamily("degas_displacements", "Rows given up for another request.", stats.displacements)

@@ -116,7 +116,7 @@ class Dispatcher:
         ids, requests, metrics = results.requests, self._requests, self.metrics
         gap = len(self._streams) / MESSAGES_PER_SECOND
         runs = Counter(ids) if len(set(ids)) < len(ids) else None  # if a request got several tokens
-        metrics.sampled += len(ids)
+        metrics.sampled_rows += len(runs or ids)
         for index, (id, token) in enumerate(zip(ids, results.tokens, strict=True)):
             if not (opened := requests.get(id)):
                 continue  # it was aborted while this step was in flight, or a stop came earlier in its run

@@ -7,8 +7,22 @@ from autoscaling.load import Load
 from autoscaling.tracker import Tracker
 
 
-def stats(busy, steps, running, pages):
-    return SimpleNamespace(device_seconds={"busy": busy}, steps=steps, running=running, kv_pages={"held": pages})
+def stats(busy, steps, running, pages, accepted=0):
+    counts = {"steps": steps, "running": running, "accepted_tokens": accepted}
+    return SimpleNamespace(device_seconds={"busy": busy}, kv_pages={"held": pages}, **counts)
+
+
+def test_accepted_drafts_count_towards_a_replys_length():
+    def load_after(steps, accepted):
+        tracker = Tracker(8, 10_000, 0)
+        for id in (1, 2):
+            tracker.opened(id, 16, 500, None, 0)
+            tracker.first_token(id, 0)
+        tracker.stats(stats(1, steps, 2, 52, accepted))
+        tracker.closed(1, 1)
+        return tracker.load(1).reply_tokens, tracker.load(1).kv_free_tokens
+
+    assert load_after(100, 600) == load_after(400, 0) != load_after(100, 0)
 
 
 def test_a_request_is_backlog_then_kv_then_nothing():

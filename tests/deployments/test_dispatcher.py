@@ -150,11 +150,8 @@ def test_stop_string_cuts_a_run_of_tokens_and_leaves_the_next_run_alone(tokenize
         output = await sent(state)
         assert [(each.text, each.finish) for each in output.deltas] == [("a", "stop"), ("e f g", "length")]
         assert [[score.logprob for score in each.logprobs] for each in output.deltas] == [[0], [-4, -5, -6]]
-        assert (output.usage.completion_tokens, dispatcher.metrics.generation_tokens, dispatcher.metrics.sampled) == (
-            5,
-            5,
-            7,
-        )
+        metrics = dispatcher.metrics
+        assert (output.usage.completion_tokens, metrics.generation_tokens, metrics.sampled_rows) == (5, 5, 2)
         assert aborted == [0]
 
     asyncio.run(run())

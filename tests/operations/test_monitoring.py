@@ -71,9 +71,10 @@ def configuration(folder):
     common = {"model": MODEL, "device": "simulated", "max_model_len": 128, "kv_cache_tokens": 1600}
     common |= {"max_num_seqs": ROWS, "max_num_batched_tokens": 64}
     from_zero = {"min_replicas": 0, "max_replicas": 1, "scale_down_delay": 3600}
+    drafting = {"speculative_config": {"method": "ngram", "num_speculative_tokens": 1}}
     models = [
         common | {"served_model_name": "pipelined", "replicas": 2},
-        common | from_zero | {"served_model_name": "blocking", "pipeline_depth": 1},
+        common | from_zero | {"served_model_name": "blocking", "pipeline_depth": 1} | drafting,
         common | from_zero | {"served_model_name": "asleep"},
     ]
     (folder / "degas.yaml").write_text(yaml.safe_dump({"models": models}))

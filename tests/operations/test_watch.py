@@ -66,6 +66,14 @@ def test_screen_shows_the_bubble_as_a_share_of_the_time_with_work_and_names_its_
     assert lines[-2:] == ["a ready ██████▒▒···· 25.0% masks 256 1,200 100% 27,000", "b starting - - - - - - -"]
 
 
+def test_screen_shows_drafts_only_where_some_were_run():
+    window, line = Window(), '# TYPE degas_{0}_tokens_total counter\ndegas_{0}_tokens_total{{model="m"}} {1}\n'
+    for n in (1, 2):
+        window.add(line.format("drafted", 4000 * n) + line.format("accepted", 3000 * n), 2 * n)
+    assert "2,000 tokens/s drafted, 1,500 accepted (75%)" in drawn(window)
+    assert "drafted" not in str(drawn(window, name="another"))
+
+
 def test_a_models_name_is_not_read_as_markup():
     assert "[/bold]: 0 ready, 2 wanted" in drawn(Window(), name="[/bold]")
 

@@ -34,6 +34,10 @@ def _model(model: dict[str, Any], window: Window) -> Iterator[RenderableType]:
     yield Text.assemble((name, "bold"), ": ", ", ".join(facts))
     if window.seconds:
         yield _traffic(name, window)
+    if window.seconds and (drafted := window.total("drafted_tokens_total", name)):
+        accepted = window.total("accepted_tokens_total", name)
+        rates = f"{drafted / window.seconds:,.0f} tokens/s drafted, {accepted / window.seconds:,.0f} accepted"
+        yield Text(f"{rates} ({accepted / drafted:.0%})")
     if replicas:
         table = Table(box=None, header_style="dim", pad_edge=False, padding=(0, 1, 0, 0))
         for heading in ("replica", "state", "device time", "bubble", "cause", "run", "wait", "kv", "tokens/s"):

@@ -26,6 +26,9 @@ class Figures:
     pipelined_bubble: float
     pipelined_bubble_by_cause: dict[str, float]
     zombie_tax: float  # share of sampled rows that were zombies
+    drafted_tokens: int  # these two are of the pipelined runs
+    accepted_tokens: int
+    tokens_per_row: float  # in a step
     predicted_gain: float | None  # the cost model is of decoding, so there is none where images take the time
     observed_gain: float
     blocking_tokens_per_second: float
@@ -38,7 +41,7 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
     blocking_step, pipelined_step = _median_ms(blocking, period), _median_ms(pipelined, period)
     blocking_rate, pipelined_rate = _rate(blocking), _rate(pipelined)
     zombies = _grown(pipelined, lambda stats: stats.zombie_rows)
-    zombie_tax = zombies / (zombies + sum(run.tokens for run in pipelined))
+    zombie_tax = zombies / (zombies + sum(run.rows for run in pipelined))
     host = _per_step(pipelined, lambda stats: sum(stats.host_seconds[phase] for phase in WORK))
     # The cost model, from the host's clock and the device's busy time: no gap that was measured enters it.
     exposed = _per_step(blocking, lambda stats: sum(stats.host_seconds[phase] for phase in _BETWEEN_STEPS))
@@ -57,6 +60,9 @@ def figures(streams: int, blocking: Sequence[Run], pipelined: Sequence[Run]) -> 
         pipelined_bubble=_bubble(pipelined, CAUSES),
         pipelined_bubble_by_cause={cause: _bubble(pipelined, [cause]) for cause in CAUSES},
         zombie_tax=zombie_tax,
+        drafted_tokens=int(_grown(pipelined, lambda stats: stats.drafted_tokens)),
+        accepted_tokens=int(_grown(pipelined, lambda stats: stats.accepted_tokens)),
+        tokens_per_row=sum(run.tokens for run in pipelined) / max(1, sum(run.rows for run in pipelined)),
         predicted_gain=None if images else (busy + exposed) / max(busy, host) * (1 - zombie_tax) - 1,
         observed_gain=pipelined_rate / blocking_rate - 1,
         blocking_tokens_per_second=blocking_rate,
@@ -72,7 +78,7 @@ def period(step: StepTimes) -> float:
 
 def _median_ms(runs: Sequence[Run], seconds: Callable[[StepTimes], float]) -> float:
     steps = [step for run in runs for step in run.steps]
-    return 1000 * median(map(seconds, [step for step in steps if step.tokens == step.entries] or steps))
+    return 1000 * median(map(seconds, [step for step in steps if step.tokens - step.drafts == step.entries] or steps))
 
 
 def _rate(runs: Sequence[Run]) -> float:

@@ -10,7 +10,7 @@ from engine.core.phases import WORK
 from engine.core.trace import Span
 
 _COLOURS = {"forward": "#3b6ea8", "sample": "#8fc1e8", "bubble": "#d7382e", "host at work": "#e9a13b"}
-_KINDS = {"forward with prefill": "forward"} | dict.fromkeys(WORK, "host at work")
+_KINDS = {"forward with prefill": "forward", "forward with drafts": "forward"} | dict.fromkeys(WORK, "host at work")
 
 
 def draw(timelines: Mapping[str, Sequence[Span]], title: str, path: Path) -> None:

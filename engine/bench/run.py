@@ -2,6 +2,7 @@
 
 import gc
 import random
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,7 +32,8 @@ def frozen_heap() -> Iterator[None]:
 @dataclass(frozen=True)
 class Run:
     seconds: float
-    tokens: int
+    tokens: int  # those that were wanted: a reply may be cut off among a step's tokens
+    rows: int  # that got them, counted in each step
     latencies: list[float]  # of the requests that ended
     before: Stats
     after: Stats
@@ -72,14 +74,14 @@ class Streams:
         recent.clear()
         self._latencies = []
         times: list[StepTimes] = []
-        tokens, before, began = 0, core.stats(), perf_counter()
+        tokens, rows, before, began = 0, 0, core.stats(), perf_counter()
         while len(times) < steps:
-            tokens += len(self._tick())
+            got = self._tick()
+            tokens, rows = tokens + got.total(), rows + len(got)
             if recent:
                 times.append(recent.pop())
-        run = Run(
-            perf_counter() - began, tokens, self._latencies, before, core.stats(), times, list(core.phases.recent)
-        )
+        seconds = perf_counter() - began
+        run = Run(seconds, tokens, rows, self._latencies, before, core.stats(), times, list(core.phases.recent))
 
         while self._left:
             core.abort(self._left.popitem()[0])
@@ -95,21 +97,21 @@ class Streams:
         self._sent[id] = perf_counter()
         self._core.add(self._workload.complete(Request(id, prompt, params), self._core.info))
 
-    def _tick(self) -> list[int]:
-        """Returns the requests that got a token."""
+    def _tick(self) -> Counter[int]:
+        """Returns how many tokens each request got."""
         if not (results := self._core.tick()):
-            return []
-        left = self._left
+            return Counter()
+        left, got = self._left, Counter(results.requests)
         for id, _, error in results.finishes:
             if error:
                 raise DegasError(f"a request of the benchmark failed: {error}")
-            left[id] = 1
-        for id in results.requests:
-            left[id] -= 1
-            if not left[id]:
-                del left[id]
+            left[id] = min(left[id], got[id])
+        for id, tokens in got.items():
+            left[id] -= tokens
+            if left[id] <= 0:
+                got[id] += left.pop(id)
                 if id in self._sent:
                     self._latencies.append(perf_counter() - self._sent.pop(id))
                 self._core.abort(id)
                 self._send(self._reply_tokens)
-        return results.requests
+        return got

@@ -39,11 +39,13 @@ class Report:
 
     def print(self) -> None:
         method, info = self.method, self.info
-        table = table_of_figures(_COLUMNS)
+        drafts = any(line.drafted_tokens for line in self.table)
+        columns = _COLUMNS | _DRAFT_COLUMNS if drafts else _COLUMNS
+        table = table_of_figures(columns)
         for line in self.table:
-            values = [(getattr(line, field), spec) for field, spec in _COLUMNS.values()]
+            values = [(getattr(line, field), spec) for field, spec in columns.values()]
             table.add_row(*("-" if value is None else format(value, spec) for value, spec in values))
-        console = Console(width=140, highlight=False, markup=False)
+        console = Console(width=180, highlight=False, markup=False)
         console.print(f"{method.model} on {info.device_name}: {info.dtype}, {info.kernels} kernels, {method.workload}")
         console.print(table)
         furthest = max((line.accounted for line in self.table), key=lambda share: abs(share - 1))
@@ -54,6 +56,8 @@ class Report:
             console.print("Photon's published median on ChartQA, at one stream on a B200, is 33.8 ms.")
         if info.device == "simulated":
             console.print("The device's times are simulated. The host's are real.")
+            if drafts:
+                console.print("A drafter's guesses are right at an assumed rate, whatever its method.")
         if self.eager:
             console.print("Steps ran without graphs, so gaps inside them count as busy.")
 
@@ -93,6 +97,11 @@ _COLUMNS = {
     "predicted\ngain": ("predicted_gain", "+.1%"),
     "observed\ngain": ("observed_gain", "+.1%"),
     "tokens/s": ("pipelined_tokens_per_second", ",.0f"),
+}
+_DRAFT_COLUMNS = {
+    "drafted": ("drafted_tokens", ","),
+    "accepted": ("accepted_tokens", ","),
+    "tokens a row\nand step": ("tokens_per_row", ".2f"),
 }
 
 

@@ -14,6 +14,7 @@ from engine.bench.run import Streams, frozen_heap
 from engine.bench.shapes import decode_bytes
 from engine.bench.workloads import WORKLOADS
 from engine.config import EngineConfig
+from engine.config.speculative import SpeculativeConfig
 from engine.core.engine import EngineCore
 from engine.core.loading import Checkpoint
 from engine.core.startup import start
@@ -41,15 +42,26 @@ def llama(device: Device, scale: Scale, say: Say) -> None:
         steps.prefills(say)
 
 
+def drafts(device: Device, scale: Scale, say: Say) -> None:
+    drafter = SpeculativeConfig("ngram", num_speculative_tokens=scale.drafts)
+    with started(device, scale.llama, say, drafter) as core:
+        Steps(core, scale.llama, scale).verifications(say)
+    if device.kind == "simulated":
+        say("Simulated: what a draft adds to a step is assumed.")
+
+
 @contextmanager
-def started(device: Device, spec: ModelSpec, say: Say) -> Iterator[EngineCore]:
+def started(
+    device: Device, spec: ModelSpec, say: Say, drafter: SpeculativeConfig | None = None
+) -> Iterator[EngineCore]:
     """An engine with the default settings."""
     began = perf_counter()
 
     def progress(text: str) -> None:
         print(f"{perf_counter() - began:.1f} s: {text}")
 
-    core = start(EngineConfig("random"), progress, checkpoint=Checkpoint(spec, random_weights), device=device)
+    config = EngineConfig("random", speculative_config=drafter)
+    core = start(config, progress, checkpoint=Checkpoint(spec, random_weights), device=device)
     info = core.info
     say(
         f"Random {info.dtype} weights, {len(spec.layers)} layers of width {spec.hidden_size}, {info.kernels} kernels, "

@@ -18,6 +18,7 @@ class Scale:
     # Streams and their context. A model skips the contexts that it does not have.
     decodes: tuple[tuple[int, int], ...] = ((1, 1000), (8, 1000), (32, 1000), (256, 1000), (1, 8000), (32, 8000))
     prefills: tuple[tuple[int, int], ...] = ((0, 128), (0, 1025), (0, 8000), (8000, 32), (7008, 1000))  # cached, new
+    drafts: int = 8  # the most that a step verifies, for each of `streams` at the first context of `decodes`
     prefill_tokens: int = 2048  # for a kernel on its own
     sweep_bytes: int = 2**30  # many times the largest cache
     kernel_dtype: torch.dtype = torch.bfloat16

@@ -1,4 +1,4 @@
-"""Single kinds of step, at the sizes that other engines publish: decodes at a set context, and prefills."""
+"""Single kinds of step, at the sizes that other engines publish: decodes, verifications and prefills."""
 
 import random
 from itertools import count
@@ -14,6 +14,7 @@ from engine.protocol.results import StepTimes
 from engine.protocol.spec import ModelSpec
 
 _REPEATS = 5  # of a prefill
+_VERIFICATIONS = 9  # at each depth. Few, since those that are accepted lengthen the context.
 
 
 class Steps:
@@ -42,6 +43,44 @@ class Steps:
                 _, *runs = (self._run([prefix + self._tokens(new)], 0) for _ in range(1 + _REPEATS))
                 seconds = median(sum(step.forward + step.sample for step in steps) for steps in runs)
                 say({"cached tokens": cached, "new tokens": new, "ms": 1000 * seconds, "tokens/s": new / seconds})
+
+    def verifications(self, say: Say) -> None:
+        """The engine must have a drafter."""
+        scale, info, (_, context) = self._scale, self._core.info, self._scale.decodes[0]
+        say(
+            f"Greedy steps after prompts of {context:,} tokens, with so many drafts for each stream. Every step, the "
+            "plain one too, ends with ngram's lookup. Drafts pay where they give more tokens than the last column:"
+        )
+        for streams in scale.streams:
+            room = streams * min(context + (1 + scale.drafts) * _VERIFICATIONS, info.max_model_len)
+            if streams > info.max_num_seqs or room > info.kv_cache_tokens:
+                say(f"{streams} streams of {context:,} tokens do not fit on this device.")
+            else:
+                self._verify([self._tokens(context) for _ in range(streams)], say)
+
+    def _verify(self, prompts: list[list[int]], say: Say) -> None:
+        policy, streams, plain = self._core.scheduler.policy, len(prompts), None
+        assert policy
+        policy.fixed = 0
+        self._run(prompts, 0)  # from here on the prompts are cached, so all streams begin together
+        for drafts in range(1 + self._scale.drafts):
+            policy.fixed = drafts
+            shape = streams, streams * (1 + drafts), streams * drafts
+            steps = [s for s in self._run(prompts, _VERIFICATIONS) if (s.entries, s.tokens, s.drafts) == shape]
+            if not steps:
+                say(f"A step has no room for {drafts} drafts for each of {streams} streams.")
+                return
+            seconds = median(step.forward + step.sample for step in steps)
+            plain = plain or seconds
+            say(
+                {
+                    "streams": streams,
+                    "drafts": drafts,
+                    "step ms": 1000 * seconds,
+                    "sampling and lookup ms": 1000 * median(step.sample for step in steps),
+                    "times a plain step": seconds / plain,
+                }
+            )
 
     def _decode(self, streams: int, context: int, bandwidth: float | None) -> dict[str, str | float | None]:
         timed = self._scale.reply_tokens // 4

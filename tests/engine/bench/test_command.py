@@ -30,6 +30,17 @@ def test_it_writes_the_table_the_figures_the_picture_and_the_trace(tmp_path):
     assert {"forward", "sample", "bubble", "commit"} <= {event["name"] for event in events}
 
 
+def test_drafts_are_shown_and_the_zombie_tax_still_counts_rows(tmp_path):
+    flags = ["llama-8b", "--streams", "4", *SHORT, "--steps", "120", "--reply-tokens", "24"]
+    flags += ["--speculative-config", '{"method": "ngram"}', "--json", str(tmp_path / "f.json")]
+    result = CliRunner().invoke(bubble, [*flags, "--trace", str(tmp_path / "t.json")], catch_exceptions=False)
+    assert "accepted" in result.stdout and "assumed rate" in result.stdout
+    (line,) = json.loads((tmp_path / "f.json").read_text())["table"]
+    assert line["drafted_tokens"] > line["accepted_tokens"] > 0 and line["tokens_per_row"] > 1
+    assert line["zombie_tax"] == pytest.approx(1 / (1 + 24 / line["tokens_per_row"]), abs=0.03)  # one for each reply
+    assert "forward with drafts" in (tmp_path / "t.json").read_text()
+
+
 def test_the_json_workload_runs_real_grammars_and_needs_a_tokenizer():
     flags = ["--workload", "json", "--streams", "4", *SHORT]
     assert CliRunner().invoke(bubble, flags, catch_exceptions=False).exit_code == 0

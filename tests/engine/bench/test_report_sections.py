@@ -89,6 +89,14 @@ def test_the_simulated_device_has_a_table_but_no_bandwidth_kernels_or_tests():
         assert len(found) == 1 and "no meaning on the simulated device" in found[0]
 
 
+def test_a_verifying_step_is_timed_at_each_depth_beside_a_plain_one():
+    models.drafts(SimulatedDevice(PROFILES["b200"]), replace(TINY, streams=(2, 9)), (found := []).append)
+    timed = lines(found, "drafts")
+    assert [(line["streams"], line["drafts"]) for line in timed] == [(2, drafts) for drafts in range(9)]
+    assert timed[0]["times a plain step"] == 1 < timed[-1]["times a plain step"]
+    assert "9 streams of 40 tokens do not fit" in found[-2] and "Simulated" in found[-1]
+
+
 @pytest.mark.parametrize(
     ("spec", "token"), [(FULL.llama, 128 * 1024), (FULL.moondream, 192 * 1024)], ids=["llama", "moondream"]
 )

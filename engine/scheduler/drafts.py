@@ -17,8 +17,9 @@ def add_drafts(plan: Plan, wanted: list[int], limits: Limits, pages: PagePool) -
     room = min(limits.step_tokens - plan.tokens, limits.logits - plan.entries)
     for row, count in zip(plan.decodes, wanted, strict=True):
         state, forced = row.state, None
-        forecast = getattr(state.constraint, "forecast", None)
-        if forecast and not row.zombie and (forced := forecast(row.reserved - len(state.tokens))):
+        if state.constraint and not row.zombie:
+            forced = state.constraint.forecast(row.reserved - len(state.tokens))
+        if forced:
             count = min(len(forced), limits.drafts)
         if count:
             count = _reserve(row, min(count, room - plan.drafted), plan, pages)

@@ -64,7 +64,7 @@ class RequestState:
     @property
     def takes_drafts(self) -> bool:
         """Not with regions, whose automaton at a draft's position would depend on the drafts before it."""
-        return not self.locates and (not self.constraint or getattr(self.constraint, "takes_drafts", False))
+        return not self.locates and (not self.constraint or self.constraint.takes_drafts)
 
     def next_chunk(self, start: int, room: int) -> tuple[int, int]:
         """The size of an entry from `start`, and its VISIBLE_UNTIL. It ends no span early, and begins no other."""

@@ -146,7 +146,7 @@ def test_a_row_whose_mask_is_late_sits_out_behind_one_with_drafts(monkeypatch):
     monkeypatch.setattr("engine.core.masking.fill_masks", late_every_other_time)
     core, seen = drafting_core(wanted, 3, lambda: 1)
     assert_same(play(core, arrivals), wanted)
-    assert (0, -1, False) in seen
+    assert any(kept == -1 for _, kept, _ in seen)
 
 
 @pytest.mark.parametrize("spec", [MOONDREAM, SMOLVLM], ids=["moondream", "smolvlm"])

@@ -24,6 +24,7 @@ from triton.runtime.jit import JITFunction
 
 from tests.engine.kernels.absent import ShapesDevice, runner_of
 from tests.engine.kernels.shapes import SHAPES
+from tests.engine.kernels.speculating import speculating_runner
 
 
 class AbsentDriver:
@@ -56,9 +57,8 @@ def variants(shape, dtype, capability):
         triton.knobs.runtime.jit_cache_hook = None
 
     with patch.object(JITFunction, "run", note_launch):
-        runner_of(SHAPES[shape], ShapesDevice(capability), getattr(torch, dtype), tokens=1024).build_graphs(
-            capture=False
-        )
+        make = partial(runner_of, SHAPES[shape], tokens=1024) if shape in SHAPES else partial(speculating_runner, shape)
+        make(ShapesDevice(capability), getattr(torch, dtype)).build_graphs(capture=False)
     return {name: list(each.values()) for name, each in found.items()}
 
 

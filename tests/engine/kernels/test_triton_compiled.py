@@ -39,6 +39,8 @@ JOBS = [
     *(f"{model}:{card}" for card in CARDS for model in MODELS[card]),
     *(f"{shape}:bfloat16:90:attend" for shape in ATTENDING),
     *("large-heads:bfloat16:89:attend", "llama-8b:float32:89:attend"),
+    *(f"eagle3:bfloat16:{card}" for card in CARDS),
+    "dflash:bfloat16:90:_rotate",
 ]
 
 
@@ -83,6 +85,11 @@ def test_every_kernel_compiles_and_fits_the_card(printed, capability):
         else:
             assert kernel["tensor_cores"] == (kernel["name"] in ATTENTION), kernel
             assert kernel["spilled"] <= 128, kernel  # bytes for each thread
+
+
+def test_a_speculators_own_kernels_compile(printed):
+    assert len(compiled(printed, "_spread", "eagle3")) == len(CARDS)
+    assert len(compiled(printed, "_rotate_and_store", "dflash")) == 2  # with queries and without
 
 
 def test_a_kernel_that_starts_early_waits_before_it_writes(printed):

@@ -1,6 +1,7 @@
 """EAGLE-3: one layer, whose position p reads the state at p beside the token at p + 1, and scores the token at p + 2.
 
-The state is the target's where the target has run, and from there on the layer's own output.
+The state is the target's where the target has run, and from there on the layer's own output. A page from the prefix
+cache ends with the token that followed it in another request, which may cost a draft and never changes a reply.
 """
 
 from collections.abc import Sequence

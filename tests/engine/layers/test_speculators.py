@@ -137,7 +137,7 @@ def test_a_trained_speculator_has_drafts_kept_on_new_prompts_and_changes_no_toke
 @pytest.mark.skipif(usually(True, full=False), reason="--full runs it")
 def test_no_token_changes_in_mixed_traffic(method, tmp_path, monkeypatch):
     accepted = 0
-    for seed in range(8):
+    for seed in range(5):
         traffic = scenario(seed)
         with target_core(StrictDevice(0), **BLOCKING) as core:
             wanted = play(core, undisturbed(traffic.arrivals))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import replace
+from pathlib import Path
 from time import perf_counter, time
 from typing import Any
 
@@ -21,6 +21,7 @@ from deployments.ray_compat import internals
 from deployments.replica.call_state import CallState
 from deployments.replica.dispatcher import Dispatcher
 from deployments.replica.engine_client import EngineClient
+from deployments.replica.folders import with_folders
 from deployments.replica.image_leases import ImageLeases
 from deployments.replica.input_threads import InputThreads, NoRoomError
 from deployments.replica.pace import Pace
@@ -29,7 +30,6 @@ from engine.errors import DegasError, RequestError
 from engine.frontend.call import Call, Conversation, RawPrompt
 from engine.frontend.input import InputProcessor
 from engine.images.buffer import ImageBuffer, new_shared_file
-from engine.models.families import locate_model
 from engine.protocol.request import Request
 from engine.protocol.results import History, Results, Stats
 from engine.text.tokenizer import Tokenizer
@@ -59,16 +59,13 @@ class Replica:
         notices.tell("up", f"{self._label}ready on {info.device_name}: {limits}")
 
     async def _start(self, config: ModelConfig) -> None:
-        weights = config.engine.device != "simulated"
-        folder = await asyncio.to_thread(
-            locate_model, config.engine.model, weights=weights, revision=config.engine.revision, progress=self._progress
-        )
+        engine = await asyncio.to_thread(with_folders, config.engine, self._progress)
         self._progress("starting the engine")
         buffer_file = new_shared_file()
         try:
             self._info, self._tokenizer = await asyncio.gather(
-                self._engine.start(replace(config.engine, model=str(folder), revision=None), buffer_file),
-                asyncio.to_thread(Tokenizer, folder),
+                self._engine.start(engine, buffer_file),
+                asyncio.to_thread(Tokenizer, Path(engine.model)),
             )
             if self._info.vision:
                 self._leases = ImageLeases(ImageBuffer(buffer_file, self._info.vision))

@@ -10,7 +10,7 @@ import pytest
 from deployments.gateway import model_client
 from deployments.replica import deployment, input_threads
 from engine.images.buffer import new_shared_file
-from engine.models.families import read_spec
+from engine.models.families import locate_model, read_spec
 from engine.protocol.results import Finish, Results
 from tests.deployments.inline import Inline, gathered, model_config, start_replica, stop_replica, until
 from tests.engine.images.pictures import data_url, image_part, noise, saved
@@ -44,7 +44,7 @@ def config(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replica(run, config):
-    spec = read_spec(deployment.locate_model(config.engine.model, weights=True)).vision
+    spec = read_spec(locate_model(config.engine.model, weights=True)).vision
     with patch.object(deployment, "new_shared_file", partial(new_shared_file, CELLS * spec.patches * spec.patch_bytes)):
         started = run(start_replica(config))
     yield started

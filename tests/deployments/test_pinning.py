@@ -23,9 +23,9 @@ def server(*models, **settings):
 
 def test_replica_that_starts_after_an_upstream_commit_loads_the_pinned_one(hub, sound):  # noqa: F811
     hub.files = sound
-    (model,) = pin(server(MODEL, device="simulated"), more_nodes=False).models
+    (model,) = pin(server(MODEL, device="simulated", speculative_config={"model": MODEL}), more_nodes=False).models
     assert (model.name, model.engine.revision) == (MODEL, COMMIT)
-    push(hub, config(max_position_embeddings=128)(sound))
+    push(hub, config(max_position_embeddings=128)(sound))  # too short a context for the drafter, too
     with asyncio.Runner() as runner:
         replica = runner.run(start_replica(model))
         runner.run(stop_replica(replica))

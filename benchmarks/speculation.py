@@ -39,10 +39,11 @@ from engine.kernels.cpu.machine import processor_name, thread_count
 from engine.protocol.request import Request, SamplingParams
 
 PLAIN, LLAMA = "no drafter", "llama.cpp"
-# Its defaults want a match of 12 tokens or more, and suit long replies. These are faster on the tasks here.
+# In build 9222, these beat its defaults, flash attention and its four other lookups on the tasks here.
 LLAMA_LOOKUPS = [
-    f"-fa off --spec-type ngram-simple --spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m {drafts}"
-    for match, drafts in [(2, 8), (3, 16)]
+    f"-fa off --spec-type ngram-simple --spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m {drafts} "
+    f"--spec-draft-n-max {drafts}"
+    for match, drafts in [(2, 8), (3, 16), (3, 32)]
 ]
 
 _CONTEXT, _KV_TOKENS = 2048, 16384

@@ -11,8 +11,9 @@ from engine.constraints.process import UNKNOWN
 from engine.protocol.layout import MAX_DRAFTS
 
 _PLAIN_TOKENS = 8  # without drafts, after a late mask
-# A forecast token that comes earns a point of trust, and one that does not costs more. With none left, forecasts pause.
-_MOST_TRUST, _FIRST_TRUST, _MISS, _PAUSED_TOKENS = 16, 6, 3, 48
+# A reply is offered as many drafts as it has trust. One that is kept earns some, and one that is not costs a point.
+_FIRST_TRUST, _TRUST_AFTER_PAUSE, _MOST_TRUST, _EARNED = 5, 2, 32, 3
+_FIRST_PAUSE, _PAUSE_GROWTH = 8, 6  # tokens without forecasts, once no trust is left
 
 
 @dataclass(slots=True, eq=False)
@@ -29,6 +30,9 @@ class MatcherState:
     ahead: Sequence[int] = ()  # what should follow `tokens`
     illegal: int = 0  # of `asked`, at their end
     plain_until: float = 0  # it runs no drafts until it has so many tokens
+    offered: Sequence[int] = ()  # by the latest forecast
+    on_trial: Sequence[int] = ()  # drafts from a forecast whose step is not yet committed
+    pause: int = _FIRST_PAUSE
     trust: int = _FIRST_TRUST
     paused_until: int = 0  # nor does it get forecasts until so many
 
@@ -47,6 +51,7 @@ class MatcherState:
     def expect(self, drafts: Sequence[int]) -> None:
         """A step is about to want masks for these."""
         self.drafts = drafts
+        self.on_trial = drafts if drafts and drafts == self.offered[: len(drafts)] else ()
         if drafts and drafts != self.asked:
             self.masks = None
 
@@ -67,17 +72,24 @@ class MatcherState:
     def forecast(self, skip: int) -> Sequence[int]:
         if not self.ahead or not self.takes_drafts:
             return ()
-        ahead = self.ahead[max(0, skip - self.illegal) :][:MAX_DRAFTS]  # no illegal draft is kept
-        return ahead[: ahead.index(UNKNOWN)] if UNKNOWN in ahead else ahead
+        ahead = self.ahead[max(0, skip - self.illegal) :][: min(self.trust, MAX_DRAFTS)]  # no illegal draft is kept
+        self.offered = ahead[: ahead.index(UNKNOWN)] if UNKNOWN in ahead else ahead
+        return self.offered
 
     def advance(self, token: int) -> None:
         self.tokens.append(token)
         self.masks, self.drafts = None, ()
-        if not (ahead := self.ahead):
+        if ahead := self.ahead:
+            self.ahead = ahead[1:] if ahead[0] in (token, UNKNOWN) else ()
+        if self.on_trial:
+            self._judge(token)
+
+    def _judge(self, token: int) -> None:
+        if token == self.on_trial[0]:
+            self.on_trial, self.trust = self.on_trial[1:], min(self.trust + _EARNED, _MOST_TRUST)
+            self.pause = _FIRST_PAUSE if self.trust == _MOST_TRUST else self.pause
             return
-        if ahead[0] in (token, UNKNOWN):
-            self.ahead, self.trust = ahead[1:], min(self.trust + (ahead[0] == token), _MOST_TRUST)
-            return
-        self.ahead, self.trust = (), self.trust - _MISS
-        if self.trust < 0:
-            self.trust, self.paused_until = _MISS, len(self.tokens) + _PAUSED_TOKENS
+        self.on_trial, self.trust = (), self.trust - len(self.on_trial)
+        if self.trust <= 0:
+            self.trust, self.paused_until = _TRUST_AFTER_PAUSE, len(self.tokens) + self.pause
+            self.pause *= _PAUSE_GROWTH

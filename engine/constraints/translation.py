@@ -6,7 +6,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark, is_lark_syntax
 
 from engine.constraints.limits import name_of
-from engine.constraints.schema import lark_of
+from engine.constraints.schema import lark_and_outline, lark_of
+from engine.constraints.schema.outline import Outline
 from engine.errors import RequestError
 from engine.protocol.composed import Composed, Part
 from engine.protocol.request import Grammar
@@ -27,11 +28,17 @@ _REGEX_FAULT = re.compile(r"invalid regex .*\nerror: ([^\n]*)", re.DOTALL)
 
 def matcher_of(grammar: Grammar, tokenizer: LLTokenizer) -> LLMatcher:
     """Raises RequestError."""
+    return matcher_and_outline(grammar, tokenizer)[0]
+
+
+def matcher_and_outline(grammar: Grammar, tokenizer: LLTokenizer) -> tuple[LLMatcher, Outline | None]:
+    """Only a reply that is JSON throughout can have an outline."""
+    _check_characters(grammar)
+    lark, outline = lark_and_outline(grammar.source) if grammar.kind == "json" else (_lark(grammar), None)
     # Forcing would tokenize fixed text, and turn a literal that spells a special token into that token.
-    lark = _lark(grammar) + '\n%llguidance {"no_forcing": true}\n'
-    matcher = LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(tokenizer, lark + '\n%llguidance {"no_forcing": true}\n', log_level=0, limits=_LIMITS)
     if not matcher.is_error():
-        return matcher
+        return matcher, outline
     if not isinstance(grammar, Composed):
         raise RequestError(_fault(grammar, matcher.get_error()), "grammar")
     for part in grammar.parts:  # alone, the one at fault has its own line numbers
@@ -54,9 +61,12 @@ def dead_end(grammar: Grammar, matcher: LLMatcher) -> str:
     return f"the {name_of(grammar)} leads to a point where no token can follow and the reply cannot end"
 
 
-def _lark(grammar: Grammar) -> str:
+def _check_characters(grammar: Grammar) -> None:
     if _SURROGATE.search(grammar.source):
         raise RequestError(f"the {name_of(grammar)} holds half of a surrogate pair", "grammar")
+
+
+def _lark(grammar: Grammar) -> str:
     if isinstance(grammar, Composed):
         return grammar.source + "".join(map(_rule, grammar.parts))
     if grammar.kind == "json":
@@ -74,6 +84,7 @@ def _lark(grammar: Grammar) -> str:
 
 def _rule(part: Part) -> str:
     try:
+        _check_characters(part.grammar)
         return f"{part.rule}: %lark {{\n{_lark(part.grammar)}\n}}\n"
     except RequestError as error:
         raise _within(part, error) from None

@@ -15,19 +15,22 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from time import process_time
 
 import numpy as np
 import psutil
 from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
 
 from engine.constraints.forecast import RECENT_TOKENS, Forecaster
 from engine.constraints.process import HEADER_BYTES, Answer, Ask, Channel, Forecast, Order, Question, mask_lines
-from engine.constraints.translation import dead_end, has_outgrown_lexer, matcher_of
+from engine.constraints.schema.outline import Place, start_of
+from engine.constraints.translation import dead_end, has_outgrown_lexer, matcher_and_outline
 from engine.errors import RequestError
 
 _TRIAL_TOKENS = 24
@@ -35,6 +38,7 @@ _STACK_BYTES = 128 * 2**20  # llguidance recurses along references
 # Work that takes longer than this gives way to other work on the machine.
 _PROMPT_SECONDS, _PROMPT_SECONDS_PER_MASK, _NICENESS = 0.25, 0.002, 10
 _LOOK_SECONDS = 0.05
+_KEPT_MASKS = 1024
 # An answer arrives whole, so the loop never waits for the rest of one.
 _MOST_ERROR_CHARACTERS, _MOST_FORECASTS = 2000, 128
 
@@ -42,6 +46,16 @@ _MOST_ERROR_CHARACTERS, _MOST_FORECASTS = 2000, 128
 # of a bounded string a quarter cheaper.
 _STRING = r'[^"\\\x00-\x1F\x7F\u2028\u2029]'  # within what a pattern's dot allows
 _SLICES = [r"[\x20\x0A\x0D\x09]+", *(f"{_STRING}{{1,{most}}}" for most in (4, 6, 8, 10, 14, 20, 30)), f"{_STRING}+"]
+
+
+@dataclass(slots=True)
+class _Reply:
+    matcher: LLMatcher
+    place: Place | None  # if the grammar has an outline
+    tokens: list[int]
+
+    def copy(self) -> "_Reply":
+        return _Reply(self.matcher.deep_copy(), self.place, self.tokens[-RECENT_TOKENS:])
 
 
 class Worker:
@@ -58,7 +72,8 @@ class Worker:
         self._lines = mask_lines(memory, vocab)
         self._address, self._mask_bytes = self._lines.ctypes.data, self._lines[0].nbytes
         self._whole = tokenizer.vocab_size == vocab
-        self._replies: dict[int, tuple[LLMatcher, list[int]]] = {}  # each with its tokens
+        self._replies: dict[int, _Reply] = {}
+        self._kept: dict[Hashable, NDArray[np.int32]] = {}  # masks, by the key of their place
         self._forecaster = Forecaster(tokenizer, vocab)
         self._compiler = ThreadPoolExecutor(1)  # kept, since the limit on memory allows for its stack
 
@@ -76,7 +91,7 @@ class Worker:
             if seconds > allowed:
                 _give_way(0)
 
-    def _compile(self) -> LLMatcher:
+    def _compile(self) -> _Reply:
         """On another thread, so that this one sees a hang-up, and keeps its priority for the masks."""
         threading.stack_size(_STACK_BYTES)
         thread = self._compiler.submit(threading.get_native_id).result()
@@ -90,11 +105,11 @@ class Worker:
                 _give_way(thread)
         return compiled.result()
 
-    def _build(self) -> LLMatcher:
-        start = matcher_of(self._order.grammar, self._tokenizer)
+    def _build(self) -> _Reply:
+        start, outline = matcher_and_outline(self._order.grammar, self._tokenizer)
         if self._order.trial:
             self._try(start.deep_copy())
-        return start
+        return _Reply(start, outline and start_of(outline), [])
 
     def _try(self, matcher: LLMatcher) -> None:
         """A grammar that allows nothing fails only once it is followed."""
@@ -119,12 +134,10 @@ class Worker:
             self._replies.pop(id, None)
         header, forecaster, forecasts, end = self._header, self._forecaster, dict[int, Forecast](), 0
         for index, (id, tokens, drafts, foresees) in enumerate(questions):
-            if id not in self._replies:
-                self._replies[id] = self._start.deep_copy(), []
-            matcher, history = self._replies[id]
-            history += tokens
+            if not (reply := self._replies.get(id)):
+                reply = self._replies[id] = self._start.copy()
             first, end = end, end + 1 + len(drafts)
-            if error := self._write_mask(matcher, tokens, first):
+            if error := self._write_mask(reply, tokens, first):
                 return error, forecasts
             line = first
             for draft in drafts:
@@ -133,22 +146,36 @@ class Worker:
                     break
                 if line == first:
                     # Not all grammars can roll back, and llguidance may keep a mask from before a rollback.
-                    matcher = matcher.deep_copy()
-                if error := self._write_mask(matcher, (draft,), line := line + 1):
+                    reply = reply.copy()
+                if error := self._write_mask(reply, [draft], line := line + 1):
                     return error, forecasts
             if foresees and len(forecasts) < _MOST_FORECASTS and forecaster.has_chance(mask := self._lines[line]):
-                header[1], legal = 1, line - first
-                if ahead := forecaster.forecast(matcher, mask, [*history[-RECENT_TOKENS:], *drafts[:legal]]):
-                    forecasts[index] = legal, ahead
+                header[1] = 1
+                if ahead := forecaster.forecast(reply.matcher, mask, reply.tokens[-RECENT_TOKENS:]):
+                    forecasts[index] = line - first, ahead
                 header[1] = 0
             header[0] = index + 1
         return None, forecasts
 
-    def _write_mask(self, matcher: LLMatcher, tokens: Sequence[int], line: int) -> str | None:
+    def _write_mask(self, reply: _Reply, tokens: list[int], line: int) -> str | None:
         """The mask after `tokens`; or why there is none."""
         signal.setitimer(signal.ITIMER_PROF, self._order.mask_seconds)
+        matcher, key = reply.matcher, None
         for token in tokens:
             matcher.consume_token(token)
+        reply.tokens += tokens
+        if reply.place and not matcher.is_error():
+            reply.place = reply.place.after(self._tokenizer.decode_bytes(tokens))
+            if (kept := self._kept.get(key := reply.place.key())) is not None:
+                self._lines[line] = kept
+                return None
+        if not (error := self._compute_mask(matcher, line)) and key:
+            if len(self._kept) == _KEPT_MASKS:
+                del self._kept[next(iter(self._kept))]
+            self._kept[key] = self._lines[line].copy()
+        return error
+
+    def _compute_mask(self, matcher: LLMatcher, line: int) -> str | None:
         size = self._mask_bytes
         if self._whole:
             matcher.unsafe_compute_mask_ptr(self._address + line * size, size)

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from engine.constraints.schema.budget import Budget, OutOfTime
 from engine.constraints.schema.document import Document, Node
+from engine.constraints.schema.outline import Outline
 from engine.constraints.schema.rules import TooLarge
 from engine.constraints.schema.translation import Translation
 from engine.constraints.schema.validation import fault
@@ -18,7 +19,13 @@ CACHED_SCHEMAS = 128
 
 def lark_of(source: str) -> str:
     """A whole Lark grammar for the schema with this text. Raises RequestError."""
-    return _translated(source, Budget(TRANSLATION_SECONDS))[1].lark
+    return lark_and_outline(source)[0]
+
+
+def lark_and_outline(source: str) -> tuple[str, Outline | None]:
+    """The outline is there if it can spare any mask."""
+    translation = _translated(source, Budget(TRANSLATION_SECONDS))[1]
+    return translation.lark, translation.outline
 
 
 def reply_fault(source: str, reply: str) -> str | None:

@@ -16,6 +16,7 @@ _MOST_ASSERTIONS = 64  # each nests the terminal more deeply
 
 class Strings:
     def __init__(self, rules: Rules) -> None:
+        self.loosened = False  # `meeting` has left a condition out
         self._rules = rules
         self._characters: dict[tuple[Characters, bool], str | None] = {}
         self._searches: dict[tuple[Pattern, bool], _Search] = {}
@@ -71,7 +72,7 @@ class Strings:
                 return terminal
             if (found := self._rules.matches_something(terminal)) is not None:
                 return terminal if found else None
-            self._rules.exact = False
+            self._rules.exact, self.loosened = False, True
             kept.pop()
         return self.any
 

@@ -5,6 +5,7 @@ of a set apart, and it refuses a whole schema for one keyword.
 """
 
 import json
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from math import ceil, floor
 from typing import Any
@@ -13,6 +14,7 @@ from engine.constraints.schema.budget import Budget
 from engine.constraints.schema.cases import NUMBERS, Case, Cases, Part, kind_of, listed_values
 from engine.constraints.schema.document import REGEX_FORMAT, Node, enum_of, pointer
 from engine.constraints.schema.numbers import number
+from engine.constraints.schema.outline import Outline
 from engine.constraints.schema.patterns import UNBOUNDED, Pattern
 from engine.constraints.schema.rules import Option, Rules, Symbol, Times
 from engine.constraints.schema.strings import Strings
@@ -32,17 +34,22 @@ class Translation:
         self._strings = Strings(self._rules)
         self._values: dict[tuple[Part, ...], int] = {}
         self._written_as: dict[int, Node] = {}
+        self._outlines = defaultdict[int, Outline](Outline)
         self._unwritten: list[tuple[Part, ...]] = []
         start = self._value([root])
         while self._unwritten:
             parts = self._unwritten.pop()
-            self._rules.define(self._values[parts], self._options(self._cases.of(parts)))
+            rule = self._values[parts]
+            self._rules.define(rule, self._options(self._cases.of(parts), self._outlines[rule]))
         if dead := self._rules.dead_end(start):
             node = [self._written_as[rule] for rule in dead if rule in self._written_as][-1]
             keywords = f": see its {', '.join(key for key in node if key not in ('allOf', 'enum'))}"
             message = f"no value can fit the JSON schema at {pointer(node.place)}{keywords.removesuffix(': see its ')}"
             raise RequestError(message, "grammar")
         self.lark, self.exact = self._rules.lark(start), self._rules.exact and self._cases.exact
+        # With a condition left out, a declared key might be read as an undeclared one too.
+        usable = any(each.bounded for each in self._outlines.values()) and not self._strings.loosened
+        self.outline = self._outlines[start] if usable else None
 
     def _value(self, nodes: Sequence[Node]) -> int:
         if (parts := self._cases.flatten(nodes)) not in self._values:
@@ -52,7 +59,8 @@ class Translation:
                 self._written_as[rule] = written[0]
         return self._values[parts]
 
-    def _options(self, cases: Sequence[Case]) -> list[Option]:
+    def _options(self, cases: Sequence[Case], outline: Outline) -> list[Option]:
+        ways = Counter[str]()  # to write each kind of value
         options: list[Option] = []
         listed: dict[Hashable, Any] = {}
         for case in cases:
@@ -62,18 +70,23 @@ class Translation:
                 listed |= values
                 continue
             kinds, excluded = self._cases.kinds(case), _excluded(case)
+            ways.update(kinds)
             listed |= self._fitting(enum_of([None, True, False]), case)
             if kinds & NUMBERS:
                 numbers = [each for each in excluded if kind_of(each) in NUMBERS]
                 options += [(each,) for each in [number(self._rules, case, kinds, numbers)] if each]
             if "string" in kinds:
-                options += [(each,) for each in [self._strings.meeting(self._string_conditions(case))] if each]
+                conditions = self._string_conditions(case)
+                options += [(each,) for each in [self._strings.meeting(conditions)] if each]
+                outline.bounded = len(conditions) == 1 and _counts(case, "Length")[1] is not None
             if "array" in kinds:
-                options += self._array(case)
+                options += self._array(case, outline)
             if "object" in kinds:
-                options += self._object(case)
+                options += self._object(case, outline)
             if kinds & {"array", "object"} & set(map(kind_of, excluded)):
                 self._rules.exact = False
+        ways.update(map(kind_of, listed.values()))
+        outline.forget(kind for kind, count in ways.items() if count > 1)
         literals = [self._literal(each) for each in listed.values()]
         scalars = [each for each in literals if isinstance(each, str)]
         options += [(self._rules.terminal(" | ".join(scalars)),)] if scalars else []
@@ -116,7 +129,7 @@ class Translation:
             conditions += self._strings.not_matching(pattern)
         return [*conditions, *self._strings.other_than(each for each in _excluded(case) if isinstance(each, str))]
 
-    def _array(self, case: Case) -> list[Option]:
+    def _array(self, case: Case, outline: Outline) -> list[Option]:
         least, most = _counts(case, "Items")
         if most is not None and most < least:
             return []
@@ -140,6 +153,8 @@ class Translation:
             self._rules.exact = False
         if most == 0:
             return [('"["', '"]"')]
+        if not fixed:
+            outline.item, outline.counted = self._outlines[item], max(least, most or 0)
         count = max(1, fixed if most is None else min(fixed, most))
         rest: Option = (Times(more, max(least - count, 0), None if most is None else most - count),)
         for at in reversed(range(count)):
@@ -174,7 +189,7 @@ class Translation:
         name = self._rules.verbatim(f'@: "[" @_item::0x0\n@_item::_: {picks}\n@_then::_: {then}')
         return [(name,), *[('"["', '"]"')] * (not least)]
 
-    def _object(self, case: Case) -> list[Option]:
+    def _object(self, case: Case, outline: Outline) -> list[Option]:
         required = dict.fromkeys(name for names in _settings(case, "required") for name in names)
         ordered = sorted(case, key=lambda node: node.place is None)
         names = list(dict.fromkeys([*(name for each in _settings(ordered, "properties") for name in each), *required]))
@@ -186,6 +201,8 @@ class Translation:
             allowed = all(fits(name, node, self._budget) for node in _settings(case, "propertyNames"))
             value = self._value(self._cases.of_property(case, name) or _unevaluated(case, "otherProperties"))
             members.append(((self._literal(name) if allowed else self._rules.rule(), COLON, value), name in required))
+            if allowed and name.isprintable() and "\\" not in name:
+                outline.members[name.encode()] = self._outlines[value]
         extras = self._extras(case, names)
         if extras and least > max(1, len(required) + bool(required)):  # a key that comes twice counts once
             self._rules.exact = False

@@ -42,6 +42,11 @@ def started(compiler, grammar, tokens=()):
     return constraint
 
 
+def trusted(constraint):
+    constraint.position.trust = 99
+    return constraint
+
+
 def masks_of(constraint, drafts=()):
     """Returns None for a row that has to sit the step out. The grammar gets all the time that it needs."""
     masks = np.zeros((1 + len(drafts), mask_words(VOCAB)), np.int32)
@@ -118,7 +123,7 @@ def test_a_draft_whose_mask_fails_costs_a_step_and_fails_only_a_reply_that_takes
     ],
 )
 def test_fixed_text_is_forecast_in_the_replys_own_style(compiler, tokenizer, written, in_flight, forecast):
-    constraint = started(compiler, RECORD, tokenizer.encode(written).ids)
+    constraint = trusted(started(compiler, RECORD, tokenizer.encode(written).ids))
     masks_of(constraint)
     assert tokenizer.decode(drafts := constraint.forecast(1)) == forecast
     constraint.advance(*tokenizer.encode(in_flight).ids)
@@ -127,7 +132,7 @@ def test_fixed_text_is_forecast_in_the_replys_own_style(compiler, tokenizer, wri
 
 def test_a_forecast_goes_on_behind_the_drafts_that_can_be_kept_and_ends_when_the_reply_leaves_it(compiler, tokenizer):
     tokens = tokenizer.encode(text := " ".join(map(str, range(20)))).ids
-    constraint = started(compiler, Grammar("regex", text + "|" + text + "!"))
+    constraint = trusted(started(compiler, Grammar("regex", text + "|" + text + "!")))
     masks_of(constraint, tokens[:3])
     assert constraint.forecast(4) == tokens[4 : 4 + MAX_DRAFTS]
     masks_of(constraint, [tokens[0], END, END])
@@ -136,6 +141,21 @@ def test_a_forecast_goes_on_behind_the_drafts_that_can_be_kept_and_ends_when_the
     masks_of(constraint)
     constraint.advance(tokenizer.token_to_id("{"))
     assert not constraint.forecast(0)
+
+
+@pytest.mark.parametrize("follows", [True, False])
+def test_a_reply_gets_longer_forecasts_if_it_follows_them_and_few_if_not(compiler, tokenizer, follows):
+    constraint, offers = started(compiler, Grammar("regex", " hello" * 100)), []
+    masks_of(constraint)
+    for _ in range(5 if follows else 60):
+        offers.append(len(drafts := constraint.forecast(0)))
+        masks = masks_of(constraint, drafts)
+        for token in (
+            drafts[:-1] if follows else [min(tokens_of(masks[0]), key=lambda each: len(tokenizer.decode([each])))]
+        ):
+            constraint.advance(token)
+        masks_of(constraint)
+    assert offers[0] < MAX_DRAFTS == offers[-1] if follows else 0 < sum(offers) < 20
 
 
 def test_a_forecast_past_a_limit_fails_no_reply(compiler, tokenizer, monkeypatch):

@@ -10,7 +10,7 @@ from engine.protocol.layout import mask_words
 
 class AllowedTokens:
     grammar = position = None
-    takes_drafts = False
+    takes_drafts = True
 
     def __init__(self, tokens: Sequence[int], vocab: int) -> None:
         bits = np.zeros(mask_words(vocab) * 32, dtype=bool)

@@ -1,6 +1,7 @@
 """Fills the masks of a step. Each grammar's process makes its own, and one that is late is not waited for."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from time import perf_counter
 from typing import NamedTuple
 
@@ -24,6 +25,20 @@ class Forward(NamedTuple):
     synchronize: Callable[[], None]
 
 
+def ask_for_masks(
+    constraints: Sequence[Constraint | None], drafts: Sequence[Sequence[int]] = ()
+) -> dict[CompiledGrammar, list[MatcherState]]:
+    """Set the grammars to work on the masks that `fill_masks` will want, if they are not at it yet."""
+    wanted: dict[CompiledGrammar, list[MatcherState]] = {}
+    for constraint, its_drafts in zip(constraints, drafts or repeat(()), strict=False):
+        if constraint and (grammar := constraint.grammar) and (position := constraint.position):
+            position.expect(its_drafts)
+            wanted.setdefault(grammar, []).append(position)
+    for grammar, positions in wanted.items():
+        grammar.request_masks(positions)
+    return wanted
+
+
 def fill_masks(
     constraints: Sequence[Constraint | None],
     masks: NDArray[np.int32],
@@ -35,11 +50,7 @@ def fill_masks(
     Returns the errors by index, and the indices that are late. The masks of both allow everything.
     """
     drafts = drafts or [()] * len(constraints)
-    for constraint, its_drafts in zip(constraints, drafts, strict=True):
-        if constraint and (position := constraint.position):
-            position.expect(its_drafts)
-    wanted = _by_grammar(constraints)
-    if wanted:
+    if wanted := ask_for_masks(constraints, drafts):
         _await(wanted, forward)
     errors, late, end = {}, [], 0
     for index, (constraint, its_drafts) in enumerate(zip(constraints, drafts, strict=True)):
@@ -71,8 +82,6 @@ def _await(wanted: dict[CompiledGrammar, list[MatcherState]], forward: Forward) 
     free_until = perf_counter() + min(forward.likely_seconds, _MOST_SAVED)
     counts = [sum(1 + len(each.drafts) for each in positions) for positions in wanted.values()]
     last = free_until + _MOST_SAVED + _SECONDS_PER_MASK * sum(counts)
-    for grammar, positions in wanted.items():
-        grammar.request_masks(positions)
     behind = []
     for (grammar, positions), count in zip(wanted.items(), counts, strict=True):
         patience = min(grammar.patience, _MOST_SAVED) + _SECONDS_PER_STEP + _SECONDS_PER_MASK * count

@@ -12,7 +12,7 @@ from engine.protocol.layout import MAX_DRAFTS
 
 _PLAIN_TOKENS = 8  # without drafts, after a late mask
 # A reply is offered as many drafts as it has trust. One that is kept earns some, and one that is not costs a point.
-_FIRST_TRUST, _TRUST_AFTER_PAUSE, _MOST_TRUST, _EARNED = 5, 2, 32, 3
+_FIRST_TRUST, _TRUST_AFTER_PAUSE, _MOST_TRUST, _EARNED = 4, 2, 32, 3
 _FIRST_PAUSE, _PAUSE_GROWTH = 8, 6  # tokens without forecasts, once no trust is left
 
 

@@ -31,6 +31,7 @@ from engine.constraints.forecast import RECENT_TOKENS, Forecaster
 from engine.constraints.process import HEADER_BYTES, Answer, Ask, Channel, Forecast, Order, Question, mask_lines
 from engine.constraints.schema.outline import Place, start_of
 from engine.constraints.translation import dead_end, has_outgrown_lexer, matcher_and_outline
+from engine.constraints.waking import SignalledChannel, sockets_can_signal
 from engine.errors import RequestError
 
 _TRIAL_TOKENS = 24
@@ -109,7 +110,7 @@ class Worker:
         start, outline = matcher_and_outline(self._order.grammar, self._tokenizer)
         if self._order.trial:
             self._try(start.deep_copy())
-        return _Reply(start, outline and start_of(outline), [])
+        return _Reply(start, start_of(outline) if outline else None, [])
 
     def _try(self, matcher: LLMatcher) -> None:
         """A grammar that allows nothing fails only once it is followed."""
@@ -242,13 +243,14 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # no child needs waiting for
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    channel = SignalledChannel if sockets_can_signal() else Channel
     gc.freeze()  # a collection would copy the pages that the children share
     while descriptors := socket.recv_fds(engine, 1, 2)[1]:
         with suppress(OSError):  # without a child the socket closes, which fails that grammar alone
             if not os.fork():
                 try:
                     engine.close()
-                    _work(tokenizer, vocab, Channel(socket.socket(fileno=descriptors[0])), descriptors[1])
+                    _work(tokenizer, vocab, channel(socket.socket(fileno=descriptors[0])), descriptors[1])
                 finally:
                     os._exit(0)
         for descriptor in descriptors:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from engine.constraints.masks import Forward, catch_up, fill_masks, is_ready
+from engine.constraints.interface import Constraint
+from engine.constraints.masks import Forward, ask_for_masks, catch_up, fill_masks, is_ready
 from engine.protocol.results import Results
 from engine.runner.step import Step
 from engine.scheduler.plan import Plan
@@ -15,14 +16,17 @@ class Masking:
         self.late_rows: list[Row] = []
         self._scheduler = scheduler
 
+    def ask(self, plan: Plan) -> None:
+        """Have the masks made while the loop does other work. Every earlier step must be committed."""
+        ask_for_masks(*_wanted(plan))
+
     def fill(self, step: Step, forward_seconds: float, results: Results) -> list[int]:
         """Returns the entries whose masks are late. A later step runs their positions again.
 
         Every earlier step is committed, so each constraint has seen all of its tokens.
         """
         plan, masked = step.plan, step.plan.masked
-        constraints = [None if row.zombie else row.state.constraint for _, row in masked]
-        drafts = [_drafts_of(plan, entry, row) for entry, row in masked] if plan.drafted else []
+        constraints, drafts = _wanted(plan)
         forward = Forward(plan.entries, forward_seconds, step.events.forwarded.synchronize)
         errors, late = fill_masks(constraints, step.slot.masks.host, forward, drafts)
         for index, error in errors.items():
@@ -39,6 +43,12 @@ class Masking:
         for row in rows:
             row.mask_late = not is_ready(row.state.constraint)
         self.late_rows = [row for row in rows if row.mask_late]
+
+
+def _wanted(plan: Plan) -> tuple[list[Constraint | None], list[Sequence[int]]]:
+    """Each masked entry's constraint and drafts."""
+    constraints = [None if row.zombie else row.state.constraint for _, row in plan.masked]
+    return constraints, [_drafts_of(plan, entry, row) for entry, row in plan.masked] if plan.drafted else []
 
 
 def _drafts_of(plan: Plan, entry: int, row: Row) -> Sequence[int]:

@@ -1,5 +1,6 @@
 """The drafter that a config asks for."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.checkpoint.hub import Progress
+from engine.checkpoint.parameters import published_shapes
 from engine.config import EngineConfig
 from engine.core.drafter_files import find_drafter, text_part
 from engine.core.loading import Checkpoint
@@ -41,6 +43,15 @@ class DrafterCheckpoint:
 
     def layers_for(self, target: ModelSpec) -> ModelSpec:
         return self.spec.body if isinstance(self.spec, SpeculatorSpec) else text_part(self.spec, target)
+
+    def least_share(self, target: ModelSpec) -> float:
+        """Of the target's forward, for one draft: whether weights or launches take the time. 0 if it is not known."""
+        if isinstance(self.spec, SpeculatorSpec):
+            return 0.0
+        own, whole = (
+            sum(map(math.prod, published_shapes(text_part(each, target)).values())) for each in (self.spec, target)
+        )
+        return min(own / whole, len(self.spec.layers) / len(target.layers))
 
     def load(self, loader: Loader, limits: Limits, target: Model) -> DraftNetwork:
         """`loader` is the target's."""

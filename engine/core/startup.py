@@ -134,7 +134,8 @@ def _start(
         caching, features = config.enable_prefix_caching, None
         if encoder := model.encoder:
             features = EncoderCache(sizes.feature_pages, encoder.most_patches, encoder.most_tokens, caching)
-        scheduler = Scheduler(limits, pages, caching, features, DepthPolicy(limits, drafter.free) if drafter else None)
+        policy = DepthPolicy(limits, drafter.free, weighted.least_share(spec) if weighted else 0) if drafter else None
+        scheduler = Scheduler(limits, pages, caching, features, policy)
         return EngineCore(info, runner, scheduler, GrammarQueue(info, compiler), config.pipeline_depth)
 
     if device.kind == "cuda" and graphs:

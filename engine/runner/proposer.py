@@ -68,6 +68,7 @@ class Proposer:
             (entry, row)
             for entry in entries
             if not ((row := rows[entry]).zombie or row.ending or entry in skipped)
+            and row.proposed
             and row.state.takes_drafts
             and row.reserved + proposals < limits.context
         ]

@@ -13,6 +13,7 @@ class CostCurve:
     def __init__(self, largest: int) -> None:
         self._sizes = np.arange(largest + 1)
         self._measured: dict[int, tuple[float, int]] = {}  # by size: (seconds, step)
+        self._prefill = 0.0, 1  # the seconds and tokens of the step with a prompt that took the least for each
 
     def record(self, size: int, seconds: float, step: int) -> bool:
         """Returns whether the size is new."""
@@ -21,6 +22,16 @@ class CostCurve:
             seconds = usual + _WEIGHT * (min(seconds, _OUTLIER * usual) - usual)
         self._measured[size] = seconds, step
         return new
+
+    def record_prefill(self, tokens: int, seconds: float) -> None:
+        """No smaller step takes less for each token, which tells when a device is bound by arithmetic."""
+        if not 0 < self.least_per_token <= seconds / tokens:
+            self._prefill = seconds, tokens
+
+    @property
+    def least_per_token(self) -> float:
+        """0 until a prompt has run."""
+        return self._prefill[0] / self._prefill[1]
 
     def seconds(self, step: int) -> list[float] | None:
         """By size. None if nothing has been measured."""
@@ -34,4 +45,6 @@ class CostCurve:
         curve[:smallest] *= np.sqrt((1 + self._sizes[:smallest]) / (1 + smallest))
         slope = max((times[-1] - times[0]) / max(largest - smallest, 1) / 2, 0.02 * times[-1] / max(largest, 1))
         curve[largest:] += slope * self._sizes[: len(curve) - largest]
+        per_token = min(self.least_per_token, times[-1] / max(largest, 1))
+        curve[largest:] = np.maximum(curve[largest:], per_token * self._sizes[largest:].clip(max=self._prefill[1]))
         return curve.tolist()

@@ -11,6 +11,7 @@ from engine.config import EngineConfig
 from engine.core.startup import start
 from engine.core.vetting import vet
 from engine.errors import DegasError
+from engine.protocol.layout import MAX_DRAFTS
 from engine.scheduler.depth import DepthPolicy
 from tests.engine.checkpoint.test_hub import COMMIT, MODEL, contents, hub, push  # noqa: F401
 from tests.engine.core.test_vetting import WEIGHTS, config, swap
@@ -92,9 +93,15 @@ def test_its_commit_is_pinned_and_its_weights_count_in_the_room_that_is_needed(h
 
 def test_llm_drafts_with_a_model_on_the_hub_and_changes_no_token(hub, target, smaller, monkeypatch):  # noqa: F811
     hub.files, found, drafted = smaller, [], []
-    learn = DepthPolicy.learn
-    monkeypatch.setattr(DepthPolicy, "learn", lambda *given: drafted.append(given[1].drafted) or learn(*given))
+    choose = DepthPolicy.choose
+
+    def choose_the_most(policy, plan):
+        policy.fixed = MAX_DRAFTS
+        drafted.extend(wanted := choose(policy, plan))
+        return wanted
+
+    monkeypatch.setattr(DepthPolicy, "choose", choose_the_most)
     for wanted in (None, DRAFTER | {"num_speculative_tokens": 2}):
         with LLM(target, device="cpu", dtype="float32", kv_cache_tokens=256, speculative_config=wanted) as llm:
             found.append(llm.generate("a b", SamplingParams(max_tokens=24, seed=1, ignore_eos=True))[0].token_ids)
-    assert found[0] == found[1] and 0 < max(drafted) <= 2
+    assert found[0] == found[1] and max(drafted) == 2

@@ -85,3 +85,40 @@ def test_it_follows_acceptance_down_to_none_and_up_again(per_proposal):
     assert device.speedup(200) > 0.97
     device.chances = [0.95]
     assert device.speedup(900) > 1.8
+
+
+def with_a_draft_model(chance, rows, steps):
+    """Its speed over no drafter's, as a CPU runs SmolLM2-135M for 360M: a step is free up to 6 tokens."""
+    share, device = 0.37, Device([chance] * rows, 0)
+    scheduler = Scheduler(LIMITS, 2**14, False, policy=DepthPolicy(LIMITS, False, share))
+    for id in range(rows):
+        scheduler.add(RequestState(Request(id, [1] * 32, SamplingParams(max_tokens=2**15)), (), 0))
+
+    def forward(tokens):
+        return max(1, 0.3 + tokens / 8)
+
+    results, seconds, behind, read = Results(), 0.0, None, {}
+    for _ in range(steps):
+        plan = scheduler.plan(0)
+        if behind:
+            scheduler.commit(*behind[:2], results)
+            scheduler.policy.time(behind[0], *behind[2:])
+        drafting, output = [row for row in plan.decodes if row.proposed], device._run(plan)
+        for row in drafting:
+            length, step = read.get(row, (0, None))
+            plan.catch_up += 0 if step == plan.step - 1 else row.reserved - length
+            read[row] = row.reserved, plan.step
+        if plan.proposals:
+            output.proposals = [
+                ids * bool(row.proposed) for row, ids in zip(plan.decodes, output.proposals, strict=True)
+            ]
+        rest = share * (plan.proposals * forward(len(drafting)) + plan.catch_up / 8)
+        behind = plan, output, forward(plan.tokens), rest
+        seconds += rest + (not plan.chunks) * forward(plan.tokens)
+    return len(results.tokens) / seconds / (rows / forward(rows))
+
+
+@pytest.mark.parametrize("rows", [1, 4, 8, 32])
+@pytest.mark.parametrize("chance", [0, 0.75])
+def test_a_draft_model_is_not_made_to_read_rows_for_which_it_will_not_draft(chance, rows):
+    assert with_a_draft_model(chance, rows, 1200) > (1.15 if chance and rows == 1 else 0.95)

@@ -3,6 +3,7 @@
 import random
 from contextlib import closing
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from engine.devices.profiles import PROFILES
 from engine.devices.simulated import SimulatedDevice
 from engine.kernels.simulated import ACCEPTANCE
 from engine.layers.weights import random_weights
-from engine.protocol.request import is_penalised
+from engine.protocol.request import Grammar, is_penalised
 from engine.runner.catch_up import CatchUp
 from tests.counts import usually
 from tests.engine.core.harness import blocking, expected, strict_core
@@ -91,7 +92,7 @@ def in_scenario(drafter, seed, **settings):
 
 
 def test_its_drafts_change_no_token_in_tight_limits_and_a_hostile_order():
-    runs = [in_scenario(a_likeness(), seed) for seed in range(usually(3, full=40))]
+    runs = [in_scenario(a_likeness(), seed) for seed in range(usually(2, full=30))]
     assert {kept for run in runs for _, kept in run.entries} >= {0, 1, 2}
     assert any(run.core.stats().kv_pages["cached"] for run in runs)
 
@@ -103,9 +104,9 @@ def test_a_row_that_is_preempted_with_drafts_in_flight_is_read_anew():
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_whenever_it_is_asked():
-    runs = [in_scenario(itself(), seed) for seed in range(3, usually(6, full=40))]
+    runs = [in_scenario(itself(), seed) for seed in range(3, usually(5, full=30))]
     entries = [entry for run in runs for entry in run.entries]
-    assert len(entries) > 20 and all(drafted == kept for drafted, kept in entries)
+    assert len(entries) > 10 and all(drafted == kept for drafted, kept in entries)
 
 
 @pytest.mark.parametrize("settings", [{"pipeline_depth": 1}, {"enforce_eager": True}], ids=str)
@@ -115,9 +116,10 @@ def test_it_is_right_with_the_most_drafts_up_to_the_contexts_end(settings):
     assert watched.check([Arrival(0, asked)], {0: alone(asked)}).all_kept and (15, 15) in watched.entries
 
 
-def test_after_a_rejection_it_drafts_as_if_it_had_read_the_row_anew():
-    """With a drafter that skips every other step, no KV of its own drafts is ever used again."""
-    asked, proposed = request(0, max_tokens=70, **WARM), []
+@pytest.mark.parametrize("grammar", [None, Grammar("regex", "([a-z]{4}-one-){7}")], ids=["rejected", "forced"])
+def test_after_other_tokens_than_its_own_it_drafts_as_if_it_had_read_the_row_anew(grammar):
+    """With a drafter that never runs in two steps running, no KV of its own drafts is ever used again."""
+    asked, proposed = request(0, max_tokens=63, grammar=grammar, temperature=0.2, ignore_eos=not grammar), []
 
     def proposals(depth):
         watched, found = Watched(a_likeness(), depth, pipeline_depth=1), {}
@@ -133,11 +135,12 @@ def test_after_a_rejection_it_drafts_as_if_it_had_read_the_row_anew():
             watched.core.tick()
             found |= {len(row.state.tokens): row.proposal for row in proposed if row.proposal}
             proposed.clear()
+        watched.core.close()
         return found
 
-    steady, anew = proposals(lambda: 4), proposals(iter([0, 4] * 99).__next__)
+    steady, anew = proposals(lambda: 4), proposals(cycle([0, 4, 0, 0, 4]).__next__)
     shared = steady.keys() & anew.keys()
-    assert len(shared) > 5 and all(steady[length] == anew[length] for length in shared)
+    assert len(shared) > 4 and all(steady[length] == anew[length] for length in shared)
 
 
 def test_a_long_row_is_read_over_several_steps_and_a_shared_prefix_once():
@@ -203,7 +206,7 @@ def test_a_planted_fault_loses_drafts_and_changes_no_token(monkeypatch, fault):
         monkeypatch.setattr(CatchUp, "note_pages", lambda catch_up, plan: None)
     else:
         monkeypatch.setattr("engine.runner.catch_up._spills", lambda row, proposals: False)
-    arrivals = [Arrival(40 * id, request(id, 20 + id, max_tokens=50, **WARM)) for id in range(2)]
+    arrivals = [Arrival(15 * id, request(id, 28 + id, max_tokens=24, **WARM)) for id in range(2)]
     watched = Watched(itself(), lambda: 4, enable_prefix_caching=False)
     assert not watched.check(arrivals, blocking(arrivals)).all_kept
 

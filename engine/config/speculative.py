@@ -13,7 +13,6 @@ from engine.errors import DegasError
 
 Method = Literal["ngram", "draft_model", "eagle3", "dflash", "mtp"]
 
-MOST_DRAFTS = 15  # what a row has cells for
 LONGEST_LOOKUP = 32
 
 _EXAMPLE = '{"method": "ngram"}'
@@ -66,8 +65,6 @@ class SpeculativeConfig:
             raise _misfit("method", self.method, f"one of {', '.join(get_args(Method))}" + f"; {advice}" * bool(advice))
         self._check_model()
         self._check_numbers()
-        if self.num_speculative_tokens:
-            object.__setattr__(self, "num_speculative_tokens", min(self.num_speculative_tokens, MOST_DRAFTS))
 
     def _check_model(self) -> None:
         if self.method not in _WITH_WEIGHTS:
@@ -88,7 +85,7 @@ class SpeculativeConfig:
                 continue
             if key not in _LOOKUPS:
                 if type(value) is not int or value < 1:
-                    raise _misfit(key, value, "a whole number above 0; for no drafts, leave speculative_config out")
+                    raise _misfit(key, value, "a whole number above 0; for no drafter, leave speculative_config out")
             elif self.method != "ngram":
                 raise DegasError(f"speculative_config has {key}, which is for ngram, not {self.method}; leave it out")
             elif type(value) is not int or not 1 <= value <= LONGEST_LOOKUP:

@@ -66,7 +66,7 @@ def fill_masks(
     return errors, late
 
 
-def catch_up(constraints: Iterable[Constraint | None], timeout: float) -> None:
+def wait_for_late(constraints: Iterable[Constraint | None], timeout: float) -> None:
     """Carry on with masks that were late, waiting up to `timeout` for the first grammar's."""
     for grammar, positions in _by_grammar(constraints).items():
         grammar.wait_for_masks(positions, timeout)

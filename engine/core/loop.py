@@ -1,4 +1,4 @@
-"""The tick: launch the next step, commit the last one, and finalize the next if its sampler was held back."""
+"""The tick: finalize the step in flight if its sampler was held back, launch the next, and commit the former."""
 
 from engine.core.masking import Masking
 from engine.core.phases import Phases
@@ -19,18 +19,23 @@ class Loop:
         self._in_flight: Step | None = None
 
     def tick(self, results: Results) -> None:
+        if (behind := self._in_flight) and behind.plan.masked:
+            self._finalize(behind, results)
         ahead = self._launch()  # the device has work before the host does any
-        if self._in_flight:
-            self._commit(self._in_flight, results)
+        if behind:
+            self._commit(behind, results)
         if self._masking.late_rows:
             self._phases.enter("masks")
             self._masking.release(0 if ahead or results else GRAMMAR_WAIT)
-        if ahead and ahead.plan.masked:
-            self._finalize(ahead, results)
         if ahead and self.depth == 1:
+            if ahead.plan.masked:
+                self._finalize(ahead, results)
             self._commit(ahead, results)
-        else:
-            self._in_flight = ahead
+            return
+        if ahead and ahead.plan.masked:  # they are made while the results are sent and new work is taken in
+            self._phases.enter("masks")
+            self._masking.ask(ahead.plan)
+        self._in_flight = ahead
 
     def _launch(self) -> Step | None:
         plan = self._scheduler.plan(self._phases.enter("plan"))

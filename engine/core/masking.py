@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from engine.constraints.interface import Constraint
-from engine.constraints.masks import Forward, ask_for_masks, catch_up, fill_masks, is_ready
+from engine.constraints.masks import Forward, ask_for_masks, fill_masks, is_ready, wait_for_late
 from engine.protocol.results import Results
 from engine.runner.step import Step
 from engine.scheduler.plan import Plan
@@ -39,7 +39,7 @@ class Masking:
     def release(self, timeout: float) -> None:
         """Let rows run again whose masks have come. Only once the steps that they sat out are committed."""
         rows = [row for row in self.late_rows if not row.zombie]
-        catch_up((row.state.constraint for row in rows), timeout)
+        wait_for_late((row.state.constraint for row in rows), timeout)
         for row in rows:
             row.mask_late = not is_ready(row.state.constraint)
         self.late_rows = [row for row in rows if row.mask_late]

@@ -55,7 +55,7 @@ class GraphSet:
             table[slot] for slot in slots for table in (self.sample, self.sample_and_locate, self.normalise) if table
         ]
         drafting = _drafter_tables(passes, limits, pads) if passes else [GraphsBySize({})] * 4
-        self.follow_mixed, self.follow_decode, self.first_pass, self.later_pass = drafting  # by tokens
+        self.absorb_mixed, self.absorb_decode, self.first_pass, self.later_pass = drafting  # by tokens
         self._device, self._tables = device, [self.encode, self.mixed, self.decode, *by_slot, *drafting]
         self.eager = True
 
@@ -80,8 +80,8 @@ class GraphSet:
 def _drafter_tables(passes: PassPrograms, limits: Limits, pads: bool) -> list[GraphsBySize]:
     """One graph serves every later pass of its size, whichever draft it is for."""
 
-    def follow(buckets: list[Bucket]) -> GraphsBySize:
-        return GraphsBySize({each.tokens: partial(passes.follow, each) for each in buckets if passes.speculator})
+    def absorb(buckets: list[Bucket]) -> GraphsBySize:
+        return GraphsBySize({each.tokens: partial(passes.absorb, each) for each in buckets if passes.speculator})
 
     def run_pass(buckets: list[Bucket], first: bool) -> GraphsBySize:
         return GraphsBySize({each.tokens: partial(passes.run_pass, each, first) for each in buckets})
@@ -92,4 +92,4 @@ def _drafter_tables(passes: PassPrograms, limits: Limits, pads: bool) -> list[Gr
     else:
         first = later if passes.speculator else [each._replace(logits=each.entries) for each in first]
     steps = mixed_buckets(limits, pads), decode_buckets(limits, pads)
-    return [*map(follow, steps), run_pass(first, True), run_pass(later, False)]
+    return [*map(absorb, steps), run_pass(first, True), run_pass(later, False)]

@@ -34,7 +34,7 @@ class Speculator(DraftNetwork, Protocol):
 
     mask_token: int | None
 
-    def follow(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
+    def absorb(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
         """Store KV for the step that the target has just run. Each id is that of the token a position later."""
 
     def seed(self, kernels: Kernels, lines: Tensor, live: Tensor) -> None:

@@ -49,13 +49,13 @@ class PassPrograms:
         """One pass gives all of a row's drafts."""
         return self.how.mask_token >= 0
 
-    def follow(self, bucket: Bucket, kernels: Kernels) -> None:
+    def absorb(self, bucket: Bucket, kernels: Kernels) -> None:
         assert self.speculator
         batch, rows, ids = self._step.buffers.batch(bucket), self._step.rows, self._next_ids[: bucket.tokens]
         if self.how.lag:
             kernels.next_ids(rows, batch, self.how.vocab, ids)
             batch = replace(batch, ids=ids)
-        self.speculator.follow(kernels, batch, rows, self.cache)
+        self.speculator.absorb(kernels, batch, rows, self.cache)
 
     def run_pass(self, bucket: Bucket, seeds: bool, kernels: Kernels) -> None:
         """The sampler is the target's, with the row's settings and noise, so a sampled reply's drafts can be right."""

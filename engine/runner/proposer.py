@@ -44,7 +44,7 @@ class Proposer:
         """Rows that get no drafts are told so. `skipped` entries sample nothing."""
         plan = step.plan
         if not self._catch_up:
-            (graphs.follow_decode if plan.tokens == plan.entries else graphs.follow_mixed).launches[plan.tokens]()
+            (graphs.absorb_decode if plan.tokens == plan.entries else graphs.absorb_mixed).launches[plan.tokens]()
         elif plan.grown or plan.admitted:
             self._catch_up.note_pages(plan)
         if not plan.proposals:

@@ -8,7 +8,6 @@ import pytest
 from engine.config import EngineConfig
 from engine.config.speculative import SpeculativeConfig
 from engine.errors import DegasError
-from engine.protocol.layout import MAX_DRAFTS
 
 NGRAM = {"method": "ngram"}
 EAGLE = {"method": "eagle3", "model": "a/b"}
@@ -22,7 +21,7 @@ def read(given):
     ("given", "meant"),
     [
         (NGRAM | {"num_speculative_tokens": 5, "prompt_lookup_max": 4}, ("ngram", None, 5, None, 4)),
-        ({"model": "[ngram]", "num_speculative_tokens": 64}, ("ngram", None, MAX_DRAFTS)),
+        ({"model": "[ngram]", "num_speculative_tokens": 64}, ("ngram", None, 64)),
         ({"model": "ngram", "revision": None, "quantization": None}, ("ngram",)),
         ({"method": "ngram_gpu", "prompt_lookup_min": 32}, ("ngram", None, None, 32)),
         ({"prompt_lookup_max": 3}, ("ngram", None, None, None, 3)),

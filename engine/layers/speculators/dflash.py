@@ -37,14 +37,14 @@ class DFlash:
             for each in zip(body.layers, parameters.layers, strict=True)
         ]
         self._decoder = Decoder(body, parameters, loader, sizes)
-        self.drafts, self.logits = spec.most_drafts, self._vocabulary.logits
+        self.logits = self._vocabulary.logits
         self.mask_token: int | None = spec.method.mask_token
         self.page_bytes = page_bytes(body, loader.dtype)
 
     def new_cache(self, pages: int) -> list[Tensor]:
         return new_cache(self._body, pages, self._loader.device, self._loader.dtype)
 
-    def follow(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
+    def absorb(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
         tokens, live = len(batch.ids), batch.live_tokens
         self._hidden_norm(kernels, self._states.fuse(kernels, tokens, live), (), self._normed[:tokens], live)
         for context, pages in zip(self._contexts, cache, strict=True):

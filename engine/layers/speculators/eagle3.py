@@ -41,14 +41,14 @@ class Eagle3:
         # A line for each entry: the state that its next pass begins with, and a block's result.
         self._state, self._update = loader.buffer(sizes.logits, size), loader.buffer(sizes.logits, size)
         self._same_lines = loader.device.place(torch.arange(sizes.logits, dtype=torch.int32))
-        self.drafts, self.logits = spec.most_drafts, self._vocabulary.logits
+        self.logits = self._vocabulary.logits
         self.mask_token: int | None = None
         self.page_bytes = page_bytes(spec.body, loader.dtype)
 
     def new_cache(self, pages: int) -> list[Tensor]:
         return new_cache(self._body, pages, self._loader.device, self._loader.dtype)
 
-    def follow(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
+    def absorb(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
         """With one layer, a position's KV follows from its own pair, so nothing has to attend here."""
         states = self._states.fuse(kernels, len(batch.ids), batch.live_tokens)
         self._context(kernels, self._paired(kernels, batch, states), batch, cache[0])

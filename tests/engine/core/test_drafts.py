@@ -177,7 +177,7 @@ def test_ngram_changes_no_token_in_tight_limits_and_a_hostile_order(fixed):
 def test_ngram_finds_a_copy_in_a_cached_prompt_and_in_a_resumed_reply():
     cycle = [3, 9, 27, 81, 243]
     asked = replace(request(0), prompt=cycle * 8, resumed=cycle[:2])
-    core, proposals = strict_core(speculative_config=NGRAM), []
+    core, proposals = strict_core(speculative_config=NGRAM | {"num_speculative_tokens": 64}), []
     collect = core.runner.collect
     core.runner.collect = lambda step: (output := collect(step), proposals.append(output.proposals[0]))[0]
     biased = replace(asked, params=replace(asked.params, logit_bias={27: 100}, max_tokens=3))

@@ -31,27 +31,28 @@ class DepthPolicy:
         self._verifying, self._proposing = CostCurve(limits.logits), CostCurve(limits.drafts)
         self._curves: tuple[list[float] | None, list[float] | None] = None, None
         self._choices: dict[tuple[int, ...], list[int]] = {}  # by the number of rows at each level, and `_resting`
-        self._resting = True  # the last step had no proposals, or only to probe
+        self._resting = 1  # 0 while drafts are wanted; 2 until the last try has been made up for
         self._timed = self._aged = self._streak = 0  # steps: all, those that make measurements older, and proposing
-        self._proposed_for = 0  # rows, when proposing was last timed
+        self._proposed_for = 0  # rows, when proposing was last timed in more than a probe
         self._pause, self._paused = _FIRST_PAUSE, 0
         self._owed = 0.0  # seconds without a probe that make up for the drafter's catching up
 
     def choose(self, plan: Plan) -> list[int]:
         """The drafts that each decode row should run. Sets the plan's proposals."""
-        plan.levels = levels = [row.level for row in plan.decodes]
+        # One miss says little of a draft model, and to stop for it would end the evidence. So its rows share a rate.
+        plan.levels = levels = [-1] * len(plan.decodes) if self._least_share else [row.level for row in plan.decodes]
         if self.fixed is None:
             rows = tuple(map(levels.count, (*range(LEVELS), -1)))
             key = *rows, self._resting
             depths = self._choices.get(key) or self._choices.setdefault(key, self._best_depths(rows))
             plan.proposals = self._limits.drafts if self._free else max(depths) or self._probe(len(levels))
-            self._resting = not max(depths)
+            self._resting = 0 if max(depths) else 2 if self._owed and self._proposed_for else 1
             if max(depths):
                 self._paused = 0
         else:
             depths = [min(self.fixed, self._limits.drafts)] * (LEVELS + 1)
             plan.proposals = self._limits.drafts if self._free else depths[0]
-        wanted = [min(depths[row.level], row.proposed) for row in plan.decodes]
+        wanted = [min(depths[level], row.proposed) for level, row in zip(levels, plan.decodes, strict=True)]
         for row in plan.decodes:
             row.proposed = plan.proposals
         if self._least_share and plan.proposals and not max(depths):  # a probe has only the shortest row read
@@ -88,12 +89,14 @@ class DepthPolicy:
         self._owed = max(self._owed - forward, 0)
         if plan.chunks:
             self._verifying.record_prefill(plan.tokens, forward)
+            if len(self._choices) > _REFRESH_STEPS:  # nothing else clears them while every step has a chunk
+                self._choices.clear()
             return
         # What is forgotten looks cheap and is tried again, which has to wait like a probe.
         self._timed, self._aged = self._timed + 1, self._aged + (not self._owed)
         new = self._verifying.record(plan.tokens, forward + rest if self._free else forward, self._aged)
         if not self._free and not plan.catch_up:
-            if plan.proposals:
+            if plan.drafted and plan.proposals:
                 self._proposed_for = len(plan.decodes)
             elif 4 * len(plan.decodes) <= self._proposed_for:  # it would take less now
                 self._proposing, self._proposed_for = CostCurve(self._limits.drafts), 0

@@ -30,7 +30,7 @@ from tests.engine.vision_scenarios import MOONDREAM
 
 pytest.importorskip("llguidance")
 
-FORM = Grammar("regex", "name: [a-z]{2,4}, age: [0-9]{1,2}, (town|city): [A-Z]{9}")
+FORM = Grammar("regex", "name: [a-z]{2,4}, age: [0-9]{1,2}, (town|city): [A-Z]{9}, code: [0-9]{12}")
 TIGHT = {"max_num_seqs": 6, "max_num_batched_tokens": 40, "kv_cache_tokens": 112}
 NO_ROLLBACK = Grammar("grammar", 'start: "first " word "! second " word "!"\nword[max_tokens=4]: /[a-z]+/')
 
@@ -94,6 +94,8 @@ def test_drafts_change_no_token_under_a_grammar(monkeypatch, drafter, late):
         settings = settings | TIGHT | {"pipeline_depth": 1 if seed % 4 == 3 else 2}
         right = partial(random.Random(seed).randint, 0, 4)
         core = drafting_core(expected, 4, right, seed, **settings)[0] if drafter else strict_core(seed, **settings)
+        for grammar in FORM, NO_ROLLBACK, GRAMMARS[1]:  # so that no request starts later than its tick
+            core.grammars.compiler.check(grammar)
         outcomes = watched(core)
         assert_same(play(core, arrivals), expected)
         assert_nothing_held(core)

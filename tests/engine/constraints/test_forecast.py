@@ -6,17 +6,17 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from llguidance import LLTokenizer
 from tokenizers import Tokenizer
 
 from engine.checkpoint.hub import locate
 from engine.constraints import limits
 from engine.constraints.grammar import GrammarCompiler
 from engine.constraints.masks import Forward, fill_masks
+from engine.constraints.translation import matcher_of
 from engine.protocol.layout import MAX_DRAFTS, mask_words
 from engine.protocol.request import Grammar
 from tests.engine.constraints.test_grammar import END, MODEL, SCHEMAS, VOCAB, tokens_of
-
-pytest.importorskip("llguidance")
 
 FIELDS = {"name": {"type": "string"}, "is_known": {"type": "boolean"}, "home_town": {"type": "string"}}
 RECORD = Grammar(
@@ -79,6 +79,20 @@ def test_the_mask_after_drafts_is_the_mask_after_the_same_tokens(compiler, gramm
         assert masks.any(axis=1).all()
         for token in tokens[at : (at := at + 1 + len(right))]:
             drafting.advance(token)
+
+
+def test_the_masks_that_a_process_keeps_are_those_that_llguidance_gives(compiler):
+    names = {"type": "array", "items": {"type": "string", "maxLength": 12}, "minItems": 2, "maxItems": 3}
+    grammar, draw = Grammar("json", json.dumps(names)), random.Random(0)
+    text = (locate(MODEL, weights=False) / "tokenizer.json").read_text()
+    start = matcher_of(grammar, LLTokenizer(text, eos_token=END, slices=[]))
+    for _ in range(12):
+        constraint, oracle = started(compiler, grammar), start.deep_copy()
+        while not oracle.is_stopped():
+            mask = masks_of(constraint)
+            assert tokens_of(mask) == tokens_of(np.frombuffer(oracle.compute_bitmask(), np.int32))
+            constraint.advance(token := draw.choice(tokens_of(mask)))
+            oracle.consume_token(token)
 
 
 def test_rows_take_their_lines_in_turn_and_nothing_is_masked_after_an_illegal_draft(compiler, tokenizer):

@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from engine.checkpoint.hub import Progress
 from engine.checkpoint.parameters import published_shapes
 from engine.config import EngineConfig
 from engine.core.drafter_files import find_drafter, text_part
 from engine.core.loading import Checkpoint
+from engine.kernels.quantized import Quantized, Weight
 from engine.layers.loader import Loader
 from engine.layers.model import Model
 from engine.layers.shards import Shards, SpeculatorShards
@@ -86,11 +86,13 @@ def open_drafter(
     return DrafterCheckpoint(drafts, shards.spec, shards, folder)
 
 
-def _resized(weights: Weights, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> Tensor:
+def _resized(weights: Weights, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> Weight:
     """With a line for each of the target's tokens. One that the drafter lacks is its mean token, and so never wins."""
     if name != spec.names.embedding and not name.startswith(f"{spec.names.head}."):
         return weights(name, shape)
     own = weights(name, (spec.vocab, *shape[1:]))
     if len(own) >= shape[0]:
         return own[: shape[0]]
+    if isinstance(own, Quantized):  # which has no mean line. Of equal logits, the first wins.
+        return own[torch.arange(shape[0]).clamp(max=len(own) - 1)]
     return torch.cat([own, own.mean(0, keepdim=True).expand(shape[0] - len(own), *shape[1:])])

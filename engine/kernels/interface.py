@@ -15,10 +15,10 @@ from inspect import isfunction
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from engine.kernels.arguments import Batch, Drafting, HeadNorms, Matrix, RegionScores, RowTable, Samples, aligned
 from engine.kernels.op import Op
+from engine.kernels.quantized import Weight
 
 __all__ = [
     "OPS",
@@ -49,7 +49,7 @@ class Kernels(ABC):
     from engine.kernels.ops.regions import fourier, locate
     from engine.kernels.ops.spread import spread
     from engine.kernels.ops.elementwise import normalise, average, scatter, gather, silu_mul
-    from engine.kernels.ops.linear import linear
+    from engine.kernels.ops.linear import embed, linear
     from engine.kernels.ops.rotary import rotate_and_store
     from engine.kernels.ops.norms import layer_norm, rms_norm
     from engine.kernels.ops.sampler import sample
@@ -64,8 +64,8 @@ class Kernels(ABC):
         """The dtype of activations and logits. Weights, norms, biases and the KV cache keep their own."""
         return weights
 
-    def pack(self, weight: Tensor) -> Matrix:
-        """Lay out a weight for `linear`, once, at load."""
+    def pack(self, weight: Weight) -> Matrix:
+        """Lay out a weight that is on the device for `linear` and `embed`, once, at load."""
         return weight
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.arguments import RowTable, Samples
+from engine.kernels.quantized import Weight
 from engine.protocol import layout
 from engine.protocol.spec import ModelSpec, VisionSpec
 
@@ -73,7 +74,7 @@ class TimingShapes:
 class Unpacked:
     """Among arguments, a weight that is to go through `Kernels.pack`."""
 
-    weight: Tensor
+    weight: Weight
 
 
 def ints(values: Sequence[int]) -> Tensor:
@@ -99,7 +100,7 @@ def mapped(value: Any, change: Callable[[Tensor], object], pack: Callable[[Any],
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Unpacked):
-        return pack(change(value.weight))
+        return pack(mapped(value.weight, change, pack))
     if isinstance(value, tuple):
         return tuple(mapped(each, change, pack) for each in value)
     if is_dataclass(value) and not isinstance(value, type):

@@ -1,32 +1,44 @@
 """A matrix and its bias."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
 from engine.checkpoint.parameters import LinearParameters
 from engine.kernels.interface import Kernels, Matrix
-from engine.layers.formats import joined
+from engine.layers.joining import joined, joined_runs
 from engine.layers.loader import Loader
+
+
+class Part(NamedTuple):
+    weight: Matrix
+    bias: Tensor | None
+    outputs: slice = slice(None)
 
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Matrix
-    bias: Tensor | None
+    parts: tuple[Part, ...]  # one, unless its projections are quantized in different ways
 
     @classmethod
     def load(cls, parameters: LinearParameters, loader: Loader, order: Tensor | None = None) -> Self:
         """`order` rearranges the outputs."""
         biases = [loader.read(*bias) for bias in parameters.biases]
-        bias = loader.place(joined(biases, loader.dtype, order=order)) if biases else None
-        return cls(loader.format.load(parameters.weights, order), bias)
+        bias = joined(biases, loader.dtype, order=order) if biases else None
+        runs = joined_runs([loader.weights(*each) for each in parameters.weights], loader.dtype, order)
+        return cls(
+            tuple(
+                Part(loader.pack(weight), None if bias is None else loader.place(bias[outputs].clone()), outputs)
+                for weight, outputs in runs
+            )
+        )
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor | None, loader: Loader) -> Self:
         """From a weight that is not a matrix of the checkpoint as it stands."""
-        return cls(loader.device.kernels.pack(loader.place(weight)), bias)
+        return cls((Part(loader.pack(weight), bias),))
 
     def __call__(self, kernels: Kernels, x: Tensor, out: Tensor, live: Tensor, gelu: bool = False) -> None:
-        kernels.linear(x, self.weight, self.bias, out, live, gelu)
+        for weight, bias, outputs in self.parts:
+            kernels.linear(x, weight, bias, out[:, outputs], live, gelu)

@@ -1,20 +1,21 @@
 """What a block is built with: a checkpoint's tensors, and a device to put them and its buffers on."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from engine.checkpoint.parameters import Parameter
 from engine.devices.interface import Device
-from engine.layers.formats import Unquantized, WeightFormat
+from engine.kernels.interface import Matrix
+from engine.kernels.quantized import Quantized, Weight
 from engine.layers.weights import Weights
 
 
 class Loader:
     def __init__(self, weights: Weights, device: Device, dtype: torch.dtype) -> None:
-        self.read, self.device, self.dtype = weights, device, dtype
-        self.format: WeightFormat = Unquantized(weights, device, dtype)
+        self.weights, self.device, self.dtype = weights, device, dtype
         self._shared: dict[Hashable, Tensor] = {}
 
     def with_weights(self, weights: Weights) -> "Loader":
@@ -22,6 +23,18 @@ class Loader:
         other = Loader(weights, self.device, self.dtype)
         other._shared = self._shared
         return other
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """On the host. For what no kernel takes packed."""
+        found = self.weights(name, shape)
+        return found.unpacked().view(shape) if isinstance(found, Quantized) else found
+
+    def pack(self, weight: Weight) -> Matrix:
+        if isinstance(weight, Tensor):
+            return self.device.kernels.pack(self.place(weight))
+        columns = None if weight.columns is None else self.device.place(weight.columns)
+        placed = weight.with_lines([self.device.place(each) for each in weight.by_line])
+        return self.device.kernels.pack(replace(placed, columns=columns, dtype=self.dtype))
 
     def tensor(self, parameter: Parameter) -> Tensor:
         return self.place(self.read(*parameter))

@@ -10,7 +10,7 @@ from engine.kernels.interface import Batch, Kernels, RowTable
 from engine.layers.cache import new_cache, page_bytes
 from engine.layers.decoder import Decoder
 from engine.layers.encoder import Encoder
-from engine.layers.linear import Linear
+from engine.layers.linear import Linear, Part
 from engine.layers.loader import Loader
 from engine.layers.regions import RegionHeads
 from engine.layers.sizes import Sizes
@@ -22,12 +22,9 @@ class Model:
     def __init__(self, spec: ModelSpec, loader: Loader, sizes: Sizes) -> None:
         parameters = parameters_of(spec)
         self.spec, self._device, self._dtype = spec, loader.device, loader.dtype
-        self.embedding = loader.tensor(parameters.embedding)
+        self.embedding = loader.pack(loader.weights(*parameters.embedding))
         self.decoder = Decoder(spec, parameters, loader, sizes)
-        if parameters.head:
-            self.head = Linear.load(parameters.head, loader)
-        else:
-            self.head = Linear(loader.device.kernels.pack(self.embedding), None)
+        self.head = Linear.load(parameters.head, loader) if parameters.head else Linear((Part(self.embedding, None),))
         self.hidden = self.decoder.hidden  # [logits, hidden_size], where `forward` leaves its result
         self.logits = loader.buffer(sizes.logits, spec.vocab)
         self.page_bytes = page_bytes(spec, loader.dtype)
@@ -53,6 +50,6 @@ class Model:
         """Each source fills the lines of its own range of ids."""
         if self.regions:
             self.regions.embed(kernels, batch, out)
-        kernels.gather(self.embedding, batch.ids, out, batch.live_tokens)
+        kernels.embed(self.embedding, batch.ids, out, batch.live_tokens)
         if self.encoder:
             kernels.gather(self.encoder.features, batch.ids, out, batch.live_tokens, FEATURE_IDS)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.checkpoint.parameters import RegionParameters
 from engine.kernels.interface import Batch, Kernels, RegionScores, RowTable, Samples, aligned
-from engine.layers.formats import joined
+from engine.layers.joining import joined
 from engine.layers.linear import Linear
 from engine.layers.loader import Loader
 from engine.layers.mlp import Mlp

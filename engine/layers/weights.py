@@ -7,7 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Weights = Callable[[str, tuple[int, ...]], Tensor]  # (published name, shape) -> the tensor on the host
+from engine.kernels.quantized import Weight
+
+Weights = Callable[[str, tuple[int, ...]], Weight]  # (published name, shape) -> the tensor on the host
 
 _MOST_DRAWN = 4_000_037  # a prime, so that the lines of a larger tensor differ as it repeats
 

@@ -14,6 +14,7 @@ from engine.kernels.cpu.matrices import MatrixPacker, Packed
 from engine.kernels.cpu.tape import KernelCall, Tape
 from engine.kernels.interface import Kernels, find_kernels
 from engine.kernels.op import Op
+from engine.kernels.quantized import Weight
 
 KERNELS = find_kernels("engine.kernels.cpu")
 
@@ -35,7 +36,8 @@ class CpuKernels(Kernels):
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(self, weight: Tensor) -> Packed:
+    def pack(self, weight: Weight) -> Packed:
+        assert isinstance(weight, Tensor)
         return self._packer.pack(weight)
 
 

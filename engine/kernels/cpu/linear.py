@@ -21,7 +21,7 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, live: Te
     if (x.dtype, x.shape[1], out.shape[1]) != (torch.float32, weight.inputs, weight.outputs):
         raise ValueError(f"linear takes float32 lines of {weight.inputs} and gives lines of {weight.outputs}")
     matrix = weight.stored, weight.patches, weight.patch_starts
-    arguments = x, *matrix, optional(bias, weight.stored), out, weight.inputs, weight.outputs
+    arguments = x, *matrix, optional(bias, weight.stored), out[0], out.stride(0), weight.inputs, weight.outputs
     blocks = -(-weight.outputs // COLUMNS)
     yield KernelCall(_linear, arguments, live, len(out), TASK_ROWS, blocks, SCRATCH)
     if gelu:
@@ -39,6 +39,7 @@ def _linear(
     patch_starts: Pointer,
     bias: Pointer,
     out: Pointer,
+    stride: int,
     inputs: int,
     outputs: int,
 ) -> None:
@@ -46,10 +47,10 @@ def _linear(
     rows, columns, deep = last - first, min(COLUMNS, outputs - block * COLUMNS), (inputs + DEPTH - 1) // DEPTH
     squeezed = interleaved(stored) and bool(patch_starts)  # the first is known when compiling
     apart = (outputs + COLUMNS - 1) // COLUMNS * deep * PLANE_WORDS
-    x, out = x + first * inputs, out + (first * outputs + block * COLUMNS)
+    x, out = x + first * inputs, out + (first * stride + block * COLUMNS)
     for index in range(deep):
         for row in range(index, rows, deep):
-            prefetch(out + row * outputs, COLUMNS)
+            prefetch(out + row * stride, COLUMNS)
         # A thread takes blocks in turn, so what follows in memory is what it reads next.
         chunk, lines, depth = block * deep + index, x + index * DEPTH, min(DEPTH, inputs - index * DEPTH)
         if squeezed and rows > FEW_ROWS:
@@ -69,7 +70,7 @@ def _linear(
             result = load(sums + (row * COLUMNS + at), LANES)
             if bias:
                 result += load(bias + (block * COLUMNS + at), columns - at)
-            store(out + (row * outputs + at), columns - at, result)
+            store(out + (row * stride + at), columns - at, result)
 
 
 @inline

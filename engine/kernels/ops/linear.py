@@ -1,4 +1,4 @@
-"""The product of a step's tokens with a weight."""
+"""What reads a packed weight: its product with a step's tokens, and its lines as their embeddings."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,16 +9,25 @@ from torch.nn import functional
 
 from engine.kernels.arguments import Matrix
 from engine.kernels.op import Case, Op, Timing
-from engine.kernels.operands import Noise, Operands, TimingShapes, Unpacked, ints
+from engine.kernels.operands import JUNK, Noise, Operands, TimingShapes, Unpacked, ints
+from engine.kernels.quantized import Quantized, slabs
+from engine.protocol.layout import FEATURE_IDS
 from engine.protocol.spec import ModelSpec
 
 _EXTREMES = [-60_000.0, -30.0, 30.0, 10_000.0]  # for a GELU
 
 
 def _linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False) -> None:
-    """out = x @ weight.T + bias, then GELU in its tanh form if that is asked for."""
+    """out = x @ weight.T + bias, then GELU in its tanh form if that is asked for.
+
+    `out` may be some of the columns of a wider tensor.
+    """
     n = int(live)
-    product = functional.linear(x[:n], weight, bias)
+    if isinstance(weight, Quantized):
+        parts = [functional.linear(x[:n].float(), weight[lines].unpacked()) for lines in slabs(*weight.shape)]
+        product = torch.cat(parts, 1) if bias is None else torch.cat(parts, 1) + bias
+    else:
+        product = functional.linear(x[:n], weight, bias)
     out[:n] = functional.gelu(product, approximate="tanh") if gelu else product
 
 
@@ -80,3 +89,33 @@ def _linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 linear = Op("linear", _linear, _cases, _timings)
+
+
+def _embed(weight: Matrix, ids: Tensor, out: Tensor, live: Tensor) -> None:
+    """out[i] = weight[ids[i]], so that a tied head is held once. Where weight has no such line, out[i] stays."""
+    n = int(live)
+    found = (ids[:n] >= 0) & (ids[:n] < len(weight))
+    lines = weight[ids[:n][found].long()]
+    out[:n][found] = (lines.unpacked() if isinstance(lines, Quantized) else lines).to(out.dtype)
+
+
+def _embed_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
+    ids = [69, 0, 70, -1, FEATURE_IDS, 48, 17] if make.lines else []  # both ends, just outside them, and far outside
+    out = make.normal(8, spec.hidden_size)
+    arguments = (
+        Unpacked(make.normal(70, spec.hidden_size)),
+        ints([*ids, *[JUNK] * (8 - len(ids))]),
+        out,
+        ints([len(ids)]),
+    )
+    yield Case(embed.call, arguments, {"the lines": out[: len(ids)]})
+
+
+def _embed_timings(work: TimingShapes) -> Iterator[Timing]:
+    for lines in (1, work.prefill):
+        x, ids = work.noise(lines, work.llama.hidden_size), torch.randperm(lines).int()
+        rivals = {"index_select": partial(torch.index_select, x, 0, ids)}
+        yield Timing(f"{lines} x {x.shape[1]}", (Unpacked(x), ids, x, ints([lines])), 2 * x.nbytes, rivals)
+
+
+embed = Op("embed", _embed, _embed_cases, _embed_timings)

@@ -14,8 +14,9 @@ from inspect import signature
 
 from torch import Tensor
 
-from engine.kernels.interface import Kernels, find_kernels
+from engine.kernels.interface import Kernels, Matrix, find_kernels
 from engine.kernels.op import Op
+from engine.kernels.quantized import Weight
 from engine.kernels.triton.gpu import Gpu
 
 # Triton 3.10 stops fusing multiplies with adds unless it is asked to, and 3.9 warns of that.
@@ -37,5 +38,6 @@ class TritonKernels(Kernels):
     def implementation(self, op: Op[...]) -> Callable[..., None]:
         return self._kernels[op.name]
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Weight) -> Matrix:
+        assert isinstance(weight, Tensor)
         return weight.T

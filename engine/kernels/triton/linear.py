@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Matrix
+from engine.kernels.triton.elementwise import gather
 
 
 def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False) -> None:
@@ -17,3 +18,7 @@ def linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, live: Te
         torch.addmm(bias, x, weight, out=out)
     if gelu:
         torch.ops.aten.gelu_(out, approximate="tanh")
+
+
+def embed(weight: Matrix, ids: Tensor, out: Tensor, live: Tensor) -> None:
+    gather(weight.T, ids, out, live)

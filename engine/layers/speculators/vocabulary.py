@@ -13,7 +13,8 @@ from engine.protocol.spec import ModelSpec
 
 class DraftVocabulary:
     def __init__(self, body: ModelSpec, parameters: SpeculatorParameters, loader: Loader, target: Model) -> None:
-        self._embedding = loader.tensor(parameters.embedding) if parameters.embedding else target.embedding
+        own = parameters.embedding
+        self._embedding = loader.pack(loader.weights(*own)) if own else target.embedding
         self._head = Linear.load(parameters.head, loader) if parameters.head else target.head
         self.logits = target.logits  # the step's own have been sampled before anything is drafted
         self._narrow = None
@@ -22,7 +23,7 @@ class DraftVocabulary:
             self._narrow = loader.buffer(len(self.logits), body.draft_vocab), loader.device.place(columns)
 
     def embed(self, kernels: Kernels, batch: Batch, out: Tensor) -> None:
-        kernels.gather(self._embedding, batch.ids, out, batch.live_tokens)
+        kernels.embed(self._embedding, batch.ids, out, batch.live_tokens)
 
     def score(self, kernels: Kernels, hidden: Tensor, live: Tensor) -> None:
         logits = self.logits[: len(hidden)]

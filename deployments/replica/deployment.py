@@ -56,7 +56,8 @@ class Replica:
             priority.give_way()
         info, self._startup_seconds = self._info, perf_counter() - began
         limits = f"context {info.max_model_len:,}, KV cache {info.kv_cache_tokens:,} tokens, {info.max_num_seqs} rows"
-        notices.tell("up", f"{self._label}ready on {info.device_name}: {limits}")
+        weights = f", weights in {info.quantization}" if info.quantization else ""
+        notices.tell("up", f"{self._label}ready on {info.device_name}: {limits}{weights}")
 
     async def _start(self, config: ModelConfig) -> None:
         engine = await asyncio.to_thread(with_folders, config.engine, self._progress)

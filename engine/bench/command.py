@@ -11,6 +11,7 @@ import click
 from engine.bench.options import counts, file_option, number_option
 from engine.bench.shapes import SHAPES
 from engine.bench.workloads import WORKLOADS
+from engine.checkpoint.inventory import Inventory
 from engine.config import EngineConfig
 from engine.config.flags import engine_flags
 from engine.errors import DegasError
@@ -59,7 +60,7 @@ def bubble(
             checkpoint = Checkpoint(SHAPES[model], weights.random_weights)
         elif random_weights:
             shapes = open_checkpoint(model, weights=False, revision=config.revision, progress=progress)
-            checkpoint = replace(shapes, weights=weights.random_weights)
+            checkpoint = replace(shapes, weights=weights.random_weights, inventory=Inventory())
         source = "none" if config.device == "simulated" else "random" if checkpoint else "real"
         with closing(start(config, progress, checkpoint=checkpoint)) as core, frozen_heap():
             method = Method(model, source, workload, prompt_tokens, reply_tokens, steps)

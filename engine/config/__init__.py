@@ -7,6 +7,12 @@ from engine.config.revisions import check_revision
 from engine.config.speculative import SpeculativeConfig, read_speculative
 from engine.errors import DegasError
 
+# The first three after auto can be made at load. The others are vLLM's names for what a checkpoint is already.
+Quantization = Literal[
+    "auto", "fp8", "int8", "int4", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8", "gguf", "gptq",
+    "gptq_marlin", "mxfp4",
+]  # fmt: skip
+
 
 def setting(default: Any, help: str) -> Any:
     return field(default=default, metadata={"help": help})
@@ -20,6 +26,13 @@ class EngineConfig:
     )
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "Precision of the weights and the KV cache. auto takes the model's own, in 16 bits."
+    )
+    quantization: Quantization = field(
+        default="auto",
+        metadata={
+            "help": "fp8, int8 or int4 quantizes a 16-bit model as it loads. A quantized checkpoint needs no flag.",
+            "short": "-q",
+        },
     )
     max_model_len: int | None = setting(
         None, "Most tokens in a prompt and its reply together. Default: the model's context, or what fits."
@@ -42,6 +55,7 @@ class EngineConfig:
     )
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "quantization", "auto" if self.quantization is None else self.quantization)  # vLLM's
         for each in fields(self):
             value = getattr(self, each.name)
             if getattr(value, "ndim", None) == 0:  # a scalar of numpy's

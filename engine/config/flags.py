@@ -21,7 +21,8 @@ def config_flags(config: type, without: Collection[str] = (), **integer: Any) ->
             if "help" in setting.metadata and setting.name not in without:
                 name = setting.name.replace("_", "-")
                 flag = f"--{name}/--no-{name}" if setting.default is True else f"--{name}"
-                command = click.option(flag, help=setting.metadata["help"], **_keywords(setting, integer))(command)
+                flags = [flag, *setting.metadata.get("short", "").split()]
+                command = click.option(*flags, help=setting.metadata["help"], **_keywords(setting, integer))(command)
         return command
 
     return decorate

@@ -43,7 +43,7 @@ _ONLY: dict[str, tuple[tuple[object, ...], str]] = {
     "draft_tensor_parallel_size": ((1, "1"), "a drafter runs on its model's one device"),
     "enforce_eager": ((False,), "a drafter runs in graphs unless the engine's own enforce_eager is set"),
     "parallel_drafting": ((False,), "only dflash drafts in parallel"),
-    "quantization": ((), "a drafter's weights are not quantized"),
+    "quantization": ((), "a drafter is quantized by its checkpoint, or by the engine's own quantization"),
     "rejection_sample_method": (("standard", "strict", "probabilistic"), "a draft is kept only if it is the sample"),
 }
 

@@ -1,16 +1,15 @@
 """Finding a drafter that has weights, and refusing one that does not fit its target. No torch."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from engine.checkpoint.contents import check_tokenizer
 from engine.checkpoint.hub import Progress, Source, quiet
-from engine.checkpoint.parameters import published_shapes
+from engine.checkpoint.inventory import Inventory
 from engine.checkpoint.speculator import speculator_shapes
-from engine.checkpoint.tensors import matched
 from engine.config import EngineConfig
+from engine.core.survey import survey
 from engine.errors import DegasError
 from engine.models.families import find_model, read_spec
 from engine.models.speculators.methods import find_speculator
@@ -22,7 +21,7 @@ from engine.text.tokenizer import Tokenizer
 class DrafterFiles(NamedTuple):
     source: Source
     spec: ModelSpec | SpeculatorSpec
-    parameters: list[int]  # of each tensor
+    inventory: Inventory
 
 
 def find_drafter(
@@ -42,19 +41,16 @@ def find_drafter(
             source, speculator = find_speculator(
                 wanted.model, wanted.method, target, weights=weights, revision=wanted.revision, progress=progress
             )
-            return DrafterFiles(source, speculator, list(map(math.prod, speculator_shapes(speculator).values())))
+            return DrafterFiles(source, speculator, Inventory.of(speculator_shapes(speculator)))
         source = find_model(wanted.model, weights=weights, revision=wanted.revision, progress=progress)
         spec = read_spec(folder := source.folder)
         _check_context(spec, config, target)
         check_tokenizer(wanted.model, {path.name for path in folder.iterdir()})
         if target_folder:
             _check_tokens(Tokenizer(folder), spec.vocab, Tokenizer(target_folder))
-        if weights and (stored := source.tensors()):
-            matched(stored, spec, source.files)
+        return DrafterFiles(source, spec, survey(source, spec, weights))
     except DegasError as error:
         raise type(error)(f"{wanted.model} cannot draft for {config.model}: {error}") from None
-    shapes = published_shapes(text_part(spec, target))
-    return DrafterFiles(source, spec, list(map(math.prod, shapes.values())))
 
 
 def text_part(spec: ModelSpec, target: ModelSpec) -> ModelSpec:

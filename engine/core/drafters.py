@@ -1,21 +1,21 @@
 """The drafter that a config asks for."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
 from engine.checkpoint.hub import Progress
+from engine.checkpoint.inventory import Inventory
 from engine.checkpoint.parameters import published_shapes
 from engine.config import EngineConfig
 from engine.core.drafter_files import find_drafter, text_part
-from engine.core.loading import Checkpoint
+from engine.core.loading import Checkpoint, as_asked, open_weights
 from engine.kernels.quantized import Quantized, Weight
 from engine.layers.loader import Loader
 from engine.layers.model import Model
-from engine.layers.shards import Shards, SpeculatorShards
+from engine.layers.shards import SpeculatorShards
 from engine.layers.sizes import Sizes
 from engine.layers.speculators import new_speculator
 from engine.layers.weights import Weights, no_weights
@@ -37,7 +37,7 @@ class DrafterCheckpoint:
     drafts: int
     spec: ModelSpec | SpeculatorSpec
     weights: Weights
-    folder: Path | None = None
+    inventory: Inventory = field(default_factory=Inventory)
     free = False
     needs_history = True
 
@@ -81,9 +81,9 @@ def open_drafter(
     if isinstance(spec, SpeculatorSpec):
         drafts = min(drafts, spec.most_drafts)
     if not weights:
-        return DrafterCheckpoint(drafts, spec, no_weights, folder)
-    shards = SpeculatorShards(folder, spec) if isinstance(spec, SpeculatorSpec) else Shards(folder, spec)
-    return DrafterCheckpoint(drafts, shards.spec, shards, folder)
+        return DrafterCheckpoint(drafts, spec, no_weights)
+    shards = SpeculatorShards(folder, spec) if isinstance(spec, SpeculatorSpec) else open_weights(folder, spec)
+    return DrafterCheckpoint(drafts, shards.spec, *as_asked(config.quantization, shards.spec, shards, shards.inventory))
 
 
 def _resized(weights: Weights, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> Weight:

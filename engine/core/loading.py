@@ -4,10 +4,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from engine.checkpoint.hub import Progress, quiet
+from engine.checkpoint.inventory import Inventory
+from engine.checkpoint.rounding import rounding_plan
+from engine.core.survey import survey
+from engine.layers.formats.rounding import rounded
 from engine.layers.shards import Shards
 from engine.layers.weights import Weights, no_weights
-from engine.models.families import locate_model, read_model
+from engine.models.families import find_model, read_model
 from engine.protocol.spec import ModelSpec
+from engine.protocol.speculator import SpeculatorSpec
 
 
 @dataclass(frozen=True)
@@ -17,15 +22,29 @@ class Checkpoint:
     end_tokens: tuple[int, ...] = ()
     sampling_defaults: dict[str, float] = field(default_factory=dict)  # by SamplingParams' names
     folder: Path | None = None
+    inventory: Inventory = field(default_factory=Inventory)  # empty for weights of no files
 
 
 def open_checkpoint(
     model: str, *, weights: bool = True, revision: str | None = None, progress: Progress = quiet
 ) -> Checkpoint:
     """Find or download a model, and check it. Raises DegasError. With `weights` false, none are read or fetched."""
-    folder = locate_model(model, weights=weights, revision=revision, progress=progress)
+    source = find_model(model, weights=weights, revision=revision, progress=progress)
+    folder = source.located(weights, progress)
     spec, generation = read_model(folder)
     if not weights:
-        return Checkpoint(spec, no_weights, *generation, folder)
-    shards = Shards(folder, spec)
-    return Checkpoint(shards.spec, shards, *generation, folder)
+        return Checkpoint(spec, no_weights, *generation, folder, survey(source, spec, weights))
+    shards = open_weights(folder, spec)
+    return Checkpoint(shards.spec, shards, *generation, folder, shards.inventory)
+
+
+def open_weights(folder: Path, spec: ModelSpec) -> Shards:
+    return Shards(folder, spec)
+
+
+def as_asked(
+    quantization: str, spec: ModelSpec | SpeculatorSpec, weights: Weights, inventory: Inventory
+) -> tuple[Weights, Inventory]:
+    """Rounded as they load, if the setting asks for that and they are not quantized already."""
+    plan = rounding_plan(quantization, spec, inventory)
+    return rounded(weights, plan), plan.applied(inventory)

@@ -1,13 +1,11 @@
 """Refusing what will not fit in memory, since the system would kill it without a word. No torch."""
 
 import contextlib
-import math
 from collections.abc import Sequence
-from pathlib import Path
+from itertools import accumulate
+from operator import add
 
-from safetensors import SafetensorError, safe_open
-
-from engine.checkpoint.folder import weight_files
+from engine.checkpoint.inventory import Extent
 from engine.devices.nvidia import largest_card
 from engine.errors import DegasError
 from engine.kernels.cpu import machine
@@ -23,31 +21,24 @@ def check_memory(needs: dict[str, int], remedy: str = "take a smaller model, or 
         raise DegasError(f"too little memory: it takes {parts}{whole}, and {_size(available)} is available; {remedy}")
 
 
-def weight_bytes(folder: Path, dtype: str) -> int:
-    """At least, once loaded. A damaged file counts for nothing here, and is explained when it is read."""
-    sizes = [0]
-    for name in weight_files(folder):
-        with contextlib.suppress(SafetensorError, OSError), safe_open(folder / name, framework="numpy") as file:
-            sizes += [math.prod(file.get_slice(key).get_shape()) for key in file.keys()]  # noqa: SIM118
-    return host_bytes(sizes, dtype)
+def host_bytes(extents: Sequence[Extent], dtype: str) -> int:
+    """The most that these tensors take on a CPU as they load in turn, at least. Each is held twice as it is packed."""
+    bits = {"float32": 32, "float16": 16}.get(dtype, 12)  # bfloat16 may be squeezed
+    sizes = [each.nbytes(bits) for each in extents]
+    return max(map(add, accumulate(sizes), sizes), default=0)
 
 
-def host_bytes(sizes: Sequence[int], dtype: str) -> int:
-    """What tensors of these numbers of values take on a CPU, at least."""
-    parameters = sum(sizes) + max(sizes)  # a tied head is packed apart, and any tensor is held twice while it is packed
-    return parameters * {"float32": 32, "float16": 16}.get(dtype, 12) // 8  # bfloat16 may be squeezed
-
-
-def check_fit(sizes: Sequence[int], dtype: str, device: str) -> None:
+def check_fit(extents: Sequence[Extent], dtype: str, device: str) -> None:
     """Refuse weights that alone are too much for `device`. For auto, they must be too much for either kind."""
-    on_host, on_card = host_bytes(sizes, dtype), sum(sizes) * (4 if dtype == "float32" else 2)
+    on_host = host_bytes(extents, dtype)
+    on_card = sum(each.nbytes(32 if dtype == "float32" else 16) for each in extents)
     if device != "cuda" and on_host <= machine.available_memory():
         return
     card = 0 if device == "cpu" else largest_card()
     if 0 < card < on_card:
         raise DegasError(
             f"too little memory: it takes {_size(on_card)} for weights, on one GPU, and the largest has {_size(card)}; "
-            "take a smaller model"
+            "take a smaller model, or a quantized one"
         )
     if not card and device != "cuda":
         check_memory({"weights": on_host})

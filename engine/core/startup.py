@@ -6,13 +6,15 @@ from importlib.util import find_spec
 
 import torch
 
+from engine.checkpoint.inventory import Inventory
+from engine.checkpoint.rounding import check_quantization
 from engine.config import EngineConfig
 from engine.constraints.grammar import GrammarCompiler
 from engine.core.drafters import DrafterCheckpoint, open_drafter
 from engine.core.engine import EngineCore
 from engine.core.grammar_queue import GrammarQueue
 from engine.core.limits import limits_for
-from engine.core.loading import Checkpoint, open_checkpoint
+from engine.core.loading import Checkpoint, as_asked, open_checkpoint
 from engine.core.warmup import check_graphs, warm_up
 from engine.devices.choice import open_device
 from engine.devices.interface import Device
@@ -75,6 +77,10 @@ def _start(
     progress: Progress,
 ) -> EngineCore:
     spec = checkpoint.spec
+    check_quantization(config.quantization, config.model, checkpoint.inventory)
+    weights, inventory = as_asked(config.quantization, spec, checkpoint.weights, checkpoint.inventory)
+    if device.kind == "simulated":  # whose costs are those of 16 bits
+        weights, inventory = no_weights, Inventory()
     weighted, unweighted = (drafter, None) if isinstance(drafter, DrafterCheckpoint) else (None, drafter)
     limits = replace(limits_for(config, spec, on_cpu=device.kind == "cpu"), drafts=MAX_DRAFTS)
     if drafter:
@@ -91,13 +97,13 @@ def _start(
             check_kernels(device, weighted.layers_for(spec), getattr(torch, dtype))
 
     if device.kind == "cpu" and checkpoint.folder:
-        from engine.core.memory import check_memory, weight_bytes  # a GPU needs none of its imports
+        from engine.core.memory import check_memory, host_bytes  # a GPU needs none of its imports
 
-        drafter_bytes = weight_bytes(weighted.folder, dtype) if weighted and weighted.folder else 0
-        check_memory({"weights": weight_bytes(checkpoint.folder, dtype), "the drafter": drafter_bytes})
+        parts = {"weights": inventory, "the drafter": weighted.inventory if weighted else Inventory()}
+        check_memory({use: host_bytes([*each.extents.values()], dtype) for use, each in parts.items()})
 
-    progress(f"loading the model in {dtype} on {device.name}")
-    weights = no_weights if device.kind == "simulated" else checkpoint.weights
+    scheme = f", with weights in {inventory.scheme}," if inventory.scheme else ""
+    progress(f"loading the model in {dtype}{scheme} on {device.name}")
     sizes = _sizes(config, spec, limits, device)
     model = Model(spec, loader := Loader(weights, device, getattr(torch, dtype)), sizes)
     runner = Runner(device, model, limits, unweighted, weighted.load(loader, limits, model) if weighted else None)
@@ -128,6 +134,7 @@ def _start(
         sampling_defaults=checkpoint.sampling_defaults,
         vision=spec.vision,
         regions=spec.regions,
+        quantization=inventory.scheme,
     )
 
     def new_core(compiler: GrammarCompiler | None = None) -> EngineCore:

@@ -1,19 +1,21 @@
 """Refusing a model that cannot be served, in seconds: before its weights are downloaded or torch is imported."""
 
-import math
 import shutil
 from dataclasses import dataclass, replace
 
 from engine.checkpoint.contents import check_tokenizer
 from engine.checkpoint.hub import Progress, Source, quiet
-from engine.checkpoint.parameters import published_shapes
-from engine.checkpoint.tensors import matched
+from engine.checkpoint.inventory import Extent, Inventory
+from engine.checkpoint.rounding import check_quantization, rounding_plan
 from engine.config import EngineConfig
 from engine.core.drafter_files import DrafterFiles, find_drafter
 from engine.core.limits import limits_for
 from engine.core.memory import check_fit
+from engine.core.survey import survey
 from engine.errors import DegasError
 from engine.models.families import find_model, read_model
+from engine.protocol.spec import ModelSpec
+from engine.protocol.speculator import SpeculatorSpec
 from engine.text.tokenizer import Tokenizer
 
 
@@ -22,22 +24,18 @@ class Vetted:
     config: EngineConfig  # with the commit as its revision, if the model is on the hub
     source: Source
     tokenizer: Tokenizer
-    own_parameters: list[int]  # of each tensor
+    inventory: Inventory  # of its files
     drafter: DrafterFiles | None  # its commit is in the config too
-
-    @property
-    def parameters(self) -> list[int]:
-        """With the drafter's."""
-        return self.own_parameters + (self.drafter.parameters if self.drafter else [])
+    extents: list[Extent]  # of its tensors and the drafter's, once they are loaded
 
     def download(self, progress: Progress = quiet) -> EngineConfig:
         """The config with a folder for each model, if this machine has room. The simulated device gets no weights."""
         config, wanted = self.config, self.config.speculative_config
         if config.device != "simulated":
-            check_fit(self.parameters, config.dtype, config.device)
-            sources = [(self.source, self.own_parameters)]
+            check_fit(self.extents, config.dtype, config.device)
+            sources = [(self.source, self.inventory)]
             if self.drafter:
-                sources.append((self.drafter.source, self.drafter.parameters))
+                sources.append((self.drafter.source, self.drafter.inventory))
             _check_disk(sources)
             for source, _ in sources:
                 source.download(progress)
@@ -46,11 +44,11 @@ class Vetted:
         return replace(config, model=str(self.source.folder.absolute()), revision=None, speculative_config=wanted)
 
 
-def _check_disk(sources: list[tuple[Source, list[int]]]) -> None:
+def _check_disk(sources: list[tuple[Source, Inventory]]) -> None:
     """Only before a first download: a later commit may share its weights with one that is in the cache."""
     new = {
-        source.model: (source.files, 2 * sum(parameters))
-        for source, parameters in sources
+        source.model: (source.files, inventory.file_bytes)
+        for source, inventory in sources
         if source.commit and not any(source.files.parent.glob("*/*.safetensors"))
     }
     if not new:
@@ -70,14 +68,18 @@ def vet(config: EngineConfig, progress: Progress = quiet) -> Vetted:
     folder = source.folder
     spec, _ = read_model(folder)
     limits_for(config, spec, on_cpu=config.device in ("cpu", "auto"))  # a CPU's defaults ask for the least
-    if weights and (stored := source.tensors()):
-        matched(stored, spec, source.files)
+    inventory = survey(source, spec, weights)
+    check_quantization(config.quantization, config.model, inventory)
     check_tokenizer(config.model, {path.name for path in folder.iterdir()})
-    parameters = [math.prod(shape) for shape in published_shapes(spec).values()]
+    extents = _loaded(config, spec, inventory)
     tokenizer, wanted = Tokenizer(folder), config.speculative_config
     drafter = find_drafter(config, spec, folder, progress)
     if wanted and drafter:
         wanted = replace(wanted, revision=drafter.source.commit)
-    return Vetted(
-        replace(config, revision=source.commit, speculative_config=wanted), source, tokenizer, parameters, drafter
-    )
+        extents += _loaded(config, drafter.spec, drafter.inventory)
+    config = replace(config, revision=source.commit, speculative_config=wanted)
+    return Vetted(config, source, tokenizer, inventory, drafter, extents)
+
+
+def _loaded(config: EngineConfig, spec: ModelSpec | SpeculatorSpec, inventory: Inventory) -> list[Extent]:
+    return list(rounding_plan(config.quantization, spec, inventory).applied(inventory).extents.values())

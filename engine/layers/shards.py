@@ -6,7 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from engine.checkpoint.speculator import OFFSETS, matched_speculator
+from engine.checkpoint.inventory import Inventory
+from engine.checkpoint.parameters import published_shapes
+from engine.checkpoint.speculator import OFFSETS, matched_speculator, speculator_shapes
 from engine.checkpoint.tensors import Stored, matched, opened, stored_in
 from engine.errors import DegasError
 from engine.protocol.spec import ModelSpec
@@ -20,7 +22,7 @@ class Shards:
         self._stored = stored = matched(stored_in(folder), spec, folder)
         if spec.tied and (head := f"{spec.names.head}.weight") in stored:
             spec = replace(spec, tied=_mapped(stored[head]).equal(_mapped(stored[spec.names.embedding])))
-        self.spec = spec
+        self.spec, self.inventory = spec, Inventory.of(published_shapes(spec))
 
     def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
         return _copied(self._stored[name], shape)
@@ -31,6 +33,7 @@ class SpeculatorShards:
 
     def __init__(self, folder: Path, spec: SpeculatorSpec) -> None:
         self.spec, self._stored = matched_speculator(stored_in(folder), spec, folder)
+        self.inventory = Inventory.of(speculator_shapes(self.spec))
         if offsets := self._stored.get(OFFSETS):
             ids = _mapped(offsets) + torch.arange(spec.body.draft_vocab)
             if ids.min() < 0 or ids.max() >= spec.body.vocab or len(ids.unique()) < len(ids):

@@ -25,6 +25,7 @@ class EngineInfo:
     sampling_defaults: dict[str, float]  # from the model's generation config, by SamplingParams' names
     vision: VisionSpec | None = None
     regions: RegionSpec | None = None
+    quantization: str = ""  # the scheme of the weights, if they are quantized
 
 
 class Logprobs(NamedTuple):

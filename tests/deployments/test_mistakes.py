@@ -59,14 +59,14 @@ def test_port_in_use(tmp_path):
 
 def test_replicas_that_do_not_fit_in_memory_together(tmp_path, model_folder):
     with Server(tmp_path, "--device", "cpu", "--replicas", "100000", "--dtype", "float32") as server:
-        assert "too little memory: it takes 65,130.6 GB for weights" in server.last_word()  # 134,515,008 + 28,311,552
+        assert "too little memory: it takes 54,159.9 GB for weights" in server.last_word()  # 134,515,008 + 884,736
 
 
 @pytest.mark.parametrize(
     ("available", "flags", "need"),
     [
         (300e6, [], "400 MB for the engine"),
-        (500e6, ["--dtype", "float32"], "651 MB for weights"),
+        (500e6, ["--dtype", "float32"], "542 MB for weights"),
         (500e6, ["--kv-cache-tokens", "100000", "--max-num-seqs", "1"], "2.3 GB for the KV cache"),
     ],
 )

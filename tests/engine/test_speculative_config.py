@@ -69,7 +69,7 @@ def test_path_and_scalar_of_numpy_become_plain():
         (EAGLE | {"prompt_lookup_min": 2}, "is for ngram, not eagle3"),
         (EAGLE | {"revision": "../main"}, "must be the name of a branch"),
         (EAGLE | {"draft_tensor_parallel_size": 2}, "is 2, but a drafter runs on its model's one device"),
-        (EAGLE | {"quantization": "fp8"}, "not quantized"),
+        (EAGLE | {"quantization": "fp8"}, "the engine's own quantization"),
         (EAGLE | {"parallel_drafting": True}, "only dflash"),
         (EAGLE | {"rejection_sample_method": "synthetic"}, "kept only if it is the sample"),
     ],

@@ -19,7 +19,7 @@ def settle(config: ServerConfig, progress: Callable[[str], None]) -> ServerConfi
     vetted = [(model, vet(model.engine, progress)) for model in placed]  # all, before the first download
     # The engines start together, so none of them could tell by itself that there is no room for all.
     weights = sum(
-        model.bounds[0] * host_bytes(each.parameters, model.engine.dtype)
+        model.bounds[0] * host_bytes(each.extents, model.engine.dtype)
         for model, each in vetted
         if model.engine.device == "cpu"
     )

@@ -8,6 +8,7 @@ import pytest
 
 from engine import LLM, SamplingParams
 from engine.config import EngineConfig
+from engine.core.memory import host_bytes
 from engine.core.startup import start
 from engine.core.vetting import vet
 from engine.errors import DegasError
@@ -81,7 +82,9 @@ def test_its_commit_is_pinned_and_its_weights_count_in_the_room_that_is_needed(h
     hub.files = smaller
     vetted = vet(EngineConfig(target, device="cpu", speculative_config=DRAFTER))
     assert vetted.config.speculative_config.revision == COMMIT
-    assert sum(vetted.parameters) > 1.5 * sum(vet(EngineConfig(target, device="cpu")).parameters)
+    assert host_bytes(vetted.extents, "auto") > 1.5 * host_bytes(
+        vet(EngineConfig(target, device="cpu")).extents, "auto"
+    )
     push(hub, {WEIGHTS: b"other"})
     with monkeypatch.context() as full, pytest.raises(DegasError, match=f"the weights of {MODEL} take"):
         full.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1))

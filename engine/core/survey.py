@@ -1,0 +1,14 @@
+"""A model's weights, checked and measured from the headers of their files. No torch."""
+
+from engine.checkpoint.hub import Source
+from engine.checkpoint.inventory import Inventory
+from engine.checkpoint.parameters import published_shapes
+from engine.checkpoint.tensors import matched
+from engine.protocol.spec import ModelSpec
+
+
+def survey(source: Source, spec: ModelSpec, weights: bool) -> Inventory:
+    """From the config alone if `weights` is false, or if no headers can be had. Raises DegasError."""
+    if weights and (stored := source.tensors()):
+        matched(stored, spec, source.files)
+    return Inventory.of(published_shapes(spec))

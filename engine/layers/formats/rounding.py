@@ -1,0 +1,67 @@
+"""Quantizing 16-bit weights as they load, with no data to calibrate on."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.checkpoint.rounding import RoundingPlan
+from engine.kernels.quantized import Factors, Quantized, Weight, by_slab, planes_of
+from engine.layers.weights import Weights
+
+GROUP = 32
+
+_FP8_MOST = torch.finfo(torch.float8_e4m3fn).max
+
+
+def rounded(weights: Weights, plan: RoundingPlan) -> Weights:
+    def read(name: str, shape: tuple[int, ...]) -> Weight:
+        weight = weights(name, shape)
+        if isinstance(weight, Quantized) or name not in plan.matrices:
+            return weight
+        return ROUNDINGS[plan.matrices[name]](weight)
+
+    return read
+
+
+def _fp8(lines: Tensor) -> Quantized:
+    inputs, scales = lines.shape[1], lines.abs().amax(1, keepdim=True) / _FP8_MOST
+    codes = _divided(lines, scales).clamp_(-_FP8_MOST, _FP8_MOST).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Quantized((codes,), 8, inputs, Factors(scales, inputs, inputs), levels="e4m3", activations="fp8")
+
+
+def _int8(lines: Tensor) -> Quantized:
+    groups = _groups(lines)
+    scales = (groups.abs().amax(2, keepdim=True) / 127).half()
+    return _integers(_divided(groups, scales).round_().clamp_(-127, 127), scales, 8, lines.shape[1])
+
+
+def _int4(lines: Tensor) -> Quantized:
+    """A scale has the sign that takes its group's largest weight to -8, the level that has no opposite."""
+    groups = _groups(lines)
+    least, most = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
+    scales = (torch.where(most > -least, most, least) / -8).half()
+    return _integers(_divided(groups, scales).round_().clamp_(-8, 7), scales, 4, lines.shape[1])
+
+
+def _groups(lines: Tensor) -> Tensor:
+    short = -lines.shape[1] % GROUP
+    return (functional.pad(lines, (0, short)) if short else lines).unflatten(1, (-1, GROUP))
+
+
+def _divided(weights: Tensor, scales: Tensor) -> Tensor:
+    return weights * scales.float().reciprocal().nan_to_num_(0, 0, 0)
+
+
+def _integers(levels: Tensor, scales: Tensor, bits: int, inputs: int) -> Quantized:
+    zero = 1 << bits - 1
+    codes = levels.add_(zero).to(torch.uint8).flatten(1)[:, :inputs]
+    return Quantized(planes_of(codes, bits), bits, inputs, Factors(scales[:, :, 0], GROUP, GROUP), zero=zero)
+
+
+def _by_slab(round_lines: Callable[[Tensor], Quantized]) -> Callable[[Tensor], Quantized]:
+    return lambda weight: by_slab(len(weight), weight.shape[1], lambda lines: round_lines(weight[lines].float()))
+
+
+ROUNDINGS = {"fp8": _by_slab(_fp8), "int8": _by_slab(_int8), "int4": _by_slab(_int4)}

@@ -27,6 +27,19 @@ class Slabs:
         return taken.view(dtype).view(tuple(shape))
 
 
+class Workspace:
+    """Where one call of a kernel leaves something for the next. A device plays one tape at a time, so all share it."""
+
+    def __init__(self) -> None:
+        self._bytes = _aligned(0)
+
+    def take(self, size: int) -> Tensor:
+        """uint8. Tapes that hold a smaller one keep it, so it grows by doubling."""
+        if len(self._bytes) < size:
+            self._bytes = _aligned(1 << (size - 1).bit_length())
+        return self._bytes[:size]
+
+
 def _aligned(size: int) -> Tensor:
     array = np.empty(size + _CACHE_LINE, np.uint8)
     return torch.from_numpy(array[-array.ctypes.data % _CACHE_LINE :][:size])

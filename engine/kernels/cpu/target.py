@@ -1,8 +1,30 @@
 """What the generated code needs to know about the processor that Numba compiles for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
+from llvmlite import binding
 from numba.core.registry import cpu_target
+
+# How four bytes are multiplied by four and added: vpdpbusd, vpmaddubsw with vpmaddwd, ARM's sdot, or plain arithmetic.
+ByteDot = Literal["vnni", "pairs", "sdot", "portable"]
+
+# Functions that LLVM compiles to these instructions only for an ARM processor that has them.
+_PROBES = {
+    "sdot": """
+        define <4 x i32> @probe(<4 x i32> %sums, <16 x i8> %a, <16 x i8> %b) {
+            %x = sext <16 x i8> %a to <16 x i32>
+            %y = sext <16 x i8> %b to <16 x i32>
+            %products = mul <16 x i32> %x, %y
+            %result = call <4 x i32> @llvm.vector.partial.reduce.add(<4 x i32> %sums, <16 x i32> %products)
+            ret <4 x i32> %result
+        }""",
+    "bfcvt": """
+        define bfloat @probe(float %wide) {
+            %result = fptrunc float %wide to bfloat
+            ret bfloat %result
+        }""",
+}
 
 
 @dataclass(frozen=True)
@@ -13,6 +35,8 @@ class Target:
     vectors: int  # how many vectors of 16 floats the registers hold
     linear_panels: int  # the panels that a linear layer takes at once
     squeezes: bool = False  # whether expanding twelve-bit weights takes less time than reading the other four
+    byte_dot: ByteDot = "portable"  # on x86, in registers of `register_lanes`
+    bfloat16_dot: bool = False  # AVX-512's vdpbf16ps, or ARM's bfdot
 
     def holds(self, rows: int, panels: int) -> bool:
         """Whether the sums of such a tile stay in registers, beside its operands."""
@@ -24,16 +48,32 @@ class Target:
         return max(rows for rows in range(1, 9) if self.holds(rows, together))
 
 
-def describe(triple: str, features: str) -> Target:
+def describe(triple: str, features: str, processor: str = "") -> Target:
     has = set(features.split(","))
     if not triple.startswith("x86_64"):  # sized for NEON, which has 32 registers
-        return Target(False, triple.startswith(("aarch64", "arm64")), register_lanes=4, vectors=8, linear_panels=2)
+        plain = Target(False, False, register_lanes=4, vectors=8, linear_panels=2)
+        if not triple.startswith(("aarch64", "arm64")):
+            return plain
+        sdot, bfcvt = (_emits(triple, processor, features, instruction) for instruction in ("sdot", "bfcvt"))
+        return replace(plain, converts_float16=True, byte_dot="sdot" if sdot else "portable", bfloat16_dot=bfcvt)
     if "+avx512f" in has:
-        return Target(True, True, register_lanes=16, vectors=32, linear_panels=3, squeezes=True)
+        wide = Target(True, True, register_lanes=16, vectors=32, linear_panels=3, squeezes=True)
+        if "+avx512bw" not in has:
+            return wide
+        return replace(wide, byte_dot="vnni" if "+avx512vnni" in has else "pairs", bfloat16_dot="+avx512bf16" in has)
     if "+avx" in has:
-        return Target(True, "+f16c" in has, register_lanes=8, vectors=8, linear_panels=2)
+        dot: ByteDot = "vnni" if "+avxvnni" in has else "pairs" if "+avx2" in has else "portable"
+        return Target(True, "+f16c" in has, register_lanes=8, vectors=8, linear_panels=2, byte_dot=dot)
     return Target(True, False, register_lanes=4, vectors=4, linear_panels=2)
 
 
+def _emits(triple: str, processor: str, features: str, instruction: str) -> bool:
+    """On ARM, LLVM lists only a few of the host's features, and takes the rest from the processor's name."""
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(processor, features)
+    return f"\t{instruction}" in machine.emit_assembly(binding.parse_assembly(_PROBES[instruction]))
+
+
 TRIPLE, PROCESSOR, FEATURES = cpu_target.target_context.codegen().magic_tuple()
-TARGET = describe(TRIPLE, FEATURES)
+TARGET = describe(TRIPLE, FEATURES, PROCESSOR)

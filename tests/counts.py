@@ -13,5 +13,4 @@ def usually(few, *, full):
     return full if os.environ.get(FULL_VARIABLE) else few
 
 
-def only_in_full(test):
-    return pytest.mark.skipif(usually(True, full=False), reason="slow, so it runs only with --full")(test)
+only_in_full = pytest.mark.skipif(usually(True, full=False), reason="slow, so it runs only with --full")

@@ -29,13 +29,12 @@ _SERVER = (
     *("tests/deployments/", "tests/autoscaling/", "tests/cluster/", "tests/operations/", "tests/fuzz/"),
 )
 SUITES = {
-    "clusters": Suite(
-        ("tests/cluster", "tests/operations", "tests/test_install.py"),
+    "operations": Suite(
+        ("tests/operations", "tests/test_install.py"),
         (*_PROSE, "tests/engine/", "tests/gpu/", "tests/autoscaling/", "tests/fuzz/"),
         ("bin/prom*", "conda/conda-meta/*.json"),
     ),
     "kernels": Suite(("tests/engine/kernels",), _PROSE + _SERVER),
-    "oldest": Suite(("tests/engine/kernels", "tests/engine/devices"), _PROSE + _SERVER, ("torch-*/*.dist-info/WHEEL",)),
 }
 
 

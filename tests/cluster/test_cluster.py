@@ -16,7 +16,7 @@ from tests.cluster.cluster import PATIENCE, until
 from tests.counts import only_in_full, usually
 from tests.deployments.server import DEGAS
 
-pytestmark = pytest.mark.timeout(3 * PATIENCE)
+pytestmark = [only_in_full, pytest.mark.timeout(3 * PATIENCE)]
 
 STREAMS = 32
 WORDS = r"( [a-z]{2,7}){400}"
@@ -81,7 +81,7 @@ def test_two_gateways_give_each_series_once(cluster):
         until(scrape)
 
 
-@pytest.mark.parametrize(("model", "tokens"), [*usually([], full=[("steady", 300)]), ("real", 16)])
+@pytest.mark.parametrize(("model", "tokens"), [("steady", 300), ("real", 16)])
 def test_streams_outlive_a_killed_replica_and_a_killed_engine_unchanged(cluster, model, tokens):
     bodies = mixed_requests(model, tokens)
     before = cluster.settled(model, 2)
@@ -157,7 +157,6 @@ def test_more_gpus_than_the_cluster_has_are_refused_over_all_models(cluster, set
     assert cluster.status("steady")["wanted"] == 2
 
 
-@only_in_full
 def test_redeploy_fails_no_request_starts_new_replicas_first_and_leaves_other_models_alone(cluster, settings):
     old, untouched = cluster.settled("steady", 2), cluster.settled("real", 2)
     changed = copy.deepcopy(settings)

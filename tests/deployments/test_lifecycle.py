@@ -10,6 +10,7 @@ import openai
 import psutil
 import pytest
 
+from tests.counts import only_in_full
 from tests.deployments.server import FENCE, Server, eventually
 
 
@@ -91,6 +92,7 @@ def test_sigterm_refuses_new_requests_and_ends_the_server_once_running_ones_are_
         assert server.process.wait(200) == 0 and server.processes() == []
 
 
+@only_in_full
 def test_engine_that_cannot_start_ends_the_server_with_its_reason(tmp_path, model_folder):
     with Server(tmp_path, "--device", "simulated", "--max-num-batched-tokens", "2000000") as server:
         assert "has 24 GiB, too little" in server.last_word()

@@ -17,7 +17,7 @@ from tests.counts import only_in_full
 from tests.deployments.server import MODEL
 from tests.operations.kubernetes import container, groups, objects, only, serve_config
 
-pytestmark = [pytest.mark.operations, pytest.mark.timeout(3 * PATIENCE)]
+pytestmark = [only_in_full, pytest.mark.operations, pytest.mark.timeout(3 * PATIENCE)]
 
 KEY = "a-key-for-the-tests"
 AUTHORIZED = {"Authorization": f"Bearer {KEY}"}
@@ -87,7 +87,6 @@ def on_gpus(cluster):
     return cluster
 
 
-@only_in_full
 def test_gpu_config_serves_behind_its_key_with_gateways_and_replica_on_their_own_pods(on_gpus):
     assert on_gpus.ask("/v1/chat/completions", CHAT)[0] == 200
     assert on_gpus.ask("/v1/chat/completions", CHAT, headers={})[0] == 401
@@ -104,7 +103,6 @@ def test_gpu_config_serves_behind_its_key_with_gateways_and_replica_on_their_own
     assert on_gpus.ask(scrape["path"], headers={})[1].count("\ndegas_steps_total{") == 1
 
 
-@only_in_full
 def test_a_pods_stop_hook_moves_its_replica_and_empties_its_node_with_no_request_lost(on_gpus):
     (old,), (engine,) = on_gpus.replicas(MODEL), on_gpus.engines(MODEL)
     raylet = on_gpus.raylet(engine)

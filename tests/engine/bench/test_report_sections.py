@@ -115,6 +115,9 @@ def test_every_kernel_is_timed_beside_torch(card):
         "prepare",
         "advance",
         "match_ngram",
+        "prepare_drafts",
+        "store_drafts",
+        "next_ids",
         "fourier",
         "locate",
     }

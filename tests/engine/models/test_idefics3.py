@@ -11,7 +11,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from engine import LLM, SamplingParams
 from engine.checkpoint.hub import locate
-from tests.counts import usually
+from tests.counts import only_in_full, usually
 from tests.engine.models.folders import SIZES, SMOLVLM, edit, randomise
 from tests.engine.models.pictures import SHAPES, noise, picture
 
@@ -128,6 +128,7 @@ def encode_each_tile_once(tower):
     tower.forward = remembering
 
 
+@only_in_full
 def test_smolvlm_greedy_tokens_equal_transformers_alone_and_batched():
     """A tile takes seconds, so each picture is one, and each side encodes it once. benchmarks/vision.py tiles them.
 

@@ -12,6 +12,7 @@ from typing import Any
 import numba
 
 from engine.kernels.cpu import target
+from engine.kernels.cpu.constants import Constant, ConstantType
 from engine.kernels.cpu.pointers import PointerType
 from engine.kernels.ops import noise
 from engine.protocol import layout
@@ -23,10 +24,17 @@ routine = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)
 inline = numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)
 
 
+def numba_type(kind: str | Constant) -> Any:
+    """A kind is "int", a constant, or the dtype that the argument points to."""
+    if isinstance(kind, Constant):
+        return ConstantType(kind)
+    return numba.int64 if kind == "int" else PointerType(kind)
+
+
 @functools.cache
-def compiled(function: Callable[..., None], kinds: tuple[str, ...]) -> Any:
-    """A C function with an `address`. Each kind is "int", or the dtype that the argument points to."""
-    signature = numba.void(*(numba.int64 if kind == "int" else PointerType(kind) for kind in kinds))
+def compiled(function: Callable[..., None], kinds: tuple[str | Constant, ...]) -> Any:
+    """A C function with an `address`."""
+    signature = numba.void(*map(numba_type, kinds))
     # Numba names a cache file after the function, and checks only that function's own source. With everything
     # that shapes the code in the name, a file is never stale, and processes that race write the same thing.
     variant = FunctionType(function.__code__, function.__globals__)
@@ -45,5 +53,5 @@ def compiled(function: Callable[..., None], kinds: tuple[str, ...]) -> Any:
 @functools.cache
 def _sources() -> str:
     """A digest of this package and of the modules whose constants it compiles in."""
-    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(layout.__file__), Path(noise.__file__)]
+    paths = [*sorted(Path(__file__).parent.rglob("*.py")), Path(layout.__file__), Path(noise.__file__)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()

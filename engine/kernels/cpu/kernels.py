@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels.cpu.matrices import MatrixPacker, Packed
+from engine.kernels.cpu.quantized import kernels as quantized
+from engine.kernels.cpu.quantized.packing import PackedCodes, QuantizedPacker
 from engine.kernels.cpu.tape import KernelCall, Tape
 from engine.kernels.interface import Kernels, find_kernels
 from engine.kernels.op import Op
@@ -24,11 +26,12 @@ class CpuKernels(Kernels):
 
     def __init__(self, emit: Callable[[KernelCall], None]) -> None:
         self._emit = emit
-        self._packer = MatrixPacker()
+        self._packer, self._quantized_packer = MatrixPacker(), QuantizedPacker()
 
     def implementation(self, op: Op[...]) -> Callable[..., None]:
         def emit(*arguments: Any, **keywords: Any) -> None:
-            for call in KERNELS[op.name](*arguments, **keywords):
+            packed = any(isinstance(each, PackedCodes) for each in (*arguments, *keywords.values()))
+            for call in (getattr(quantized, op.name) if packed else KERNELS[op.name])(*arguments, **keywords):
                 self._emit(call)
 
         return emit
@@ -36,9 +39,8 @@ class CpuKernels(Kernels):
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 
-    def pack(self, weight: Weight) -> Packed:
-        assert isinstance(weight, Tensor)
-        return self._packer.pack(weight)
+    def pack(self, weight: Weight) -> Packed | PackedCodes:
+        return self._packer.pack(weight) if isinstance(weight, Tensor) else self._quantized_packer.pack(weight)
 
 
 def record(program: Callable[[Kernels], None]) -> Tape:

@@ -7,10 +7,10 @@ from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.expansion import expand_chunk
 from engine.kernels.cpu.matrices import CHUNK, COLUMNS, DEPTH, PANELS, PLANE_WORDS, Packed
 from engine.kernels.cpu.pointers import Pointer, as_words, item_bytes, load, pointer_like, prefetch, store
-from engine.kernels.cpu.tape import Calls, KernelCall, by_line, optional
+from engine.kernels.cpu.tape import Calls, KernelCall, optional
 from engine.kernels.cpu.tile import interleaved, multiply, place
 from engine.kernels.cpu.vectors import LANES
-from engine.kernels.cpu.vision import apply_gelu
+from engine.kernels.cpu.vision import gelu_in_place
 
 TASK_ROWS = 96  # their inputs stay in the second-level cache while the weights pass
 FEW_ROWS = 16  # more than these repay widening a chunk once, rather than in each tile
@@ -25,7 +25,7 @@ def linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, live: Te
     blocks = -(-weight.outputs // COLUMNS)
     yield KernelCall(_linear, arguments, live, len(out), TASK_ROWS, blocks, SCRATCH)
     if gelu:
-        yield by_line(apply_gelu, (out,), out, live)
+        yield gelu_in_place(out, live)
 
 
 def _linear(

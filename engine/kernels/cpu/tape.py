@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from engine.kernels.cpu.compiler import compiled
+from engine.kernels.cpu.constants import Constant
 
 # The columns. A line of zeros ends the tape.
 KERNEL, LIVE, LINES, GRAIN, PARTS, ARGUMENTS = range(6)
@@ -21,7 +22,7 @@ WIDTH = ARGUMENTS + MOST_ARGUMENTS
 
 TASK_ELEMENTS = 8192  # a few microseconds of elementwise work, enough to repay handing it out
 
-Argument = Tensor | int | float
+Argument = Tensor | int | float | Constant
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,15 @@ class Tape:
             line[ARGUMENTS : ARGUMENTS + len(call.arguments)] = [word_of(each) for each in call.arguments]
 
 
-def kind_of(argument: Argument) -> str:
+def kind_of(argument: Argument) -> str | Constant:
+    if isinstance(argument, Constant):
+        return argument
     return str(argument.dtype).removeprefix("torch.") if isinstance(argument, Tensor) else "int"
 
 
 def word_of(argument: Argument) -> int:
+    if isinstance(argument, Constant):
+        return 0
     if isinstance(argument, Tensor):
         if not (argument.is_cpu and argument.is_contiguous()):
             raise ValueError("the CPU kernels need contiguous tensors in host memory")

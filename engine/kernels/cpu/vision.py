@@ -7,7 +7,7 @@ from torch import Tensor
 from engine.kernels.cpu.elementary import exp
 from engine.kernels.cpu.elementwise import accumulate, copy
 from engine.kernels.cpu.pointers import Pointer, load, store
-from engine.kernels.cpu.tape import Calls, by_line, optional
+from engine.kernels.cpu.tape import Calls, KernelCall, by_line, optional
 from engine.kernels.cpu.vectors import LANES, floats, fma, lanes, reinterpret, total, where
 
 # (1 + tanh(u)) / 2 is 1 / (1 + exp(-2 * u)), and GELU's -2 * u is x * (LINEAR + CUBIC * x * x).
@@ -68,10 +68,17 @@ def _layer_norm(
             store(out + (start + at), left, fma(normed, load(weight + at, left), load(bias + at, left)))
 
 
-def apply_gelu(first: int, last: int, part: int, scratch: Pointer, x: Pointer, width: int) -> None:
-    for at in range(first * width, last * width, LANES):
-        values = load(x + at, last * width - at)
-        store(x + at, last * width - at, values / (1 + exp(values * fma(values * values, CUBIC, LINEAR))))
+def gelu_in_place(x: Tensor, live: Tensor) -> KernelCall:
+    """`x` may be some of the columns of a wider tensor."""
+    return by_line(_gelu, (x[0], x.stride(0)), x, live)
+
+
+def _gelu(first: int, last: int, part: int, scratch: Pointer, x: Pointer, stride: int, width: int) -> None:
+    for line in range(first, last):
+        for at in range(0, width, LANES):
+            values = load(x + (line * stride + at), width - at)
+            gated = values / (1 + exp(values * fma(values * values, CUBIC, LINEAR)))
+            store(x + (line * stride + at), width - at, gated)
 
 
 def average(source: Tensor, indices: Tensor, out: Tensor, live: Tensor) -> Calls:

@@ -42,7 +42,7 @@ class _ServeCommand(click.Command):
 def serve(file: Path | None, address: str | None, **options: Any) -> None:
     """Serve MODEL, or the models of --config, with the OpenAI API.
 
-    MODEL is a name on the Hugging Face hub, or a folder.
+    MODEL is a name on the Hugging Face hub, a folder, a GGUF file, or NAME:Q4_K_M for a GGUF file on the hub.
     """
     progress = TimedProgress()
     source = click.get_current_context().get_parameter_source

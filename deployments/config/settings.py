@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -10,6 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from deployments.config import document
 from deployments.config.classes import ModelConfig, ServerConfig, Texts
+from engine.checkpoint.gguf.choice import split_tag
 from engine.config import EngineConfig
 from engine.config.speculative import SpeculativeConfig, read_speculative
 from engine.errors import DegasError
@@ -52,27 +54,29 @@ def _model(entry: object, folder: Path) -> ModelConfig:
         raise DegasError("each entry must be keys and values, such as `- model: owner/name`")
     values = _checked(entry, MODEL_KEYS | ENGINE_KEYS, SERVER_KEYS, "at the top, beside models")
     if not values.get("model", "").strip():
-        raise DegasError("the key model is missing or empty; give a name on the Hugging Face hub, or a folder")
+        raise DegasError(
+            "the key model is missing or empty; give a name on the Hugging Face hub, a folder or a GGUF file"
+        )
     engine = {key: values.pop(key) for key in ENGINE_KEYS if key in values}
     if not values.get("served_model_name"):
         values["served_model_name"] = engine["model"]
-    if found := _folder(folder, engine["model"]):
+    if found := _on_disk(folder, engine["model"]):
         engine["model"] = found
     return ModelConfig(with_drafter_found(EngineConfig(**engine), folder), **values)
 
 
 def with_drafter_found(engine: EngineConfig, parent: Path) -> EngineConfig:
-    """A drafter that is a folder in `parent` gets its whole path, since replicas have another working folder."""
+    """A drafter that is on disk in `parent` gets its whole path, since replicas have another working folder."""
     drafter = engine.speculative_config
-    if drafter and drafter.model and (found := _folder(parent, drafter.model)):
+    if drafter and drafter.model and (found := _on_disk(parent, drafter.model)):
         return replace(engine, speculative_config=replace(drafter, model=found))
     return engine
 
 
-def _folder(parent: Path, model: str) -> str | None:
+def _on_disk(parent: Path, model: str) -> str | None:
     try:
-        path = parent / Path(model).expanduser()
-        return str(path.absolute()) if path.is_dir() else None
+        whole = str((parent / Path(model).expanduser()).absolute())
+        return whole if os.path.exists(split_tag(whole)[0] if ":" in model else whole) else None
     except (OSError, RuntimeError, ValueError):
         return None
 

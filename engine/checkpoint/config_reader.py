@@ -45,6 +45,11 @@ class ConfigReader:
             raise self.invalid(name, "a number above 0")
         return float(value)
 
+    def numbers(self, name: str, length: int) -> tuple[float, ...]:
+        if not isinstance(values := self.get(name), list) or len(values) != length:
+            raise self.invalid(name, f"a list of {length} numbers")
+        return tuple(replace(self, values={name: value}).number(name) for value in values)
+
     def flag(self, name: str) -> bool:
         value = self.get(name, False)
         if value not in (True, False):

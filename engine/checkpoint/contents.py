@@ -10,7 +10,6 @@ _ORIGINAL = "serve the model that it was converted from"
 # By how a name ends: the format, and the remedy.
 _OTHER_FORMATS = {
     (".bin", ".pt", ".pth", ".ckpt"): ("pickled", "convert them with transformers' save_pretrained"),
-    (".gguf",): ("GGUF", _ORIGINAL),
     (".onnx",): ("ONNX", _ORIGINAL),
     (".h5", ".msgpack"): ("TensorFlow or Flax", _ORIGINAL),
     (".npz",): ("MLX", _ORIGINAL),
@@ -72,4 +71,6 @@ def _refuse_other_format(model: str, names: Collection[str]) -> None:
         return
     for endings, (kind, remedy) in _OTHER_FORMATS.items():
         if found := sorted(name for name in names if name.endswith(endings) and not name.startswith(_NOT_WEIGHTS)):
-            raise DegasError(f"{model} has {kind} weights ({found[0]}), but Degas loads only safetensors; {remedy}")
+            raise DegasError(
+                f"{model} has {kind} weights ({found[0]}), but Degas loads only safetensors and GGUF; {remedy}"
+            )

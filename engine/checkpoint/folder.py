@@ -1,6 +1,8 @@
 """The files of a model's folder."""
 
 import json
+import os
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,16 @@ def _read(path: Path) -> bytes:
         raise DegasError(f"cannot read {path}: {error.strerror}") from None
     refuse_lfs_pointer(path, data)
     return data
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader finds all of it or none."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    try:
+        draft.write_text(text)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _not_utf8(path: Path, error: UnicodeDecodeError) -> DegasError:

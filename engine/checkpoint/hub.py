@@ -3,6 +3,7 @@
 The hub's client is imported only where it is used, since an engine is given a folder and should start soon.
 """
 
+import glob
 import os
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +11,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from engine.checkpoint import contents
+from engine.checkpoint.client import HUB_SECONDS, explanation, fetch, sends_ranges
 from engine.checkpoint.file_set import FileSet
 from engine.checkpoint.folder import WEIGHTS, WEIGHTS_INDEX, weight_files
-from engine.checkpoint.progress import reporter
+from engine.checkpoint.gguf import places
+from engine.checkpoint.gguf.choice import USUAL_TAGS, choose, is_gguf_file, only_gguf, split_tag
+from engine.checkpoint.gguf.derivation import derive
+from engine.checkpoint.gguf.header import File
+from engine.checkpoint.gguf.manifest import is_derived
 from engine.checkpoint.tensors import Stored, stored_in
 from engine.errors import DegasError
 
 Progress = Callable[[str], None]
 FilesOf = Callable[[Path], FileSet]  # from a folder that has its config.json
 
-_HUB_SECONDS = 10
 _HEADERS_AT_ONCE = 8
 
 
@@ -39,11 +44,18 @@ class Source:
     files: Path  # the user's folder, or the cache's for one commit
     commit: str | None  # None for the user's folder
     completed: Callable[[], Path]  # see `FileSet.complete`
+    gguf: tuple[str, ...] = ()  # the names of its files, if it is in GGUF
 
     @property
     def folder(self) -> Path:
         """What an engine is given. It has whatever weights there are by now."""
         return self.completed()
+
+    @property
+    def is_new(self) -> bool:
+        """Whether its weights surely have to be downloaded. A commit may share them with one that is in the cache."""
+        cached = [f"*/{glob.escape(name)}" for name in self.gguf] or ["*/*.safetensors"]
+        return bool(self.commit) and not any(any(self.files.parent.glob(each)) for each in cached)
 
     def tensors(self) -> dict[str, Stored]:
         """Of weights that are still on the hub, only the headers are fetched. Empty if a mirror cannot send those."""
@@ -52,13 +64,11 @@ class Source:
         from huggingface_hub import HfApi
 
         def header(file: str) -> list[Stored]:
-            found = HfApi().parse_safetensors_file_metadata(
-                self.model, file, revision=self.commit, timeout=_HUB_SECONDS
-            )
+            found = HfApi().parse_safetensors_file_metadata(self.model, file, revision=self.commit, timeout=HUB_SECONDS)
             return [Stored(self.files / file, name, tuple(x.shape), x.dtype) for name, x in found.tensors.items()]
 
         try:
-            if not _sends_ranges(self.model, weight_files(self.files)[0], self.commit):
+            if not sends_ranges(self.model, weight_files(self.files)[0], self.commit):
                 return {}
             with ThreadPoolExecutor(_HEADERS_AT_ONCE) as pool:
                 return {each.name: each for part in pool.map(header, weight_files(self.files)) for each in part}
@@ -67,12 +77,12 @@ class Source:
 
     def download(self, progress: Progress = quiet) -> Path:
         """The folder, with the weights. Raises DegasError."""
-        names = weight_files(self.files)
+        names = self.gguf or weight_files(self.files)
         try:
             for number, name in enumerate(names if self.commit else (), 1):
                 fetch(self.model, name, self.commit, progress, f" ({number} of {len(names)})" * (len(names) > 1))
         except Exception as error:
-            raise OutOfReachError(_explanation(self.model, None, error)) from None
+            raise OutOfReachError(explanation(self.model, None, error)) from None
         return self.folder
 
     def located(self, weights: bool, progress: Progress = quiet) -> Path:
@@ -93,18 +103,30 @@ def find(
     check: Callable[[Path], object] = lambda folder: None,
     files_of: FilesOf = lambda folder: FileSet(),
 ) -> Source:
-    """`model` is a folder or a name on the hub. All but the weights is fetched, of one commit. Raises DegasError.
+    """`model` is a folder, a GGUF file or a name on the hub. All but the weights is fetched, of one commit.
 
     With `weights`, those are known to exist. `check` may refuse a model on the hub by its config.json alone.
+    Raises DegasError.
     """
-    folder = Path(model).expanduser()
-    if local := bool(model) and os.path.isdir(folder):
-        if revision:
-            raise DegasError(f"revision is {revision!r}, but {model} is a folder and so has none; leave it out")
-        folder = _checked(folder, weights)
-    else:
-        folder = _from_hub(model, revision, weights, progress, check, files_of)
-    return Source(model, folder, None if local else folder.name, files_of(folder).complete(folder, local))
+    place, tag = split_tag(model)
+    path = Path(os.path.expanduser(place))
+    if not place or not (os.path.isdir(path) or is_gguf_file(path)):
+        return _from_hub(place, tag, revision, weights, progress, check, files_of)
+    if revision:
+        kind = "folder" if path.is_dir() else "file"
+        raise DegasError(f"revision is {revision!r}, but {place} is a {kind} and so has none; leave it out")
+    if files := places.local(path, tag):
+        return _in_gguf(place, files[0].path.parent, None, files)
+    return _in_folder(place, _checked(path, weights), None, files_of)
+
+
+def _in_folder(model: str, folder: Path, commit: str | None, files_of: FilesOf) -> Source:
+    return Source(model, folder, commit, files_of(folder).complete(folder, not commit))
+
+
+def _in_gguf(model: str, folder: Path, commit: str | None, files: list[File]) -> Source:
+    derived, names = derive(files), tuple(file.path.relative_to(folder).as_posix() for file in files)
+    return Source(model, folder, commit, lambda: derived, names)
 
 
 def _checked(folder: Path, weights: bool) -> Path:
@@ -113,7 +135,7 @@ def _checked(folder: Path, weights: bool) -> Path:
     if not os.access(folder, os.R_OK | os.X_OK):
         raise OutOfReachError(f"cannot read {folder}: Permission denied")
     contents.check_config(str(folder), names)
-    if weights:
+    if weights and not is_derived(folder):
         contents.check_weights(str(folder), names)
         _check_shards(str(folder), folder, names, "copy or download it again")
     return folder.resolve()
@@ -126,38 +148,52 @@ def _check_shards(model: str, folder: Path, names: Collection[str], remedy: str)
 
 def _from_hub(
     model: str,
+    tag: str | None,
     revision: str | None,
     weights: bool,
     progress: Progress,
     check: Callable[[Path], object],
     files_of: FilesOf,
-) -> Path:
-    from huggingface_hub import constants
+) -> Source:
+    from huggingface_hub import HfApi, constants
 
-    from engine.checkpoint.cache import snapshots
+    from engine.checkpoint.cache import recorded, snapshots
 
     _check_name(model)
+    branch = revision or constants.DEFAULT_REVISION
     try:
-        return _all_but_weights(model, revision, weights, progress, check, files_of)
+        info = HfApi().model_info(model, revision=revision, timeout=HUB_SECONDS)
+        listed = {file.rfilename for file in info.siblings or ()}
+        if tag or only_gguf(listed):
+            names, folder = choose(model, listed, tag, USUAL_TAGS), recorded(model, branch, str(info.sha))
+            progress(f"taking {names[0]} of {model}")
+            return _in_gguf(model, folder, folder.name, places.on_hub(model, folder, names))
+        folder = _all_but_weights(model, listed, revision, weights, progress, check, files_of)
+        return _in_folder(model, folder, folder.name, files_of)
     except DegasError:
         raise
     except Exception as error:  # the hub's client lets through the errors of whichever HTTP library it is built on
-        for age, folder in enumerate(snapshots(model, revision or constants.DEFAULT_REVISION)):
-            if _is_whole(folder, weights, files_of):
-                if age:
-                    progress(f"the hub cannot be asked, so taking {folder.name[:7]}, the newest whole commit cached")
-                return folder
-        raise OutOfReachError(_explanation(model, revision, error)) from None
+        for age, folder in enumerate(snapshots(model, branch)):
+            whole = not tag and _is_whole(folder, weights, files_of)
+            if not whole and not (files := places.cached(model, folder, tag)):
+                continue
+            if age:
+                progress(f"the hub cannot be asked, so taking {folder.name[:7]}, the newest whole commit cached")
+            if whole:
+                return _in_folder(model, folder, folder.name, files_of)
+            progress(f"taking {files[0].path.relative_to(folder)} of {model}, from the cache")
+            return _in_gguf(model, folder, folder.name, files)
+        raise OutOfReachError(explanation(f"{model}:{tag}" if tag else model, revision, error)) from None
 
 
 def _check_name(model: str) -> None:
     from huggingface_hub import errors
     from huggingface_hub.utils import validate_repo_id
 
-    if model.lower().endswith(".gguf") and os.path.isfile(model):
-        raise DegasError(f"{model} is a GGUF file, but Degas loads only safetensors; serve the model that it came from")
     if os.path.isfile(model):
-        raise DegasError(f"{model} is a file; give the folder that holds config.json and the safetensors weights")
+        raise DegasError(f"{model} is a file but not GGUF; give the folder that holds config.json and the weights")
+    if model.lower().endswith(".gguf") and (model.count("/") != 1 or model.startswith(("/", "~", "."))):
+        raise OutOfReachError(f"there is no file {model}; one on the hub reads owner/model:{Path(model).name}")
     try:
         validate_repo_id(model)
     except errors.HFValidationError:
@@ -176,16 +212,13 @@ def _is_whole(folder: Path, weights: bool, files_of: FilesOf) -> bool:
 
 def _all_but_weights(
     model: str,
+    listed: Collection[str],
     revision: str | None,
     weights: bool,
     progress: Progress,
     check: Callable[[Path], object],
     files_of: FilesOf,
 ) -> Path:
-    from huggingface_hub import HfApi
-
-    info = HfApi().model_info(model, revision=revision, timeout=_HUB_SECONDS)
-    listed = {file.rfilename for file in info.siblings or ()}
     contents.check_config(model, listed)
     # Asking by branch records the commit for use offline. The rest is then asked of that commit.
     folder = fetch(model, "config.json", revision, progress).parent
@@ -201,46 +234,3 @@ def _all_but_weights(
         if name in listed:
             fetch(model, name, folder.name, progress)
     return folder
-
-
-def _sends_ranges(model: str, name: str, commit: str) -> bool:
-    """From a mirror that does not, asking for a header would read the whole file into memory."""
-    from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers
-
-    url, headers = hf_hub_url(model, name, revision=commit), build_hf_headers() | {"range": "bytes=0-7"}
-    with get_session().stream("GET", url, headers=headers, timeout=_HUB_SECONDS) as response:
-        return response.status_code == 206
-
-
-def fetch(model: str, name: str, revision: str | None, progress: Progress, label: str = "") -> Path:
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(model, name, revision=revision, tqdm_class=reporter(name + label, progress)))
-
-
-def _explanation(model: str, revision: str | None, error: Exception) -> str:
-    from huggingface_hub import errors
-
-    if isinstance(error, errors.GatedRepoError):
-        return f"{model} is gated; accept its licence on the hub, then set HF_TOKEN or run `hf auth login`"
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{model} has no branch, tag or commit {revision or 'main'!r} on the hub; check revision"
-    if isinstance(error, errors.RemoteEntryNotFoundError):
-        return f"{model} is incomplete on the hub: it has no {error.response.url.path.rpartition('/')[2]}"
-    wanted = f"{model} at revision {revision}" if revision else model
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
-        return (
-            f"{wanted} is not a folder, and the hub has no such model that you may read "
-            f"(HTTP {error.response.status_code}); check the spelling, and set HF_TOKEN if it is private"
-        )
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{wanted} is not a folder and not wholly in the cache, and HF_HUB_OFFLINE forbids downloading it"
-    return (
-        f"{wanted} is not wholly in the cache and could not be downloaded ({cause_of(error)}); "
-        "check the network and the cache's disk, or give a folder"
-    )
-
-
-def cause_of(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -20,7 +20,7 @@ def setting(default: Any, help: str) -> Any:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    model: str = field(metadata={"help": "A name on the Hugging Face hub, or a folder."})
+    model: str = field(metadata={"help": "A name on the Hugging Face hub, a folder, a GGUF file, or NAME:Q4_K_M."})
     device: Literal["auto", "cuda", "cpu", "simulated"] = setting(
         "auto", "Where the model runs. auto takes a GPU if there is one."
     )

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from engine.checkpoint.gguf.manifest import is_derived
 from engine.checkpoint.hub import Progress, quiet
 from engine.checkpoint.inventory import Inventory
 from engine.checkpoint.rounding import rounding_plan
 from engine.core.survey import survey
+from engine.layers.formats.gguf import GgufWeights
 from engine.layers.formats.rounding import rounded
 from engine.layers.shards import Shards
 from engine.layers.weights import Weights, no_weights
@@ -38,8 +40,8 @@ def open_checkpoint(
     return Checkpoint(shards.spec, shards, *generation, folder, shards.inventory)
 
 
-def open_weights(folder: Path, spec: ModelSpec) -> Shards:
-    return Shards(folder, spec)
+def open_weights(folder: Path, spec: ModelSpec) -> Shards | GgufWeights:
+    return GgufWeights(folder, spec) if is_derived(folder) else Shards(folder, spec)
 
 
 def as_asked(

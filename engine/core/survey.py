@@ -1,5 +1,6 @@
 """A model's weights, checked and measured from the headers of their files. No torch."""
 
+from engine.checkpoint.gguf.manifest import Manifest, is_derived
 from engine.checkpoint.hub import Source
 from engine.checkpoint.inventory import Inventory
 from engine.checkpoint.parameters import published_shapes
@@ -9,6 +10,8 @@ from engine.protocol.spec import ModelSpec
 
 def survey(source: Source, spec: ModelSpec, weights: bool) -> Inventory:
     """From the config alone if `weights` is false, or if no headers can be had. Raises DegasError."""
+    if is_derived(source.folder):
+        return Manifest.read(source.folder).inventory(spec)
     if weights and (stored := source.tensors()):
         matched(stored, spec, source.files)
     return Inventory.of(published_shapes(spec))

@@ -45,12 +45,7 @@ class Vetted:
 
 
 def _check_disk(sources: list[tuple[Source, Inventory]]) -> None:
-    """Only before a first download: a later commit may share its weights with one that is in the cache."""
-    new = {
-        source.model: (source.files, inventory.file_bytes)
-        for source, inventory in sources
-        if source.commit and not any(source.files.parent.glob("*/*.safetensors"))
-    }
+    new = {source.model: (source.files, inventory.file_bytes) for source, inventory in sources if source.is_new}
     if not new:
         return
     (files, *_), sizes = zip(*new.values(), strict=True)

@@ -17,8 +17,10 @@ def rope_table(spec: AttentionSpec, positions: int) -> Tensor:
     """float32 [positions, head_dim]: cosines, then sines."""
     rope = spec.rope
     speeds = 1.0 / rope.theta ** (torch.arange(0, rope.dim, 2).float() / rope.dim)
-    if rope.scaling:
+    if isinstance(rope.scaling, Llama3Scaling):
         speeds = _stretched(speeds, rope.scaling)
+    elif rope.scaling:
+        speeds /= torch.tensor(rope.scaling)
     angles, still = torch.outer(torch.arange(positions).float(), speeds), (0, (spec.head_dim - rope.dim) // 2)
     return torch.cat([functional.pad(angles.cos(), still, value=1), functional.pad(angles.sin(), still)], dim=1)
 

@@ -25,7 +25,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """Loads `model`, a name on the hub or a folder. `settings` are EngineConfig's fields. Raises DegasError.
+    """Loads `model`, a name on the hub, a folder or a GGUF file. `settings` are EngineConfig's. Raises DegasError.
 
     The engine runs only inside calls to this object and its streams. Threads may share it.
     """

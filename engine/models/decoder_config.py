@@ -4,7 +4,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from engine.checkpoint.config_reader import ConfigReader
-from engine.protocol.spec import Llama3Scaling, ModelSpec, dense_spec
+from engine.protocol.spec import Llama3Scaling, ModelSpec, RopeScaling, dense_spec
 
 _DTYPES = ("bfloat16", "float16", "float32")
 _ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings"}
@@ -23,7 +23,7 @@ def decoder_spec(config: ConfigReader, **options: Any) -> ModelSpec:
         raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     if head_dim % 2:
         raise config.with_defaults(head_dim=head_dim).invalid("head_dim", "even")
-    theta, scaling = _rope(config)
+    theta, scaling = _rope(config, head_dim)
     return dense_spec(
         vocab=config.count("vocab_size"),
         context=config.count("max_position_embeddings"),
@@ -74,7 +74,7 @@ def _refuse_extensions(config: ConfigReader) -> None:
         raise config.unsupported("layer_types", "layers other than full_attention")
 
 
-def _rope(config: ConfigReader) -> tuple[float, Llama3Scaling | None]:
+def _rope(config: ConfigReader, head_dim: int) -> tuple[float, RopeScaling | None]:
     key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
     if not isinstance(values := config.get(key, {}), dict):
         raise config.invalid(key, "an object or null")
@@ -84,6 +84,8 @@ def _rope(config: ConfigReader) -> tuple[float, Llama3Scaling | None]:
         partial_rotary_factor=config.get("partial_rotary_factor"),
         original_max_position_embeddings=config.get("max_position_embeddings"),
     )
+    if values.keys() == {"rope_type", "divisors"} and rope.get("rope_type") == "divisors":  # from a GGUF file
+        return rope.number("rope_theta"), rope.numbers("divisors", head_dim // 2)
     rope.require("rope_type", "rotary scaling other than llama3", "default", "llama3")
     rope.require("partial_rotary_factor", "partial rotation", 1)
     for name in sorted(values.keys() - _ROPE_KEYS):

@@ -20,10 +20,13 @@ class Llama3Scaling:
     original_context: int
 
 
+RopeScaling = Llama3Scaling | tuple[float, ...]  # or a divisor for each pair's speed, as GGUF keeps it
+
+
 @dataclass(frozen=True)
 class RopeSpec:
     theta: float
-    scaling: Llama3Scaling | None
+    scaling: RopeScaling | None
     dim: int  # how many of a head's leading values rotate
 
 
@@ -172,7 +175,7 @@ def dense_spec(
     norm: NormKind = "rms",
     norm_eps: float = 1e-5,
     rope_theta: float = 10_000.0,
-    rope_scaling: Llama3Scaling | None = None,
+    rope_scaling: RopeScaling | None = None,
     rope_dim: int | None = None,
     qk_norm: bool = False,
     qkv_bias: bool = False,

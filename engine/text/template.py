@@ -34,7 +34,8 @@ class ChatTemplate:
         source = (with_tools and self._sources.get("tool_use")) or self._sources.get("default")
         if not source:
             raise RequestError(
-                "this model has no chat template; send a plain prompt, or add chat_template.jinja to its folder",
+                "this model has no chat template; send a plain prompt, or add chat_template.jinja to its folder "
+                "or tokenizer.chat_template to its GGUF file",
                 "messages",
             )
         return source

@@ -11,9 +11,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from engine.checkpoint.client import cause_of, fetch
 from engine.checkpoint.file_set import FileSet
 from engine.checkpoint.folder import WEIGHTS_INDEX, read_json, read_text, weight_files
-from engine.checkpoint.hub import OutOfReachError, cause_of, fetch, quiet
+from engine.checkpoint.hub import OutOfReachError, quiet
 from engine.errors import DegasError
 from engine.models.moondream.config import REVISION, TOKENIZER
 

@@ -167,13 +167,12 @@ def test_partial_cache_without_a_network_says_so(hub, monkeypatch):
     [
         ("owner/modle", {}, "owner/modle is not a folder, and the hub has no such model"),
         ("/no/such/folder", {}, "neither a folder nor a name on the hub"),
-        (__file__, {}, "is a file; give the folder"),
+        (__file__, {}, "is a file but not GGUF; give the folder"),
         (MODEL, {"gated": True}, "is gated; accept its licence"),
         (MODEL, {"files": SMALL | {"consolidated.safetensors": b"1"}}, "loads only safetensors"),
-        (MODEL, {"files": {"model.gguf": b"1"}}, "has GGUF weights"),
         (MODEL, {"files": INDEX | SHARDS | {"config.json": b'{"model_type": "gemma"}'}}, "gemma"),
     ],
-    ids=["mistyped", "no folder", "a file", "gated", "other names", "gguf", "unsupported"],
+    ids=["mistyped", "no folder", "a file", "gated", "other names", "unsupported"],
 )
 def test_model_that_cannot_be_had_gives_one_line_and_downloads_no_weights(hub, model, changes, complaint):
     vars(hub).update(changes)

@@ -1,0 +1,104 @@
+"""A folder in transformers' layout for a GGUF model, in the cache.
+
+It is made anew at each start and named by a hash of all that is in it, so it is never stale, and processes that race
+write the same bytes.
+"""
+
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+
+from engine.checkpoint.config_reader import ConfigReader
+from engine.checkpoint.folder import write_whole
+from engine.checkpoint.gguf.architectures import ARCHITECTURES
+from engine.checkpoint.gguf.config import architecture_of, model_config, sampling_defaults
+from engine.checkpoint.gguf.header import Entry, File, Header, damaged, read_header
+from engine.checkpoint.gguf.kinds import KINDS, complaint
+from engine.checkpoint.gguf.manifest import MANIFEST, Manifest
+from engine.checkpoint.gguf.vocabulary import Vocabulary
+from engine.errors import DegasError
+
+
+def derive(files: Sequence[File]) -> Path:
+    """`files` are the parts of one model, in order. Of their data only a few bytes are read. Raises DegasError."""
+    headers = [_part(file, number, len(files)) for number, file in enumerate(files)]
+    metadata = ConfigReader(Path(files[0].shown), headers[0].metadata)
+    name = architecture_of(metadata)
+    tensors, vocabulary = _tensors(headers), Vocabulary(metadata)
+    config, divisors = model_config(metadata, name, tensors, len(vocabulary)), ARCHITECTURES[name].rope_divisors
+    for header in headers:
+        if divisors in header.tensors:
+            values = _divisors(header, divisors, config["head_dim"] // 2)
+            config["rope_parameters"] = {"rope_type": "divisors", "divisors": values}
+    contents = {
+        "config.json": config,
+        "generation_config.json": {"eos_token_id": vocabulary.end_tokens(), **sampling_defaults(metadata)},
+        "tokenizer.json": vocabulary.tokenizer(),
+        "tokenizer_config.json": vocabulary.tokenizer_config(),
+    }
+    texts = {file: json.dumps(values) for file, values in contents.items()}
+    return _written(texts | {MANIFEST: Manifest.of(name, headers, without=divisors).text()})
+
+
+def _part(file: File, number: int, count: int) -> Header:
+    header = read_header(file)
+    says = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+    if says != (number, count):
+        if not all(type(each) is int for each in says):
+            raise damaged(file.shown, "split.no or split.count is not a number")
+        raise DegasError(
+            f"{file.shown} is part {says[0] + 1} of {says[1]}, but its name makes it part {number + 1} of {count}; "
+            f"the parts must be in one folder, with names such as model-{says[0] + 1:05}-of-{says[1]:05}.gguf"
+        )
+    return header
+
+
+def _tensors(headers: list[Header]) -> dict[str, Entry]:
+    tensors: dict[str, Entry] = {}
+    for file, _, entries, end, _ in headers:
+        for name, entry in sorted(entries.items(), key=lambda item: item[1].offset):
+            if entry.type not in KINDS:
+                raise DegasError(f"{file.shown}: {name} {complaint(entry.type)}")
+            if entry.kind.block > 1 and (len(entry.shape) < 2 or entry.shape[-1] % entry.kind.block):
+                raise damaged(file.shown, f"{name} of shape {list(entry.shape)} cannot be {entry.kind.name}")
+            if entry.offset < end:
+                raise damaged(file.shown, f"{name} overlaps the tensor before it")
+            if (end := entry.offset + entry.nbytes) > file.size:
+                raise damaged(file.shown, f"it has {file.size:,} bytes, and {name} ends at {end:,}")
+            if name in tensors:
+                raise DegasError(f"{file.shown} holds {name}, as an earlier part does; they are of different models")
+            tensors[name] = entry
+    if not tensors:
+        raise DegasError(f"{headers[0].file.shown} has no tensors, only metadata; give a model's file")
+    return tensors
+
+
+def _divisors(header: Header, name: str, pairs: int) -> list[float]:
+    entry = header.tensors[name]
+    if entry.shape == (pairs,) and entry.kind.name == "F32":
+        data = header.file.read(entry.offset, entry.nbytes)
+        values = [value for (value,) in struct.iter_unpack("<f", data)] if len(data) == entry.nbytes else [0.0]
+        if all(0 < value < math.inf for value in values):
+            return values
+    raise damaged(header.file.shown, f"{name} must be {pairs} numbers above 0, in F32")
+
+
+def _written(texts: dict[str, str]) -> Path:
+    from huggingface_hub import constants  # an engine is given a folder that needs none of this
+
+    digest = hashlib.sha256("\0".join(texts.values()).encode()).hexdigest()[:16]
+    folder = Path(constants.HF_ASSETS_CACHE).expanduser().resolve() / "degas" / f"gguf-{digest}"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            if not (path := folder / name).is_file() or path.read_bytes() != text.encode():
+                write_whole(path, text)
+    except OSError as error:
+        raise DegasError(
+            f"cannot write the GGUF file's config and tokenizer in {folder}: {error.strerror}; "
+            "set HF_ASSETS_CACHE to a writable folder"
+        ) from None
+    return folder

@@ -1,0 +1,159 @@
+"""tokenizer.json and tokenizer_config.json, from a GGUF file's metadata."""
+
+from collections import Counter
+from typing import Any
+
+from engine.checkpoint.config_reader import ConfigReader
+from engine.checkpoint.gguf.config import within
+from engine.checkpoint.gguf.header import damaged
+from engine.checkpoint.gguf.pretokenizers import BYTE_LEVEL, PRETOKENIZERS, Step
+
+Json = dict[str, Any]
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
+_NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+# A file has room for one end token, where the original's generation config lists several. llama.cpp knows these too.
+_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+_SPACE = "▁"
+_LONGEST_PIECE = 512  # SentencePiece's own limit
+
+
+class Vocabulary:
+    """Raises DegasError, as its methods do."""
+
+    def __init__(self, metadata: ConfigReader) -> None:
+        self._metadata, self._own = metadata, within(metadata, "tokenizer.ggml.")
+        if (model := self._own.get("model")) not in ("gpt2", "llama"):
+            raise self._own.invalid("model", "gpt2, which is byte-level BPE, or llama, which is SentencePiece")
+        self._pieces = model == "llama"
+        if self._pieces:
+            self._own = self._own.with_defaults(unknown_token_id=0, bos_token_id=1, eos_token_id=2)
+        self._tokens: list[str] = self._list("tokens", str)
+        self._types: list[int] = self._list("token_type", int, len(self))
+        if not set(self._types) <= set(range(_NORMAL, _BYTE + 1)):
+            raise self._own.invalid("token_type", f"from {_NORMAL} to {_BYTE} for each token")
+        # The converter names the lines that pad the embedding, of which the original tokenizer knows nothing.
+        used = len(self)
+        while used and self._tokens[used - 1] == f"[PAD{used - 1}]":
+            used -= 1
+        self._ids = {token: id for id, token in enumerate(self._tokens[:used])}
+        if len(self._ids) < used:
+            twice = Counter(self._tokens).most_common(1)[0][0]
+            raise damaged(metadata.path, f"its vocabulary has {twice[:40]!r} twice")
+        for token in self._ids.keys() & _ENDS:
+            self._types[self._ids[token]] = _CONTROL
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def end_tokens(self) -> list[int]:
+        ids = [*map(self._id, ("eos", "eot", "eom")), *map(self._ids.get, _ENDS)]
+        return list(dict.fromkeys(id for id in ids if id is not None))
+
+    def tokenizer_config(self) -> Json:
+        named = {name: self._tokens[id] for name, key in _NAMED.items() if (id := self._id(key)) is not None}
+        templates = []
+        for name, key in [("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")]:
+            if not isinstance(template := self._metadata.get(key, ""), str):
+                raise self._metadata.invalid(key, "text")
+            templates += [{"name": name, "template": template}] if template else []
+        return {"tokenizer_class": "PreTrainedTokenizerFast", **named, "chat_template": templates or None}
+
+    def tokenizer(self) -> Json:
+        flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+        added = [
+            {"id": id, "content": token, **flags, "special": self._types[id] != _USER_DEFINED}
+            for token, id in self._ids.items()
+            if token and self._types[id] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        ]
+        return {"version": "1.0", "added_tokens": added, **(self._of_pieces() if self._pieces else self._of_bytes())}
+
+    def _of_bytes(self) -> Json:
+        if not isinstance(name := self._own.get("pre"), str) or name not in PRETOKENIZERS:
+            advice = "; take a file from a later converter" if name in (None, "default") else ""
+            raise self._own.invalid("pre", f"one of {', '.join(PRETOKENIZERS)}{advice}")
+        pre, merges = PRETOKENIZERS[name], self._list("merges", str)
+        for merge in merges:
+            left, _, right = merge.partition(" ")
+            if left not in self._ids or right not in self._ids or left + right not in self._ids:
+                raise damaged(self._own.path, f"its vocabulary lacks a token of the merge {merge[:40]!r}")
+        return {
+            "normalizer": pre.normalizer,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps},
+            "post_processor": self._ends_added(pre.bos),
+            "decoder": BYTE_LEVEL,
+            "model": {"type": "BPE", "ignore_merges": pre.whole_words, "vocab": self._ids, "merges": merges},
+        }
+
+    def _of_pieces(self) -> Json:
+        self._own.require("pre", "a pre-tokenizer before SentencePiece", "default")
+        self._own.require("remove_extra_whitespaces", "SentencePiece's removal of spaces", False)
+        self._own.require("precompiled_charsmap", "SentencePiece's normalization", [])
+        spaced = self._own.with_defaults(add_space_prefix=True).flag("add_space_prefix")
+        scheme = "always" if spaced else "never"
+        decoders: list[Step] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
+        decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
+        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if spaced else []
+        unknown = {"unk_token": self._tokens[self._id("unknown") or 0], "fuse_unk": True, "byte_fallback": True}
+        return {
+            "normalizer": None,
+            "pre_tokenizer": {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False},
+            "post_processor": self._ends_added(bos=True),
+            "decoder": {"type": "Sequence", "decoders": decoders},
+            "model": {"type": "BPE", **unknown, "vocab": self._ids, "merges": self._merges_by_score()},
+        }
+
+    def _merges_by_score(self) -> list[tuple[str, str]]:
+        """SentencePiece joins any two neighbours that make a piece, the one with the best score first."""
+        scores = self._list("scores", float, len(self))
+        ids = {token: id for token, id in self._ids.items() if self._types[id] == _NORMAL}
+        if max(map(len, ids), default=0) > _LONGEST_PIECE:
+            raise self._own.invalid("tokens", f"pieces of at most {_LONGEST_PIECE} characters")
+        if len({scores[id] for id in ids.values()}) > 1:
+            ranked = sorted(ids, key=lambda token: -scores[ids[token]])
+        elif next(iter(ids), "") == 2 * _SPACE:
+            # Converted without tokenizer.model. Llama 2 and Mistral start so, and score by id but for runs of spaces.
+            ranked = sorted(ids, key=lambda token: not token.strip(_SPACE))
+        else:
+            raise self._own.invalid("scores", "SentencePiece's; convert the model again with its tokenizer.model")
+        merges = []
+        for token in ranked:
+            halves = [(token[:cut], token[cut:]) for cut in range(1, len(token))]
+            known = [(left, right) for left, right in halves if left in ids and right in ids]
+            merges += sorted(known, key=lambda pair: ids[pair[0]])
+        return merges
+
+    def _ends_added(self, bos: bool) -> Step | None:
+        own, special = self._own.with_defaults(add_bos_token=bos), {}
+
+        def end(key: str) -> list[Step]:
+            if not own.flag(f"add_{key}_token"):
+                return []
+            if (id := self._id(key)) is None:
+                raise own.invalid(f"{key}_token_id", "given, since that token is added to each text")
+            special[key] = {"id": key, "ids": [id], "tokens": [self._tokens[id]]}
+            return [{"SpecialToken": {"id": key, "type_id": 0}}]
+
+        first, second = ([*end("bos"), {"Sequence": {"id": id, "type_id": 0}}, *end("eos")] for id in "AB")
+        template = {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": special}
+        return template if special else None
+
+    def _id(self, name: str) -> int | None:
+        id = self._own.get(key := f"{name}_token_id")
+        if id in (None, -1, 2**32 - 1):
+            return None
+        if type(id) is not int or not 0 <= id < len(self):
+            raise self._own.invalid(key, f"a token id from 0 to {len(self) - 1:,}")
+        return id
+
+    def _list(self, key: str, kind: type, length: int | None = None) -> list[Any]:
+        values = self._own.get(key)
+        if (
+            not isinstance(values, list)
+            or not values
+            or type(values[0]) is not kind
+            or length not in (None, len(values))
+        ):
+            each = f", one for each of the {length:,} tokens" if length else ""
+            raise self._own.invalid(key, f"a list of {'texts' if kind is str else 'numbers'}{each}")
+        return list(values)

@@ -1,0 +1,106 @@
+"""The tokenizer in a GGUF file against the tokenizer.json that it was converted from."""
+
+import pytest
+import tokenizers
+from tokenizers import Regex, pre_tokenizers
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+from engine.checkpoint.gguf.pretokenizers import PRETOKENIZERS
+from engine.checkpoint.hub import locate
+from engine.models.families import read_model
+from engine.text.chat import prepare_chat
+from engine.text.tokenizer import Tokenizer
+from tests.engine.checkpoint.gguf.files import Contents, vocabulary
+from tests.engine.models.folders import SMOLLM2
+from tests.engine.text import folders
+
+TEXTS = [
+    *folders.CORPUS,
+    "",
+    " ",
+    "  two  spaces,   three\t\ta tab \n \n\r\n",
+    "I'VE 1234567 cats, y'all; 3.14 ½ x²/y\n/z camelCaseHTTP",
+    "cafe\u0301 Ǆ \u00a0\u2003 🙂‍🙂 ไทย",
+    "<|im_start|>user\n<think>a</think><|im_end|> b<|fim_prefix|><|eot_id|>",
+    "<s>[INST] Hello</s> there</s>\n[PAD399]",
+]
+
+
+@pytest.fixture
+def derived(sound, tmp_path):
+    """The folder for a file with this tokenizer. Its tensors are not looked at yet."""
+
+    def derive(words, **changes):
+        model = {key: value for key, value in sound.metadata.items() if not key.startswith("tokenizer.")}
+        changes = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+        path = Contents(model, sound.tensors).changed(words | changes).write(tmp_path / "model.gguf")
+        return locate(str(path), weights=False)
+
+    return derive
+
+
+def with_words_of(pre, folder):
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    split = pre_tokenizers.Split(Regex(GGUF_PRE_TOKENIZER_SPLITS[pre]), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([split, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    backend.model.ignore_merges = pre == "llama-bpe"
+    backend.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+ORIGINALS = {
+    "smollm": lambda folder: locate(SMOLLM2, weights=False),
+    "qwen2": lambda folder: with_words_of("qwen2", folders.qwen(folder)),
+    "llama-bpe": lambda folder: with_words_of("llama-bpe", folders.llama(folder)),
+    None: lambda folder: folders.pieces(folder, early=True, tokenizer_class="LlamaTokenizer", legacy=True),
+}
+
+
+@pytest.mark.parametrize("pre", ORIGINALS)
+def test_tokens_bytes_and_prompts_equal_the_originals(derived, tmp_path, pre):
+    original = Tokenizer(folder := ORIGINALS[pre](tmp_path / "original"))
+    ours = Tokenizer(derived(vocabulary(folder, len(original) + 20, pre)))
+    assert list(map(ours.encode, TEXTS)) == list(map(original.encode, TEXTS))
+    assert len(ours) == len(original) and ours.strips_first_space == original.strips_first_space
+    assert all(ours.token_bytes(id) == original.token_bytes(id) for id in range(len(ours)))
+    chat = [{"role": "user", "content": "".join(TEXTS)}]
+    assert prepare_chat(ours, chat).tokens == prepare_chat(original, chat).tokens
+    tokens = original.encode("".join(TEXTS).replace("<|fim_prefix|>", ""))  # which the converter makes special
+    assert ours.decode(tokens, skip_special_tokens=True) == original.decode(tokens, skip_special_tokens=True)
+
+
+def test_patterns_are_those_of_transformers():
+    for name, pre in PRETOKENIZERS.items():
+        assert pre.steps[0].get("pattern", {}).get("Regex") == GGUF_PRE_TOKENIZER_SPLITS.get(name), name
+
+
+def test_word_that_no_merge_makes_is_whole_only_for_llama_3(derived, words):
+    tokens = [*words["tokenizer.ggml.tokens"][:-1], "zzz"]
+    for pre, count in [("llama-bpe", 1), ("qwen2", 3)]:
+        assert len(Tokenizer(derived(words, tokens=tokens, pre=pre, add_bos_token=False)).encode("zzz")) == count
+
+
+def test_pieces_merge_by_score_and_without_scores_spaces_merge_last(derived):
+    tokens = ["<unk>", "<s>", "</s>", "▁▁", "ab", "bc", "▁a", "▁", "a", "b", "c"]
+    words = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": tokens}
+
+    def pieces(text, scores, **changes):
+        folder = derived(words, token_type=[2, 3, 3] + [1] * 8, scores=[0.0] * 3 + scores + scores[-1:] * 4, **changes)
+        return [tokens[id] for id in Tokenizer(folder).encode(text)]
+
+    assert pieces("abc", [-4.0, -2.0, -1.0, -3.0]) == ["<s>", "▁a", "bc"]
+    assert pieces("abc", [-4.0, -1.0, -2.0, -3.0], add_space_prefix=False, add_bos_token=False) == ["ab", "c"]
+    assert pieces("abc  a", [0.0] * 4, add_eos_token=True) == ["<s>", "▁", "ab", "c", "▁", "▁a", "</s>"]
+
+
+def test_replies_end_at_the_end_of_a_turn_and_sample_as_the_file_says(derived, words):
+    ids = {token: id for id, token in enumerate(words["tokenizer.ggml.tokens"])}
+    sampling = {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
+    _, generation = read_model(derived(words | sampling, eos_token_id=ids["<|endoftext|>"], eot_token_id=7))
+    assert generation.end_tokens == (ids["<|endoftext|>"], 7, ids["<|im_end|>"])
+    assert generation.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+
+
+def test_template_for_tools_is_kept_apart(derived, words):
+    template = Tokenizer(derived(words | {"tokenizer.chat_template.tool_use": "tools"})).template
+    assert (template.source(False), template.source(True)) == (folders.TAGGED, "tools")

@@ -13,6 +13,7 @@ from engine.checkpoint.gguf.header import on_disk, read_header
 from engine.config import EngineConfig
 from engine.core.vetting import vet
 from engine.errors import DegasError
+from engine.models.families import read_spec
 from tests.counts import usually
 
 ONES = np.ones(64, np.float32), Type.F32
@@ -103,7 +104,9 @@ def test_cause_and_file_are_named(sound, tmp_path, complaint):
 def test_keys_that_ask_for_nothing_are_let_be(sound, tmp_path):
     harmless = {"expert_count": 0, "rope.scaling.type": "none", "attention.sliding_window": 256, "vocab_size": 400}
     metadata = {f"llama.{key}": value for key, value in harmless.items()} | {"quantize.imatrix.file": "x"}
-    assert len(vet(EngineConfig(str(sound.changed(metadata).write(tmp_path / "model.gguf")))).tokenizer) == 387
+    paths = sound.write(tmp_path / "plain.gguf"), sound.changed(metadata).write(tmp_path / "model.gguf")
+    plain, ours = (read_spec(vet(EngineConfig(str(path))).source.folder) for path in paths)
+    assert ours == plain
 
 
 def test_big_endian_file_is_named(sound, tmp_path):

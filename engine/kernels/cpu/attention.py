@@ -13,7 +13,7 @@ from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
 from engine.kernels.cpu.elementwise import copy, rms_normalise
 from engine.kernels.cpu.pointers import Pointer, item_bytes, load, move, pointer_like, prefetch, store
 from engine.kernels.cpu.tape import Calls, KernelCall, optional
-from engine.kernels.cpu.tile import multiply, place
+from engine.kernels.cpu.tile import multiply, place, shrinkage
 from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, total, where
 from engine.kernels.interface import Batch, HeadNorms, RowTable
 from engine.protocol import layout
@@ -134,7 +134,7 @@ def _attend(
     for index in range(min(SPAN // PAGE_TOKENS, last_page + 1)):
         prefetch(keys + pages[index] * page_stride, page_size)
 
-    padded, scale = (head_dim + SPAN - 1) // SPAN * SPAN, LOG2_E / math.sqrt(head_dim)
+    padded, scale = (head_dim + SPAN - 1) // SPAN * SPAN, shrinkage(keys) * LOG2_E / math.sqrt(head_dim)
     queries, sums, scores = scratch, scratch + lines * padded, scratch + 2 * lines * padded
     tallies = scores + lines * SPAN  # for each line, a vector of the peak score, and one that sums to the weight
     spare = pointer_like(values, tallies + 2 * LANES * lines)
@@ -171,7 +171,7 @@ def _attend(
 
     for line in range(lines):
         target = out + (((token + line // group) * kv_heads + kv_head) * group + line % group) * head_dim
-        weight = total(load(tallies + 2 * LANES * line + LANES, LANES))
+        weight = total(load(tallies + 2 * LANES * line + LANES, LANES)) / shrinkage(values)
         for at in range(0, head_dim, LANES):
             store(target + at, head_dim - at, load(sums + line * padded + at, LANES) / weight)
 

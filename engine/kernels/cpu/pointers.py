@@ -5,7 +5,6 @@ integers as int64. An empty tensor's pointer is false. Nothing checks a bound.
 """
 
 import operator
-from string import ascii_lowercase
 from typing import Any
 
 from llvmlite import ir
@@ -36,7 +35,7 @@ class PointerType(types.Type):
 
     @property
     def itemsize(self) -> int:
-        return int(self.stored.lstrip(ascii_lowercase)) // 8
+        return 4 if self.stored == "float32" else STORED[self.stored].width // 8
 
 
 @register_model(PointerType)

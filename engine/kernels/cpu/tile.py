@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from engine.kernels.cpu.compiler import inline
-from engine.kernels.cpu.formats import FLOAT_LANES, widen
+from engine.kernels.cpu.formats import FLOAT8, FLOAT8_SHRINK, FLOAT_LANES, shrunk_float8, widen
 from engine.kernels.cpu.pointers import CACHE_LINE, LONG, Pointer, PointerType, as_vector, emit_prefetch
 from engine.kernels.cpu.target import TARGET
 from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat, words
@@ -26,6 +26,12 @@ _Operands = namedtuple("_Operands", "x x_strides panels width depth out out_stri
 @intrinsic
 def interleaved(typing: Any, matrix: Any) -> Any:
     return types.int64(matrix), lambda *_: LONG(int(matrix.stored == "bfloat16"))
+
+
+@intrinsic
+def shrinkage(typing: Any, matrix: Any) -> Any:
+    """The power of two by which a product with this matrix comes out too small."""
+    return types.float32(matrix), lambda *_: ir.FloatType()(FLOAT8_SHRINK if matrix.stored == FLOAT8 else 1)
 
 
 @inline
@@ -166,8 +172,9 @@ def _moved(builder: Any, pointer: Any, stride: Any, times: Any) -> Any:
 def _read(builder: Any, kind: PointerType, panel: Any, width: Any, start: Any, step: int, count: int) -> Any:
     """The line at `start + step`, where `start` is a multiple of `count`."""
     if kind.stored != "bfloat16":
-        stored = as_vector(builder, _moved(builder, panel, width, builder.add(start, LONG(step))))
-        return widen(builder, kind.stored, builder.load(stored, align=1))
+        line = as_vector(builder, _moved(builder, panel, width, builder.add(start, LONG(step))))
+        stored = builder.load(line, align=1)
+        return shrunk_float8(builder, stored) if kind.stored == FLOAT8 else widen(builder, kind.stored, stored)
     even = builder.add(start, LONG(step & -2)) if count > 1 else builder.and_(start, LONG(-2))
     pairs = builder.load(as_vector(builder, _moved(builder, panel, width, even), INT), align=1)
     odd = ir.IntType(1)(step & 1) if count > 1 else builder.trunc(start, ir.IntType(1))

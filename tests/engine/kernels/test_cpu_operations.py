@@ -30,7 +30,7 @@ ODD_SEEING = replace(
     MOONDREAM, hidden_size=75, vision=replace(MOONDREAM.vision, side=15, patch=3, hidden_size=22, intermediate_size=41)
 )
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-NAN, INF = torch.nan, torch.inf
+NAN, INF, FLOAT8 = torch.nan, torch.inf, torch.float8_e4m3fn
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +103,16 @@ def test_conversions_equal_torch_for_every_value_and_every_tie(device, dtype):
     torch.testing.assert_close(converted(device, values, dtype), values.to(dtype), **exact)
 
 
+def test_float8_equals_torch_for_every_value_and_every_tie_and_saturates(device):
+    every, exact = torch.arange(256).byte().view(FLOAT8), {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(converted(device, every, torch.float32), every.float(), **exact)
+    ties = (every.float() + every.float().roll(1)) / 2
+    beside = [(ties.view(torch.int32) + step).view(torch.float32) for step in (-1, 1)]
+    values = torch.cat([every.float(), ties, *beside, torch.tensor([463.9, 464.1, -500, 3.4e38, INF, -INF, 1e-40])])
+    wanted = values.clamp(-448, 448).to(FLOAT8).float()
+    torch.testing.assert_close(converted(device, values, FLOAT8).float(), wanted, **exact)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 64), (75, 41), (577, 113)])
 def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, inputs, outputs):
@@ -123,7 +133,7 @@ def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, inpu
         assert torch.equal(product(lines, bias), whole[:lines] + bias)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, FLOAT8])
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "qk_norm"),
     [(9, 3, 64, False), (2, 2, 2, False), (7, 1, 22, True), (4, 2, 80, False), (2, 1, 128, True), (50, 1, 16, False)],
@@ -143,8 +153,10 @@ def test_attention_equals_the_reference(device, dtype, heads, kv_heads, head_dim
 def with_narrow_cache(case, dtype):
     """Activations stay float32, and only a rare key rounds the other way."""
     qkv, norms, rope, cache, *rest = case.arguments
-    norms, cache = norms and replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype)), cache.to(dtype)
-    results = case.results | {"the values stored in each page": lambda: cache.isfinite().sum((3, 4))}
+    if norms and dtype != FLOAT8:
+        norms = replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype))
+    cache = cache.to(dtype)
+    results = case.results | {"the values stored in each page": lambda: cache.float().isfinite().sum((3, 4))}
     return replace(case, arguments=(qkv, norms, rope, cache, *rest), results=results, tolerance=2e-3)
 
 

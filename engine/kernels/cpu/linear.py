@@ -20,12 +20,23 @@ SCRATCH = CHUNK + TASK_ROWS * COLUMNS
 def linear(x: Tensor, weight: Packed, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False) -> Calls:
     if (x.dtype, x.shape[1], out.shape[1]) != (torch.float32, weight.inputs, weight.outputs):
         raise ValueError(f"linear takes float32 lines of {weight.inputs} and gives lines of {weight.outputs}")
+    if weight.rounded:
+        width = weight.inputs + weight.inputs % 2
+        wide, x = x, weight.rounded.take(2 * len(out) * width).view(torch.bfloat16).view(-1, width)
+        yield by_line(_round, (wide, weight.inputs, x), x, live)
     matrix = weight.stored, weight.patches, weight.patch_starts
-    arguments = x, *matrix, optional(bias, weight.stored), out[0], out.stride(0), weight.inputs, weight.outputs
+    arguments = x, *matrix, optional(bias, weight.stored), out[0], out.stride(0), x.shape[1], weight.outputs
     blocks = -(-weight.outputs // COLUMNS)
     yield KernelCall(_linear, arguments, live, len(out), TASK_ROWS, blocks, SCRATCH)
     if gelu:
         yield gelu_in_place(out, live)
+
+
+def _round(first: int, last: int, part: int, scratch: Pointer, x: Pointer, size: int, out: Pointer, width: int) -> None:
+    """A zero completes an odd line's last pair."""
+    for line in range(first, last):
+        for at in range(0, width, LANES):
+            store(out + (line * width + at), width - at, load(x + (line * size + at), size - at))
 
 
 def _linear(
@@ -43,7 +54,7 @@ def _linear(
     inputs: int,
     outputs: int,
 ) -> None:
-    wide, sums = scratch, scratch + CHUNK
+    wide, sums = pointer_like(x, scratch), scratch + CHUNK
     rows, columns, deep = last - first, min(COLUMNS, outputs - block * COLUMNS), (inputs + DEPTH - 1) // DEPTH
     squeezed = interleaved(stored) and bool(patch_starts)  # the first is known when compiling
     apart = (outputs + COLUMNS - 1) // COLUMNS * deep * PLANE_WORDS
@@ -53,7 +64,7 @@ def _linear(
             prefetch(out + row * stride, COLUMNS)
         # A thread takes blocks in turn, so what follows in memory is what it reads next.
         chunk, lines, depth = block * deep + index, x + index * DEPTH, min(DEPTH, inputs - index * DEPTH)
-        if squeezed and rows > FEW_ROWS:
+        if squeezed and rows > FEW_ROWS and not interleaved(x):
             ahead, reach = expand_chunk(as_words(stored), apart, patches, patch_starts, chunk, wide, rows)
             multiply(rows, lines, (inputs, 1), _panels(wide), COLUMNS, depth, sums, COLUMNS, index == 0, ahead, reach)
             continue

@@ -3,8 +3,6 @@
 A block is COLUMNS outputs. A chunk is DEPTH inputs of a block, as a matrix that `tile.place` orders.
 """
 
-from collections.abc import Callable
-from ctypes import CFUNCTYPE, c_int64
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,13 +11,13 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from torch import Tensor
 
 from engine.kernels.cpu import twelve_bits
-from engine.kernels.cpu.compiler import compiled
-from engine.kernels.cpu.memory import Slabs
+from engine.kernels.cpu.memory import Slabs, Workspace
 from engine.kernels.cpu.pointers import Pointer
-from engine.kernels.cpu.tape import kind_of, word_of
+from engine.kernels.cpu.tape import run_now
 from engine.kernels.cpu.target import TARGET
 from engine.kernels.cpu.twelve_bits import GROUP
 from engine.kernels.cpu.vectors import LANES
+from engine.kernels.quantized import slabs
 
 PANELS = TARGET.linear_panels
 COLUMNS = PANELS * LANES
@@ -37,28 +35,47 @@ class Packed:
     patch_starts: Tensor  # int32 [chunks + 1]; empty unless the chunks are squeezed
     outputs: int
     inputs: int
+    rounded: Workspace | None  # for the activations in bfloat16, if they are rounded
 
 
 class MatrixPacker:
-    def __init__(self, squeezes: bool = TARGET.squeezes) -> None:
-        self._slabs, self._squeezes = Slabs(), squeezes
+    """Packs a few lines at a time, so that it holds no copy but its result."""
+
+    def __init__(self, squeezes: bool = TARGET.squeezes, rounds: bool = TARGET.bfloat16_dot) -> None:
+        self._slabs, self._squeezes, self._rounded = Slabs(), squeezes, Workspace() if rounds else None
 
     def pack(self, weight: Tensor) -> Packed:
-        chunks, none = _chunks(weight), torch.empty(0, dtype=torch.int32)
-        if self._squeezes and weight.dtype == torch.bfloat16:
-            planes = torch.empty(3, len(chunks), PLANE_WORDS, dtype=torch.int32)
-            patches = torch.empty(int(MOST_PATCHES * weight.numel()), 2, dtype=torch.int32)
-            starts = torch.empty(len(chunks) + 1, dtype=torch.int32)
-            _run(squeeze_chunks, chunks.view(torch.int32), len(chunks), planes, patches, len(patches), starts)
-            if (count := int(starts[-1])) <= len(patches):
-                del chunks  # or the head would be held three times over
-                return Packed(self._keep(planes).view(weight.dtype), self._keep(patches[:count]), starts, *weight.shape)
-        return Packed(self._keep(chunks), none, none, *weight.shape)
+        (outputs, inputs), rounded = weight.shape, self._rounded if weight.dtype == torch.bfloat16 else None
+        deep, none = -(-inputs // DEPTH), torch.empty(0, dtype=torch.int32)
+        chunks = -(-outputs // COLUMNS) * deep
+        parts = [(lines.start // COLUMNS * deep, weight[lines]) for lines in slabs(outputs, inputs, COLUMNS)]
+        room = _most_patches(weight) if self._squeezes else None
+        if room is None:
+            stored = self._slabs.take([chunks, CHUNK], weight.dtype)
+            for first, part in parts:
+                ordered = _chunks(part).view(torch.uint8).numpy()
+                np.copyto(stored[first : first + len(ordered)].view(torch.uint8).numpy(), ordered)
+            return Packed(stored, none, none, outputs, inputs, rounded)
+        shapes = [3, chunks, PLANE_WORDS], [room, 2], [chunks + 1]
+        planes, patches, starts = (self._slabs.take(shape, torch.int32) for shape in shapes)
+        starts[0] = 0
+        for first, part in parts:
+            words = _chunks(part.bfloat16()).view(torch.int32)
+            run_now(squeeze_chunks, words, len(words), planes[0, first:], planes.stride(0), patches, starts[first:])
+        return Packed(planes.view(torch.bfloat16), patches, starts, outputs, inputs, rounded)
 
-    def _keep(self, tensor: Tensor) -> Tensor:
-        kept = self._slabs.take([tensor.numel()], tensor.dtype)
-        np.copyto(kept.view(torch.uint8).numpy(), tensor.flatten().view(torch.uint8).numpy())
-        return kept
+
+def _most_patches(weight: Tensor) -> int | None:
+    """None if twelve bits will not do. They do for float16 that was made from bfloat16, as most F16 files were."""
+    if weight.dtype.itemsize != 2:
+        return None
+    count = 0
+    for lines in slabs(*weight.shape):
+        part = weight[lines].detach().bfloat16()
+        if weight.dtype != part.dtype and not part.to(weight.dtype).equal(weight[lines]):
+            return None
+        count += twelve_bits.count_unusual(part)
+    return count if count <= MOST_PATCHES * weight.numel() else None
 
 
 def _chunks(weight: Tensor) -> Tensor:
@@ -74,24 +91,16 @@ def _chunks(weight: Tensor) -> Tensor:
     return torch.from_numpy(ordered).view(-1).view(weight.dtype).view(-1, CHUNK)
 
 
-def _run(function: Callable[..., None], *arguments: Tensor | int) -> None:
-    address = compiled(function, tuple(map(kind_of, arguments))).address
-    CFUNCTYPE(None, *[c_int64] * len(arguments))(address)(*map(word_of, arguments))
-
-
-def squeeze_chunks(words: Pointer, chunks: int, planes: Pointer, patches: Pointer, room: int, starts: Pointer) -> None:
-    """If the patches do not fit in `room`, the last start says so."""
-    count = starts[0] = 0
+def squeeze_chunks(words: Pointer, chunks: int, planes: Pointer, apart: int, patches: Pointer, starts: Pointer) -> None:
+    """The first start is given."""
+    count = starts[0]
     for chunk in range(chunks):
         for at in range(0, WORDS, GROUP):
-            twelve_bits.squeeze(words + at, planes, chunks * PLANE_WORDS)
+            twelve_bits.squeeze(words + at, planes, apart)
             planes += LANES
         for at in range(0, WORDS, LANES):
             flags = twelve_bits.unusual(words + at)
             while flags:
-                if count == room:
-                    starts[chunks] = room + 1
-                    return
                 found = at + trailing_zeros(flags)
                 patches[2 * count], patches[2 * count + 1] = found, words[found]
                 count, flags = count + 1, flags & flags - 1

@@ -7,6 +7,7 @@ int as itself and a float as its float32 bits. `scratch` points to floats that b
 
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from ctypes import CFUNCTYPE, c_int64
 from dataclasses import dataclass
 
 import numpy as np
@@ -61,6 +62,12 @@ class Tape:
             live = 0 if call.live is None else call.live.data_ptr()
             line[:ARGUMENTS] = compiled(call.kernel, kinds).address, live, call.lines, call.grain, call.parts
             line[ARGUMENTS : ARGUMENTS + len(call.arguments)] = [word_of(each) for each in call.arguments]
+
+
+def run_now(kernel: Callable[..., None], *arguments: Argument) -> None:
+    """A kernel of one task, on this thread, without the four leading arguments."""
+    address = compiled(kernel, tuple(map(kind_of, arguments))).address
+    CFUNCTYPE(None, *[c_int64] * len(arguments))(address)(*map(word_of, arguments))
 
 
 def kind_of(argument: Argument) -> str | Constant:

@@ -25,6 +25,8 @@ _PROBES = {
             ret bfloat %result
         }""",
 }
+# Where the bfloat16 dot has twice the rate of float32 multiply-adds. Intel's and Apple's have about half.
+_QUICK_AT_PAIRS = ("znver", "neoverse-v1", "neoverse-v2", "cortex-a720", "oryon")
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Target:
     linear_panels: int  # the panels that a linear layer takes at once
     squeezes: bool = False  # whether expanding twelve-bit weights takes less time than reading the other four
     byte_dot: ByteDot = "portable"  # on x86, in registers of `register_lanes`
-    bfloat16_dot: bool = False  # AVX-512's vdpbf16ps, or ARM's bfdot
+    bfloat16_dot: bool = False  # AVX-512's vdpbf16ps, or ARM's bfdot, if it is also the quicker way
 
     def holds(self, rows: int, panels: int) -> bool:
         """Whether the sums of such a tile stay in registers, beside its operands."""
@@ -49,18 +51,22 @@ class Target:
 
 
 def describe(triple: str, features: str, processor: str = "") -> Target:
-    has = set(features.split(","))
+    has, quick = set(features.split(",")), processor.startswith(_QUICK_AT_PAIRS)
     if not triple.startswith("x86_64"):  # sized for NEON, which has 32 registers
         plain = Target(False, False, register_lanes=4, vectors=8, linear_panels=2)
         if not triple.startswith(("aarch64", "arm64")):
             return plain
-        sdot, bfcvt = (_emits(triple, processor, features, instruction) for instruction in ("sdot", "bfcvt"))
-        return replace(plain, converts_float16=True, byte_dot="sdot" if sdot else "portable", bfloat16_dot=bfcvt)
+        sdot, bfdot = (
+            _emits(triple, processor, features, "sdot"),
+            quick and _emits(triple, processor, features, "bfcvt"),
+        )
+        return replace(plain, converts_float16=True, byte_dot="sdot" if sdot else "portable", bfloat16_dot=bfdot)
     if "+avx512f" in has:
         wide = Target(True, True, register_lanes=16, vectors=32, linear_panels=3, squeezes=True)
         if "+avx512bw" not in has:
             return wide
-        return replace(wide, byte_dot="vnni" if "+avx512vnni" in has else "pairs", bfloat16_dot="+avx512bf16" in has)
+        wide = replace(wide, bfloat16_dot=quick and "+avx512bf16" in has)
+        return replace(wide, byte_dot="vnni" if "+avx512vnni" in has else "pairs")
     if "+avx" in has:
         dot: ByteDot = "vnni" if "+avxvnni" in has else "pairs" if "+avx2" in has else "portable"
         return Target(True, "+f16c" in has, register_lanes=8, vectors=8, linear_panels=2, byte_dot=dot)

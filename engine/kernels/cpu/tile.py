@@ -1,7 +1,8 @@
 """The one matrix product behind both `linear` and attention: a few rows times a few panels of 16 columns.
 
 A panel is part of a matrix of [depth, width], stored as `place` says. Each result is one chain of multiply-adds
-in order of depth, so it does not depend on the tile's shape, the batch or the threads.
+in order of depth, so it does not depend on the tile's shape, the batch or the threads. The rows are float32, or
+bfloat16 like the panels: then each link of the chain is a `pair_dot`, and the depth must be even.
 """
 
 from collections import namedtuple
@@ -14,9 +15,10 @@ from numba.extending import intrinsic
 
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.formats import FLOAT8, FLOAT8_SHRINK, FLOAT_LANES, shrunk_float8, widen
+from engine.kernels.cpu.pair_dot import half_of, joined, pair_dot, registers
 from engine.kernels.cpu.pointers import CACHE_LINE, LONG, Pointer, PointerType, as_vector, emit_prefetch
 from engine.kernels.cpu.target import TARGET
-from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat, words
+from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat
 
 TURN = 4  # depths in one turn of the inner loop
 
@@ -137,15 +139,19 @@ def _emit_pass(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> N
         cgutils.alloca_once_value(builder, _moved(builder, given.x, across, LONG(row))) for row in range(0, rows, 3)
     ]
 
+    paired = kinds.x.stored == "bfloat16"
+    read, link, lane = (_read_pairs, pair_dot, INT) if paired else (_read, multiply_add, ir.FloatType())
+
     def steps(start: Any, count: int) -> None:
         bases = [_opaque(builder, builder.load(cursor)) for cursor in cursors]
-        for step in range(count):
-            panels = [_read(builder, kinds.panels[0], each, given.width, start, step, count) for each in given.panels]
+        for step in range(0, count, 1 + paired):
+            panels = [read(builder, kinds.panels[0], each, given.width, start, step, count) for each in given.panels]
             for row in range(rows):
                 line = _moved(builder, bases[row // 3], across, LONG(row % 3))
-                factor = splat(builder, builder.load(_moved(builder, line, along, LONG(step))))
+                source = builder.bitcast(_moved(builder, line, along, LONG(step)), lane.as_pointer())
+                factor = splat(builder, builder.load(source, align=4))
                 for side, panel in enumerate(panels):
-                    result = multiply_add(builder, factor, panel, builder.load(sums[row, side]))
+                    result = link(builder, factor, panel, builder.load(sums[row, side]))
                     builder.store(_pinned(builder, result), sums[row, side])
         for cursor, base in zip(cursors, bases, strict=True):
             builder.store(_moved(builder, base, along, LONG(count)), cursor)
@@ -159,8 +165,8 @@ def _emit_pass(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> N
                 emit_prefetch(builder, cgutils.pointer_add(builder, line, CACHE_LINE))
         builder.store(builder.add(builder.load(offset), given.pace), offset)
         steps(start, TURN)
-    with cgutils.for_range_slice(builder, whole, given.depth, LONG(1)) as (start, _):
-        steps(start, 1)
+    with cgutils.for_range_slice(builder, whole, given.depth, LONG(1 + paired)) as (start, _):
+        steps(start, 1 + paired)
     for key, out in outs.items():
         builder.store(builder.load(sums[key]), out, align=4)
 
@@ -175,11 +181,15 @@ def _read(builder: Any, kind: PointerType, panel: Any, width: Any, start: Any, s
         line = as_vector(builder, _moved(builder, panel, width, builder.add(start, LONG(step))))
         stored = builder.load(line, align=1)
         return shrunk_float8(builder, stored) if kind.stored == FLOAT8 else widen(builder, kind.stored, stored)
-    even = builder.add(start, LONG(step & -2)) if count > 1 else builder.and_(start, LONG(-2))
-    pairs = builder.load(as_vector(builder, _moved(builder, panel, width, even), INT), align=1)
+    pairs = _read_pairs(builder, kind, panel, width, start, step, count)
     odd = ir.IntType(1)(step & 1) if count > 1 else builder.trunc(start, ir.IntType(1))
-    wide = builder.select(odd, builder.and_(pairs, words(-1 << 16)), builder.shl(pairs, words(16)))
-    return builder.bitcast(wide, FLOAT_LANES)
+    return builder.select(odd, half_of(builder, pairs, True), half_of(builder, pairs, False))
+
+
+def _read_pairs(builder: Any, kind: PointerType, panel: Any, width: Any, start: Any, step: int, count: int) -> Any:
+    """The words that hold that line, and its neighbour."""
+    even = builder.add(start, LONG(step & -2)) if count > 1 else builder.and_(start, LONG(-2))
+    return builder.load(as_vector(builder, _moved(builder, panel, width, even), INT), align=1)
 
 
 def _opaque(builder: Any, pointer: Any) -> Any:
@@ -195,14 +205,6 @@ def _pinned(builder: Any, vector: Any) -> Any:
     if not TARGET.x86:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         return vector
-
-    def pick(first: Any, second: Any, start: int, count: int) -> Any:
-        return builder.shuffle_vector(first, second, ir.VectorType(INT, count)(list(range(start, start + count))))
-
-    size, constraints = TARGET.register_lanes, "=v,0,~{memory}"
-    pieces = [pick(vector, vector, start, size) for start in range(0, LANES, size)]
-    pieces = [builder.asm(ir.FunctionType(each.type, [each.type]), "", constraints, [each], True) for each in pieces]
-    while len(pieces) > 1:
-        size *= 2
-        pieces = [pick(first, second, 0, size) for first, second in zip(pieces[::2], pieces[1::2], strict=True)]
-    return pieces[0]
+    pieces, constraints = registers(builder, vector), "=v,0,~{memory}"
+    kind = ir.FunctionType(pieces[0].type, [pieces[0].type])
+    return joined(builder, [builder.asm(kind, "", constraints, [each], side_effect=True) for each in pieces])

@@ -5,6 +5,10 @@ Those are left out. Four words of two weights each then fit in three: the fourth
 others. A word with a weight outside that range is also listed whole, as a patch.
 """
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.pointers import Pointer, load, store
 from engine.kernels.cpu.vectors import LANES, Vector, flag_bits
@@ -15,6 +19,11 @@ KEPT = 0xFFFFFFFF ^ GAPS
 # Turned left by these, the three words' gaps land on the kept bits: 3 to 6, 7 to 10, and 15 to 18 of each half.
 TURNS = 24, 28, 4
 FIRST, SECOND = 0x00780078, 0x07800780
+
+
+def count_unusual(weights: Tensor) -> int:
+    """Of bfloat16 weights. No more words than these need a patch."""
+    return int(np.count_nonzero(weights.view(torch.int16).numpy() & (GAPS >> 16) != USUAL >> 16))
 
 
 @inline

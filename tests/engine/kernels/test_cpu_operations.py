@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from engine.devices.cpu import CpuDevice
+from engine.kernels import quantized
 from engine.kernels.cpu.matrices import MatrixPacker
 from engine.kernels.interface import OPS
 from engine.kernels.operands import Operands, ints
@@ -113,11 +114,12 @@ def test_float8_equals_torch_for_every_value_and_every_tie_and_saturates(device)
     torch.testing.assert_close(converted(device, values, FLOAT8).float(), wanted, **exact)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("dtype", "rounds"), [*[(dtype, False) for dtype in DTYPES], (torch.bfloat16, True)])
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 64), (75, 41), (577, 113)])
-def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, inputs, outputs):
+def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, rounds, inputs, outputs):
+    """Where the kernels take no bfloat16 dot, the one for rounded activations is spelled out."""
     x, weight, bias = seeded(200, inputs), (seeded(outputs, inputs) / inputs**0.5).to(dtype), seeded(outputs).to(dtype)
-    packed = device.kernels.pack(weight)
+    packed = MatrixPacker(rounds=rounds).pack(weight)
 
     def product(lines, bias):
         out = torch.full((len(x) + 1, outputs), 7.0)
@@ -128,7 +130,8 @@ def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, inpu
         return out[:lines]
 
     whole = product(len(x), None)
-    torch.testing.assert_close(whole, (x.double() @ weight.double().T).float(), rtol=1e-5, atol=1e-5)
+    taken = x.bfloat16() if rounds else x
+    torch.testing.assert_close(whole, (taken.double() @ weight.double().T).float(), rtol=1e-5, atol=1e-5)
     for lines in [*range(18), 33, 97]:
         assert torch.equal(product(lines, bias), whole[:lines] + bias)
 
@@ -238,3 +241,14 @@ def test_twelve_bits_lose_no_bit_of_any_weight(device, inputs, squeezed):
         device.kernels.linear(torch.eye(inputs)[-lines:], packed, None, out, ints([lines]))
         device.synchronize()
         assert torch.equal(out, weight.T[-lines:].float())
+
+
+@pytest.mark.parametrize("from_bfloat16", [False, True])
+def test_float16_is_squeezed_only_without_loss_and_never_rounds_activations(device, monkeypatch, from_bfloat16):
+    monkeypatch.setattr(quantized, "_SLAB", 5000)  # so that it is packed in several parts
+    weight, x, out = (seeded(250, 70) / 20).bfloat16().half(), 1.001 * torch.eye(70), torch.empty(70, 250)
+    weight[-1, -1] = 1 if from_bfloat16 else 1.001
+    packed = MatrixPacker(squeezes=True, rounds=True).pack(weight)
+    device.kernels.linear(x, packed, None, out, ints([70]))
+    device.synchronize()
+    assert bool(len(packed.patch_starts)) == from_bfloat16 and torch.equal(out, 1.001 * weight.T.float())

@@ -34,6 +34,9 @@ class EngineConfig:
             "short": "-q",
         },
     )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = setting(
+        "auto", "Precision of the KV cache. auto follows dtype; fp8 and fp8_e4m3 are the same, a byte for each value."
+    )
     max_model_len: int | None = setting(
         None, "Most tokens in a prompt and its reply together. Default: the model's context, or what fits."
     )

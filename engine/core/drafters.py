@@ -38,6 +38,7 @@ class DrafterCheckpoint:
     spec: ModelSpec | SpeculatorSpec
     weights: Weights
     inventory: Inventory = field(default_factory=Inventory)
+    kv_scales: tuple[tuple[float, float], ...] = ()  # a draft model's, as in a Checkpoint
     free = False
     needs_history = True
 
@@ -59,7 +60,7 @@ class DrafterCheckpoint:
         sizes = Sizes(limits.context, limits.step_tokens, limits.logits)
         if isinstance(self.spec, SpeculatorSpec):
             return new_speculator(self.spec, loader.with_weights(weights), sizes, target)
-        loader = loader.with_weights(partial(_resized, weights, self.spec))
+        loader = loader.with_weights(partial(_resized, weights, self.spec), self.kv_scales)
         sizes = replace(sizes, tokens=pass_limits(limits).step_tokens, logits=limits.rows)
         return DraftModel(Model(self.layers_for(target.spec), loader, sizes))
 

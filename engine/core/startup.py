@@ -88,13 +88,14 @@ def _start(
     if device.kind == "cuda" and not config.max_num_batched_tokens and device.cache_bytes() >= _LARGE_CARD_BYTES:
         limits = replace(limits, step_tokens=max(limits.step_tokens, _LARGE_CARD_TOKENS))
     dtype = config.dtype if config.dtype != "auto" else "float16" if spec.dtype == "float16" else "bfloat16"
+    kv_dtype = getattr(torch, dtype) if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
     if device.kind == "cuda" and config.kernels != "reference":
         from engine.runner.selfcheck import check_kernels
 
         progress("checking the kernels against their references")
-        check_kernels(device, spec, getattr(torch, dtype))
+        check_kernels(device, spec, getattr(torch, dtype), kv_dtype)
         if weighted:
-            check_kernels(device, weighted.layers_for(spec), getattr(torch, dtype))
+            check_kernels(device, weighted.layers_for(spec), getattr(torch, dtype), kv_dtype)
 
     if device.kind == "cpu" and checkpoint.folder:
         from engine.core.memory import check_memory, host_bytes  # a GPU needs none of its imports
@@ -105,7 +106,8 @@ def _start(
     scheme = f", with weights in {inventory.scheme}," if inventory.scheme else ""
     progress(f"loading the model in {dtype}{scheme} on {device.name}")
     sizes = _sizes(config, spec, limits, device)
-    model = Model(spec, loader := Loader(weights, device, getattr(torch, dtype)), sizes)
+    loader = Loader(weights, device, getattr(torch, dtype), kv_dtype, checkpoint.kv_scales)
+    model = Model(spec, loader, sizes)
     runner = Runner(device, model, limits, unweighted, weighted.load(loader, limits, model) if weighted else None)
 
     progress("warming up")
@@ -135,6 +137,7 @@ def _start(
         vision=spec.vision,
         regions=spec.regions,
         quantization=inventory.scheme,
+        kv_cache_dtype="auto" if config.kv_cache_dtype == "auto" else "fp8",
     )
 
     def new_core(compiler: GrammarCompiler | None = None) -> EngineCore:

@@ -66,6 +66,17 @@ class HeadNorms:
 
 
 @dataclass(frozen=True)
+class KvScales:
+    """What a layer's keys and values are, over what its pages hold. Both are 1 unless the pages are FP8."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
+UNSCALED = KvScales()
+
+
+@dataclass(frozen=True)
 class RegionScores:
     logits: Tensor  # [logits, vocab]
     coordinates: Tensor  # [logits, BINS]

@@ -16,16 +16,29 @@ from typing import Any
 
 import torch
 
-from engine.kernels.arguments import Batch, Drafting, HeadNorms, Matrix, RegionScores, RowTable, Samples, aligned
+from engine.kernels.arguments import (
+    UNSCALED,
+    Batch,
+    Drafting,
+    HeadNorms,
+    KvScales,
+    Matrix,
+    RegionScores,
+    RowTable,
+    Samples,
+    aligned,
+)
 from engine.kernels.op import Op
 from engine.kernels.quantized import Weight
 
 __all__ = [
     "OPS",
+    "UNSCALED",
     "Batch",
     "Drafting",
     "HeadNorms",
     "Kernels",
+    "KvScales",
     "Matrix",
     "RegionScores",
     "RowTable",

@@ -20,8 +20,9 @@ _DRAWN = 1_000_003  # a prime, so that the lines of a larger tensor differ as it
 class Operands:
     """Seeded, for cases. Padding is there, and hostile. `lines` are live, where each line is taken on its own."""
 
-    def __init__(self, dtype: torch.dtype, lines: int = 3) -> None:
+    def __init__(self, dtype: torch.dtype, lines: int = 3, kv_dtype: torch.dtype | None = None) -> None:
         self.dtype, self.lines, self.live = dtype, lines, ints([lines])
+        self.kv_dtype = kv_dtype or dtype
         self.rounding = max(6 * torch.finfo(dtype).eps, 1e-4)  # how far honest rounding can move a result of about 1
         self.generator = torch.Generator().manual_seed(0)
 

@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from engine.checkpoint.parameters import LayerParameters, LinearParameters
-from engine.kernels.interface import Batch, HeadNorms, Kernels, RowTable
+from engine.kernels.interface import UNSCALED, Batch, HeadNorms, Kernels, KvScales, RowTable
 from engine.layers.linear import Linear
 from engine.layers.loader import Loader
 from engine.layers.rope import qkv_order, rope_table
@@ -38,18 +38,19 @@ class QkvProjection:
         kv = LinearParameters(parameters.qkv.weights[1:], parameters.qkv.biases[1:])
         return cls(layer, parameters._replace(qkv=kv), loader, tokens, context)
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, pages: Tensor, scales: KvScales = UNSCALED) -> Tensor:
         """Stores the step's KV in `pages`, and returns lines that begin with the rotated queries."""
         qkv = self._qkv[: len(x)]
         self._projection(kernels, x, qkv, batch.live_tokens)
-        kernels.rotate_and_store(qkv, self._norms, self._rope, pages, batch)
+        kernels.rotate_and_store(qkv, self._norms, self._rope, pages, batch, scales)
         return qkv
 
 
 class Attention:
     def __init__(
-        self, layer: LayerSpec, parameters: LayerParameters, loader: Loader, tokens: int, context: int
+        self, layer: LayerSpec, parameters: LayerParameters, loader: Loader, tokens: int, context: int, scales: KvScales
     ) -> None:
+        self._scales = scales
         self.size = layer.attention.heads * layer.attention.head_dim  # of a line that it returns
         self._projection = QkvProjection(layer, parameters, loader, tokens, context)
         self._attended = loader.scratch("attended", tokens, self.size)
@@ -57,5 +58,6 @@ class Attention:
     def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, rows: RowTable, pages: Tensor) -> Tensor:
         """Stores the step's KV in `pages`, and returns the attended values."""
         attended = self._attended[: len(x)]
-        kernels.attend(self._projection(kernels, x, batch, pages), pages, rows, batch, attended)
+        qkv = self._projection(kernels, x, batch, pages, self._scales)
+        kernels.attend(qkv, pages, rows, batch, attended, self._scales)
         return attended

@@ -19,9 +19,11 @@ Tap = Callable[[Kernels, int, Tensor, Tensor], None]  # is shown a layer's numbe
 
 
 class DecoderLayer:
-    def __init__(self, spec: LayerSpec, parameters: LayerParameters, loader: Loader, sizes: Sizes) -> None:
+    def __init__(
+        self, spec: LayerSpec, parameters: LayerParameters, loader: Loader, sizes: Sizes, index: int = 0
+    ) -> None:
         self.attention_norm = Norm(spec.norm, parameters.attention_norm, loader)
-        self.attention = Attention(spec, parameters, loader, sizes.tokens, sizes.context)
+        self.attention = Attention(spec, parameters, loader, sizes.tokens, sizes.context, loader.kv_scales(index))
         self.o_proj = Linear.load(parameters.output, loader)
         self.mlp_norm = Norm(spec.norm, parameters.mlp_norm, loader) if parameters.mlp_norm else None
         self.mlp = Mlp(spec.mlp, parameters.mlp, loader, sizes.tokens)
@@ -33,7 +35,8 @@ class Decoder:
     ) -> None:
         size = spec.hidden_size
         self.tap: Tap | None = None  # set before any program is recorded
-        self._layers = [DecoderLayer(*each, loader, sizes) for each in zip(spec.layers, parameters.layers, strict=True)]
+        layers = zip(spec.layers, parameters.layers, strict=True)
+        self._layers = [DecoderLayer(*each, loader, sizes, index) for index, each in enumerate(layers)]
         self._norm = Norm(spec.layers[-1].norm, parameters.norm, loader)
         self._residual_stream, normed, update = (loader.buffer(sizes.tokens, size) for _ in range(3))
         # In a serial layer, attention's update is in the stream before the MLP writes its own.

@@ -1,6 +1,6 @@
 """What a block is built with: a checkpoint's tensors, and a device to put them and its buffers on."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,21 +8,32 @@ from torch import Tensor
 
 from engine.checkpoint.parameters import Parameter
 from engine.devices.interface import Device
-from engine.kernels.interface import Matrix
+from engine.kernels.interface import UNSCALED, KvScales, Matrix
 from engine.kernels.quantized import Quantized, Weight
 from engine.layers.weights import Weights
 
 
 class Loader:
-    def __init__(self, weights: Weights, device: Device, dtype: torch.dtype) -> None:
-        self.weights, self.device, self.dtype = weights, device, dtype
+    def __init__(
+        self,
+        weights: Weights,
+        device: Device,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype | None = None,
+        kv_scales: Sequence[tuple[float, float]] = (),
+    ) -> None:
+        self.weights, self.device, self.dtype, self.kv_dtype = weights, device, dtype, kv_dtype or dtype
+        self._kv_scales = kv_scales if self.kv_dtype == torch.float8_e4m3fn else ()
         self._shared: dict[Hashable, Tensor] = {}
 
-    def with_weights(self, weights: Weights) -> "Loader":
+    def with_weights(self, weights: Weights, kv_scales: Sequence[tuple[float, float]] = ()) -> "Loader":
         """For a drafter. It never runs while its target does, so the two share their scratch."""
-        other = Loader(weights, self.device, self.dtype)
+        other = Loader(weights, self.device, self.dtype, self.kv_dtype, kv_scales)
         other._shared = self._shared
         return other
+
+    def kv_scales(self, layer: int) -> KvScales:
+        return KvScales(*self._kv_scales[layer]) if self._kv_scales else UNSCALED
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """On the host. For what no kernel takes packed."""

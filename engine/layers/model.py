@@ -21,13 +21,13 @@ from engine.protocol.spec import ModelSpec
 class Model:
     def __init__(self, spec: ModelSpec, loader: Loader, sizes: Sizes) -> None:
         parameters = parameters_of(spec)
-        self.spec, self._device, self._dtype = spec, loader.device, loader.dtype
+        self.spec, self._device, self._kv_dtype = spec, loader.device, loader.kv_dtype
         self.embedding = loader.pack(loader.weights(*parameters.embedding))
         self.decoder = Decoder(spec, parameters, loader, sizes)
         self.head = Linear.load(parameters.head, loader) if parameters.head else Linear((Part(self.embedding, None),))
         self.hidden = self.decoder.hidden  # [logits, hidden_size], where `forward` leaves its result
         self.logits = loader.buffer(sizes.logits, spec.vocab)
-        self.page_bytes = page_bytes(spec, loader.dtype)
+        self.page_bytes = page_bytes(spec, loader.kv_dtype)
         self.encoder: Encoder | None = None
         self.regions: RegionHeads | None = None
         if spec.vision:
@@ -44,7 +44,7 @@ class Model:
         self.head(kernels, hidden, self.logits[: len(hidden)], live)
 
     def new_cache(self, pages: int) -> list[Tensor]:
-        return new_cache(self.spec, pages, self._device, self._dtype)
+        return new_cache(self.spec, pages, self._device, self._kv_dtype)
 
     def _embed(self, kernels: Kernels, batch: Batch, out: Tensor) -> None:
         """Each source fills the lines of its own range of ids."""

@@ -26,6 +26,7 @@ class EngineInfo:
     vision: VisionSpec | None = None
     regions: RegionSpec | None = None
     quantization: str = ""  # the scheme of the weights, if they are quantized
+    kv_cache_dtype: str = "auto"  # fp8, or auto for the same as `dtype`
 
 
 class Logprobs(NamedTuple):

@@ -23,11 +23,11 @@ class Mismatch(Exception):
     """A kernel's result is not the reference's."""
 
 
-def check_kernels(device: Device, spec: ModelSpec, dtype: torch.dtype) -> None:
+def check_kernels(device: Device, spec: ModelSpec, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
     """Raises a DegasError that names the first operation to differ or fail. What it compiles, serving uses."""
     where = f"on {device.name} in {str(dtype).removeprefix('torch.')}"
     for op in OPS:
-        for case in op.cases(spec, Operands(dtype)):
+        for case in op.cases(spec, Operands(dtype, kv_dtype=kv_dtype)):
             kernel = f"the {device.kernels.name} kernel for {case.name or op.name}"
             try:
                 check(device, case)

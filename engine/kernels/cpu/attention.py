@@ -15,7 +15,7 @@ from engine.kernels.cpu.pointers import Pointer, item_bytes, load, move, pointer
 from engine.kernels.cpu.tape import Calls, KernelCall, optional
 from engine.kernels.cpu.tile import multiply, place, shrinkage
 from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, total, where
-from engine.kernels.interface import Batch, HeadNorms, RowTable
+from engine.kernels.interface import UNSCALED, Batch, HeadNorms, KvScales, RowTable
 from engine.protocol import layout
 from engine.protocol.layout import ENTRY, PAGE_TOKENS
 
@@ -25,7 +25,9 @@ SPAN = 4 * PAGE_TOKENS  # positions whose scores are held at once, and the colum
 TASK_LINES = 48  # about this many queries share each pass over the pages
 
 
-def rotate_and_store(qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> Calls:
+def rotate_and_store(
+    qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch, scales: KvScales = UNSCALED
+) -> Calls:
     kv_heads, _, head_dim = heads = _heads(qkv, cache)
     absent = optional(None, cache)
     norm = (norms.query, norms.key, float(norms.eps)) if norms else (absent, absent, 0.0)
@@ -93,7 +95,7 @@ def _attend_scratch(group: int, head_dim: int) -> int:
     return _task_tokens(group) * group * (2 * padded + SPAN + 2 * LANES) + PAGE_TOKENS * padded
 
 
-def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> Calls:
+def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor, scales: KvScales = UNSCALED) -> Calls:
     kv_heads, group, head_dim = heads = _heads(qkv, cache)
     pages = cache[0], cache[1], rows.cells, rows.cells.shape[1]
     arguments = qkv, *pages, batch.entries, batch.live_entries, out, *heads, _task_tokens(group)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from engine.kernels.arguments import Batch, RowTable
+from engine.kernels.arguments import UNSCALED, Batch, KvScales, RowTable
 from engine.kernels.op import Case, Op, Timing
 from engine.kernels.operands import Operands, TimingShapes, ints, junk_rows
 from engine.kernels.ops.inputs import Runs, even_step, prepared
@@ -22,7 +22,7 @@ from engine.protocol.spec import AttentionSpec, ModelSpec
 _SHARED_PAGES = 4
 
 
-def _attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor) -> None:
+def _attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor, scales: KvScales = UNSCALED) -> None:
     """Causal attention of each entry's queries over its row's pages. out is [tokens, heads * head_dim].
 
     Unwritten parts of a page may hold NaN, and a page table holds anything past the entry's last page.
@@ -37,8 +37,8 @@ def _attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tenso
         positions = torch.arange(length, device=qkv.device)
         attended = functional.scaled_dot_product_attention(
             queries.transpose(0, 1)[None],
-            keys[None],
-            values[None],
+            keys[None] * scales.key,
+            values[None] * scales.value,
             attn_mask=(positions <= positions[start:, None]) | (positions < visible_until),
             enable_gqa=True,
         )
@@ -70,14 +70,16 @@ def attend_case(
     stored, out = rotary_case(make, spec, batch, pages), make.nan(tokens, spec.heads * spec.head_dim)
     arguments = *stored.arguments, make.normal(len(earlier), stored.arguments[0].shape[1]), history, rows, out
     results = {**stored.results, "the attended values": out[:live]}
-    return Case(_store_and_attend, arguments, results, make.rounding, "rotate_and_store or attend")
+    # In FP8, a key's last bit in float32 can decide between two codes that are far apart.
+    tolerance = make.rounding if make.kv_dtype == make.dtype else max(make.rounding, 0.01)
+    return Case(_store_and_attend, arguments, results, tolerance, "rotate_and_store or attend")
 
 
 def _store_and_attend(kernels: Any, *arguments: Any) -> None:
-    qkv, norms, rope, cache, batch, earlier_qkv, history, rows, out = arguments
-    kernels.rotate_and_store(earlier_qkv, norms, rope, cache, history)
-    kernels.rotate_and_store(qkv, norms, rope, cache, batch)
-    kernels.attend(qkv, cache, rows, batch, out)
+    qkv, norms, rope, cache, batch, scales, earlier_qkv, history, rows, out = arguments
+    kernels.rotate_and_store(earlier_qkv, norms, rope, cache, history, scales)
+    kernels.rotate_and_store(qkv, norms, rope, cache, batch, scales)
+    kernels.attend(qkv, cache, rows, batch, out, scales)
 
 
 def _paged(make: Operands, runs: Runs) -> tuple[RowTable, Tensor, int]:

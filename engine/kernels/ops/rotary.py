@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from engine.kernels.arguments import Batch, HeadNorms
+from engine.kernels.arguments import UNSCALED, Batch, HeadNorms, KvScales
 from engine.kernels.op import Case, Compared, Op, Timing
 from engine.kernels.operands import Operands, TimingShapes, junk_rows
 from engine.kernels.ops.inputs import even_step, prepared
@@ -16,13 +16,18 @@ from engine.protocol import layout
 from engine.protocol.layout import PAGE_TOKENS, pages_for
 from engine.protocol.spec import AttentionSpec, ModelSpec
 
+_SCALES = KvScales(0.00713, 0.00587)  # for cases: with these, a few keys and values in a thousand are too large
 
-def _rotate_and_store(qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> None:
+
+def _rotate_and_store(
+    qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch, scales: KvScales = UNSCALED
+) -> None:
     """Rotate the queries in place, and put the rotated keys and the values into the cache.
 
     qkv is [tokens, (heads + 2 * kv_heads) * head_dim]. rope is float32 [positions, head_dim], cosines then
     sines, for pairs half a head apart. cache is [2, pages, kv_heads, PAGE_TOKENS, head_dim]; only kernels
-    read it, so a set of kernels may order one page of one head as it likes.
+    read it, so a set of kernels may order one page of one head as it likes. It may be float8_e4m3fn, and then
+    what is too large is stored as the largest.
     """
     n = int(batch.live_tokens)
     _, _, kv_heads, _, head_dim = cache.shape
@@ -35,9 +40,15 @@ def _rotate_and_store(qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache:
     cos, sin = rope[batch.rope_positions[:n].long(), None].chunk(2, dim=-1)
     places = batch.places[:n].long()
     pages, offsets = places // PAGE_TOKENS, places % PAGE_TOKENS
-    cache[0][pages, :, offsets] = _rotated(keys, cos, sin).to(cache.dtype)
-    cache[1][pages, :, offsets] = values.to(cache.dtype)
+    cache[0][pages, :, offsets] = _stored(_rotated(keys, cos, sin), scales.key, cache.dtype)
+    cache[1][pages, :, offsets] = _stored(values, scales.value, cache.dtype)
     all_heads[:, :heads] = _rotated(queries, cos, sin)
+
+
+def _stored(x: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float8_e4m3fn:
+        x = (x * (1 / scale)).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+    return x.to(dtype)
 
 
 def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -62,12 +73,13 @@ def rotary_case(make: Operands, spec: AttentionSpec, batch: Batch, pages: int) -
     gains = [1 + make.normal(spec.head_dim) / 4 for _ in range(2)]
     norms = HeadNorms(gains[0], gains[1], 0.1) if spec.qk_norm else None
     rope = _rope(PAGE_TOKENS + int(batch.rope_positions.max()), spec.head_dim)
-    cache = make.nan(2, pages, spec.kv_heads, PAGE_TOKENS, spec.head_dim)
+    cache = make.nan(2, pages, spec.kv_heads, PAGE_TOKENS, spec.head_dim).to(make.kv_dtype)
+    scales = _SCALES if make.kv_dtype == torch.float8_e4m3fn else UNSCALED
     results: Compared = {
         "the rotated queries": qkv[:live, : spec.heads * spec.head_dim],
-        "the values stored in each page": lambda: cache.isfinite().sum((3, 4)),
+        "the values stored in each page": lambda: cache.float().isfinite().sum((3, 4)),
     }
-    return Case(rotate_and_store.call, (qkv, norms, rope, cache, batch), results, make.rounding)
+    return Case(rotate_and_store.call, (qkv, norms, rope, cache, batch, scales), results, make.rounding)
 
 
 def _rope(positions: int, head_dim: int) -> Tensor:

@@ -13,9 +13,10 @@ import torch
 import triton
 from torch import Tensor
 
-from engine.kernels.interface import Batch, RowTable
+from engine.kernels.interface import UNSCALED, Batch, KvScales, RowTable
 from engine.kernels.triton.chunk_attention import attend_chunks, merge_chunks
 from engine.kernels.triton.decode_attention import attend_splits
+from engine.kernels.triton.fp8 import as_bytes
 from engine.kernels.triton.gpu import Gpu
 
 
@@ -30,11 +31,14 @@ class TileShape(NamedTuple):
     registers: int | None = None  # at 128 a thread, a multiprocessor holds 16 warps
 
 
-def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor, gpu: Gpu) -> None:
+def attend(
+    qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor, scales: KvScales = UNSCALED, *, gpu: Gpu
+) -> None:
     _, _, kv_heads, _, head_dim = cache.shape
     heads, entries = out.shape[1] // head_dim, len(batch.entries)
     group, padded_dim = heads // kv_heads, max(16, triton.next_power_of_2(head_dim))
-    step = (qkv, cache[0], cache[1], rows.cells, rows.cells.shape[1], batch.entries, entries, out)
+    paged = as_bytes(cache[0]), as_bytes(cache[1]), scales.key * math.log2(math.e) / math.sqrt(head_dim), scales.value
+    step = (qkv, *paged, rows.cells, rows.cells.shape[1], batch.entries, entries, out)
     sizes = {
         "HEADS": heads,
         "KV_HEADS": kv_heads,
@@ -44,8 +48,7 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
     }
 
     def options(tiling: TileShape) -> dict[str, object]:
-        launch = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
-        return launch | {"SCALE": math.log2(math.e) / math.sqrt(head_dim)}
+        return {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
 
     def scratch(wanted: int, lines: int) -> tuple[Tensor, Tensor]:
         """An entry that is split has under twice its share of the `wanted` pieces."""
@@ -53,7 +56,7 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
         return qkv.new_empty((*shape, head_dim), dtype=torch.float32), qkv.new_empty(shape, dtype=torch.float32)
 
     if not batch.decode_only:
-        tiling = _chunk_tiling(padded_dim, cache.dtype, gpu)
+        tiling = _chunk_tiling(padded_dim, qkv.dtype, gpu)
         lines = max(tiling.lines, triton.next_power_of_2(group))
         wanted = max(tiling.per_processor * gpu.processors // kv_heads, 1)
         parts, tile = scratch(wanted, lines), {"LINES": lines, "KEYS": tiling.keys}
@@ -61,7 +64,7 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
         attend_chunks[grid](*step, *parts, wanted, **tile, **sizes, **options(tiling))
         merge_chunks[(kv_heads, wanted)](batch.entries, entries, out, *parts, wanted, **tile, **sizes)
 
-    tiling = _decode_tiling(padded_dim, cache.dtype)
+    tiling = _decode_tiling(padded_dim, qkv.dtype)
     wanted = triton.cdiv(tiling.per_processor * gpu.processors, kv_heads)
     attend_splits[(kv_heads, wanted + min(entries, wanted))](
         *step, *scratch(wanted, group), gpu.arrivals(qkv, 2 * wanted * kv_heads), wanted,

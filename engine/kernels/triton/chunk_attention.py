@@ -42,11 +42,11 @@ def _tile(entry: tl.tensor, piece: tl.tensor, longest: tl.tensor, TOKENS: tl.con
 @early
 @triton.jit(do_not_specialize=["bucket_entries", "wanted"])
 def attend_chunks(
-    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, cells: tl.tensor, width: tl.tensor,
-    entries: tl.tensor, bucket_entries: tl.tensor, out: tl.tensor,
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, scale: tl.tensor, value_scale: tl.tensor,
+    cells: tl.tensor, width: tl.tensor, entries: tl.tensor, bucket_entries: tl.tensor, out: tl.tensor,
     partials: tl.tensor, log_sums: tl.tensor, wanted: tl.tensor,
     LINES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ENTRIES: tl.constexpr, SCALE: tl.constexpr,
+    PADDED_DIM: tl.constexpr, ENTRIES: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     TOKENS: tl.constexpr = LINES // GROUP
@@ -80,14 +80,14 @@ def attend_chunks(
         total, peak, mass = nothing_absorbed(LINES, PADDED_DIM)
         total, peak, mass = absorb(
             total, peak, mass, queries, last_seen, keys, values, table, begin, seen_by_all,
-            KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, False,
+            KV_HEADS, HEAD_DIM, PADDED_DIM, scale, KEYS, False,
         )  # fmt: skip
         total, peak, mass = absorb(
             total, peak, mass, queries, last_seen, keys, values, table, seen_by_all, seen_by_any,
-            KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, True,
+            KV_HEADS, HEAD_DIM, PADDED_DIM, scale, KEYS, True,
         )  # fmt: skip
 
-        attended = total * (1 / mass)[:, None]
+        attended = total * (value_scale / mass)[:, None]
         if splits == 1:
             tl.store(out + ((line * HEADS + head) * HEAD_DIM)[:, None] + dims, attended, real)
         else:

@@ -17,11 +17,11 @@ SHORTEST_SPLIT = tl.constexpr(128)  # tokens; below this a merge costs more than
 @early
 @triton.jit(do_not_specialize=["bucket_entries", "wanted"])
 def attend_splits(
-    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, cells: tl.tensor, width: tl.tensor,
-    entries: tl.tensor, bucket_entries: tl.tensor, out: tl.tensor,
+    qkv: tl.tensor, keys: tl.tensor, values: tl.tensor, scale: tl.tensor, value_scale: tl.tensor,
+    cells: tl.tensor, width: tl.tensor, entries: tl.tensor, bucket_entries: tl.tensor, out: tl.tensor,
     partials: tl.tensor, log_sums: tl.tensor, arrivals: tl.tensor, wanted: tl.tensor,
     LINES: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr, ENTRIES: tl.constexpr, SCALE: tl.constexpr,
+    PADDED_DIM: tl.constexpr, ENTRIES: tl.constexpr,
 ) -> None:  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     let_next_start()
@@ -50,10 +50,10 @@ def attend_splits(
         total, peak, mass = nothing_absorbed(LINES, PADDED_DIM)
         total, peak, mass = absorb(
             total, peak, mass, queries, tl.zeros_like(lines) + length - 1, keys, values, table,
-            begin, tl.minimum(begin + stride, length), KV_HEADS, HEAD_DIM, PADDED_DIM, SCALE, KEYS, True,
+            begin, tl.minimum(begin + stride, length), KV_HEADS, HEAD_DIM, PADDED_DIM, scale, KEYS, True,
         )  # fmt: skip
 
-        attended = total / mass[:, None]
+        attended = total * (value_scale / mass)[:, None]
         if splits == 1:
             tl.store(out + ((line * HEADS + head) * HEAD_DIM)[:, None] + dims, attended, real)
         else:

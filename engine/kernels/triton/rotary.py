@@ -4,19 +4,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.interface import Batch, HeadNorms
+from engine.kernels.interface import UNSCALED, Batch, HeadNorms, KvScales
 from engine.kernels.triton.columns import PAGE_TOKENS
+from engine.kernels.triton.fp8 import as_bytes, to_fp8
 from engine.kernels.triton.overlap import early, follow
 
 BLOCK_HEADS = tl.constexpr(16)
 
 
-def rotate_and_store(qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch) -> None:
+def rotate_and_store(
+    qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch, scales: KvScales = UNSCALED
+) -> None:
     _, _, kv_heads, _, head_dim = cache.shape
     all_heads = qkv.shape[1] // head_dim
     query_gains, key_gains, eps = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
     _rotate_and_store[(len(qkv), triton.cdiv(all_heads, BLOCK_HEADS.value))](
-        qkv, query_gains, key_gains, eps, rope, cache[0], cache[1], batch.rope_positions, batch.places,
+        qkv, query_gains, key_gains, eps, rope, as_bytes(cache[0]), as_bytes(cache[1]),
+        1 / scales.key, 1 / scales.value, batch.rope_positions, batch.places,
         all_heads - 2 * kv_heads, kv_heads, head_dim, triton.next_power_of_2(head_dim // 2),
     )  # fmt: skip
 
@@ -30,7 +34,8 @@ def _gains(query: tl.tensor, key: tl.tensor, is_query: tl.tensor, real: tl.tenso
 @triton.jit
 def _rotate_and_store(
     qkv: tl.tensor, query_gains: tl.tensor, key_gains: tl.tensor, eps: tl.tensor, rope: tl.tensor,
-    keys: tl.tensor, values: tl.tensor, positions: tl.tensor, places: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, key_factor: tl.tensor, value_factor: tl.tensor,
+    positions: tl.tensor, places: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_HALF: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token, and a block of its query, key and value heads, each as two halves."""
@@ -64,6 +69,10 @@ def _rotate_and_store(
     kv_head = head - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     at = ((place // PAGE_TOKENS * KV_HEADS + kv_head) * PAGE_TOKENS + place % PAGE_TOKENS) * HEAD_DIM + pair
     is_key = (head >= HEADS) & (head < HEADS + KV_HEADS)
+    if keys.dtype.element_ty == tl.uint8:
+        first = to_fp8(tl.where(is_value, raw_first.to(tl.float32) * value_factor, first * key_factor))
+        second = to_fp8(tl.where(is_value, raw_second.to(tl.float32) * value_factor, second * key_factor))
+        raw_first, raw_second = first, second
     tl.store(keys + at, first, real & is_key)
     tl.store(keys + at + HALF, second, real & is_key)
     tl.store(values + at, raw_first, real & is_value)

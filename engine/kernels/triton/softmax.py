@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from engine.kernels.triton.columns import PAGE_TOKENS
+from engine.kernels.triton.fp8 import from_fp8
 
 
 @triton.jit
@@ -22,16 +23,26 @@ def nothing_absorbed(LINES: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _read(at: tl.tensor, real: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    stored = tl.load(at, real, 0)
+    if stored.dtype == tl.uint8:
+        stored = from_fp8(stored).to(DTYPE)
+    return stored
+
+
+@triton.jit
 def absorb(
     total: tl.tensor, peak: tl.tensor, mass: tl.tensor, queries: tl.tensor, last_seen: tl.tensor,
     keys: tl.tensor, values: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor,
-    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr, scale: tl.tensor,
     KEYS: tl.constexpr, MASKED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Add keys `begin` to `end` to a running softmax. Every query must see the first key that it is ever given.
 
     `begin` is a multiple of KEYS. Without MASKED so is `end`, and every query sees every key.
     """
+    if keys.dtype.element_ty == tl.uint8 and queries.dtype == tl.bfloat16:
+        queries = queries.to(tl.float16)  # one instruction widens two FP8 values to this, and none to bfloat16
     block, dims = tl.arange(0, KEYS), tl.arange(0, PADDED_DIM)[None, :]
     within = (block % PAGE_TOKENS * HEAD_DIM)[:, None] + dims
     table += block // PAGE_TOKENS
@@ -44,14 +55,14 @@ def absorb(
         real = dims < HEAD_DIM
         if MASKED:  # masking scores is not enough: a weight of 0 on an unwritten NaN is NaN
             real &= (each < end)[:, None]
-        scores = tl.dot(queries, tl.trans(tl.load(keys + at, real, 0.0)), input_precision="ieee")
+        scores = tl.dot(queries, tl.trans(_read(keys + at, real, queries.dtype)), input_precision="ieee")
         if MASKED:
             scores = tl.where(each[None, :] <= last_seen[:, None], scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights, kept = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+        weights, kept = tl.exp2(scores * scale - new_peak[:, None]), tl.exp2(peak - new_peak)
         mass = mass * kept + tl.sum(weights, 1)
         narrow = weights.to(queries.dtype)
-        total = tl.dot(narrow, tl.load(values + at, real, 0.0), total * kept[:, None], input_precision="ieee")
+        total = tl.dot(narrow, _read(values + at, real, queries.dtype), total * kept[:, None], input_precision="ieee")
         peak = new_peak
     return total, peak, mass
 

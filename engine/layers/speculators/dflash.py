@@ -39,10 +39,10 @@ class DFlash:
         self._decoder = Decoder(body, parameters, loader, sizes)
         self.logits = self._vocabulary.logits
         self.mask_token: int | None = spec.method.mask_token
-        self.page_bytes = page_bytes(body, loader.dtype)
+        self.page_bytes = page_bytes(body, loader.kv_dtype)
 
     def new_cache(self, pages: int) -> list[Tensor]:
-        return new_cache(self._body, pages, self._loader.device, self._loader.dtype)
+        return new_cache(self._body, pages, self._loader.device, self._loader.kv_dtype)
 
     def absorb(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
         tokens, live = len(batch.ids), batch.live_tokens

@@ -43,10 +43,10 @@ class Eagle3:
         self._same_lines = loader.device.place(torch.arange(sizes.logits, dtype=torch.int32))
         self.logits = self._vocabulary.logits
         self.mask_token: int | None = None
-        self.page_bytes = page_bytes(spec.body, loader.dtype)
+        self.page_bytes = page_bytes(spec.body, loader.kv_dtype)
 
     def new_cache(self, pages: int) -> list[Tensor]:
-        return new_cache(self._body, pages, self._loader.device, self._loader.dtype)
+        return new_cache(self._body, pages, self._loader.device, self._loader.kv_dtype)
 
     def absorb(self, kernels: Kernels, batch: Batch, rows: RowTable, cache: Sequence[Tensor]) -> None:
         """With one layer, a position's KV follows from its own pair, so nothing has to attend here."""

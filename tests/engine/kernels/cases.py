@@ -24,6 +24,7 @@ from tests.engine.specs import varied
 triton = pytest.importorskip("triton")
 import triton.language as tl  # noqa: E402
 
+from engine.kernels.triton.fp8 import from_fp8, to_fp8  # noqa: E402
 from engine.kernels.triton.noise import gumbel  # noqa: E402
 
 TINY = dense_spec(
@@ -49,6 +50,14 @@ HEADS = {
 def fill_with_noise(out, key, tokens):
     each = tl.program_id(0) * 4096 + tl.arange(0, 4096)
     tl.store(out + each, gumbel(tl.load(key), tl.load(key + 1), tl.load(key + 2), tl.load(tokens + each)))
+
+
+@triton.jit
+def through_fp8(x, codes):
+    each = tl.arange(0, 1024)
+    narrow = to_fp8(tl.load(x + each))
+    tl.store(codes + each, narrow)
+    tl.store(x + each, from_fp8(narrow))
 
 
 @triton.jit
@@ -142,6 +151,20 @@ class KernelCases:
     )
     def test_attention_equals_the_reference(self, device, dtype, runs, entries, tokens):
         check_attention(device, varied(TINY, heads=2, kv_heads=1), dtype, runs, entries, tokens)
+
+    def test_attention_over_fp8_pages_equals_the_reference(self, device, dtype):
+        runs, spec = [(1, 300, 1), (0, 0, 2), (2, 270, 9), (3, 0, 1)], varied(TINY, **HEADS["no groups, size 80"])
+        check_attention(device, spec, dtype, runs, 6, 16, kv_dtype=torch.float8_e4m3fn)
+
+    def test_conversions_of_fp8_equal_torch_for_every_value_and_every_tie(self, memory):
+        every = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+        ties = (every[1:] + every[:-1]) / 2
+        beyond = torch.tensor([449, 464, 465, 1e30, torch.inf, 1e-9, 1e-42])
+        x = torch.cat([every, ties, ties.nextafter(every[1:]), ties.nextafter(every[:-1]), beyond])
+        x, codes = torch.cat([x, -x]), torch.empty(1024, dtype=torch.uint8, device=memory)
+        wanted = x.clamp(-448, 448).to(torch.float8_e4m3fn)
+        through_fp8[(1,)](x := x.to(memory), codes)
+        assert codes.cpu().equal(wanted.view(torch.uint8)) and x.cpu().equal(wanted.float())
 
     def test_a_second_step_finds_the_counters_as_the_first_left_them(self, device, dtype):
         for length in (400, 140):

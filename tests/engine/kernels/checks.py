@@ -22,5 +22,5 @@ def check_op(device, op, spec, dtype, lines=3):
         check(device, case)
 
 
-def check_attention(device, spec, dtype, *step, **options):
-    check(device, attend_case(Operands(dtype), spec.layers[0].attention, *step, **options))
+def check_attention(device, spec, dtype, *step, kv_dtype=None, **options):
+    check(device, attend_case(Operands(dtype, kv_dtype=kv_dtype), spec.layers[0].attention, *step, **options))

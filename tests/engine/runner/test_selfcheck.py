@@ -26,10 +26,10 @@ SPEC = dense_spec(
 SOUND = ReferenceKernels()
 
 
-def check(dtype=torch.bfloat16, spec=SPEC, **operations):
+def check(dtype=torch.bfloat16, spec=SPEC, kv_dtype=None, **operations):
     kernels = ReferenceKernels()
     vars(kernels).update(operations, name="planted")
-    return check_kernels(StrictDevice(0, kernels=kernels), spec, dtype)
+    return check_kernels(StrictDevice(0, kernels=kernels), spec, dtype, kv_dtype)
 
 
 def prepare_without_clears(inputs, rows, batch):
@@ -38,10 +38,10 @@ def prepare_without_clears(inputs, rows, batch):
     rows.cells[:, -1] = counts
 
 
-def attend_to_one_token_less(qkv, cache, rows, batch, out):
+def attend_to_one_token_less(qkv, cache, rows, batch, *rest):
     entries = batch.entries.clone()
     entries[:, layout.START] -= 1
-    SOUND.attend(qkv, cache, rows, replace(batch, entries=entries), out)
+    SOUND.attend(qkv, cache, rows, replace(batch, entries=entries), *rest)
 
 
 def sample_without(column, off):
@@ -87,9 +87,19 @@ def test_a_wrong_kernel_is_named_with_the_way_on(operation, fault):
         check(**{operation: fault})
 
 
-def attend_causally(qkv, cache, rows, batch, out):
+@pytest.mark.parametrize("scale", ["key", "value"])
+def test_attention_that_misreads_a_scale_of_an_fp8_cache_is_named(scale):
+    def attend(*arguments):
+        SOUND.attend(*arguments[:5], replace(arguments[5], **{scale: 1.2 * getattr(arguments[5], scale)}))
+
+    assert check(kv_dtype=torch.float8_e4m3fn) is None
+    with pytest.raises(DegasError, match="attend differs"):
+        check(kv_dtype=torch.float8_e4m3fn, attend=attend)
+
+
+def attend_causally(qkv, cache, rows, batch, *rest):
     batch.entries[:, layout.VISIBLE_UNTIL] = 0
-    SOUND.attend(qkv, cache, rows, batch, out)
+    SOUND.attend(qkv, cache, rows, batch, *rest)
 
 
 def gather_the_nearest(source, indices, out, live, first=0):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -55,6 +56,14 @@ class ConfigReader:
         if value not in (True, False):
             raise self.invalid(name, "true or false")
         return bool(value)
+
+    def pattern(self, name: str, text: str) -> re.Pattern[str]:
+        """`text` is part of the key `name`, or of its value."""
+        try:
+            return re.compile(text)
+        except (re.error, RecursionError, OverflowError) as error:
+            fault = f"{text[:80]!r}, which is not a regular expression ({error})"
+            raise DegasError(f"{self.path}: {self.within}{name} has {fault}") from None
 
     def require(self, name: str, feature: str, *harmless: Any) -> None:
         """Refuse the model unless `name` is absent, null, or one of the values that ask for nothing."""

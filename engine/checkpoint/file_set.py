@@ -9,6 +9,8 @@ class FileSet:
 
     fetched: tuple[str, ...] = (
         "generation_config.json",
+        "quantize_config.json",
+        "quant_config.json",
         "tokenizer_config.json",
         "special_tokens_map.json",
         "preprocessor_config.json",

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from engine.checkpoint.folding import folded, inventory_of
+from engine.checkpoint.matching import Matched, check_tensors, refuse_adapter
 from engine.checkpoint.parameters import (
     LayerParameters,
     LinearParameters,
@@ -13,12 +15,13 @@ from engine.checkpoint.parameters import (
     parameters_of,
     shapes_in,
 )
-from engine.checkpoint.tensors import Stored, check_tensors, refuse_foreign
+from engine.checkpoint.schemes.methods import read_scheme
+from engine.checkpoint.tensors import Stored
 from engine.errors import DegasError
 from engine.protocol.speculator import Eagle3Spec, SpeculatorSpec
 
 OFFSETS = "d2t"  # for each id of the draft vocabulary, what to add for the target's
-_FOR_TRAINING = ("t2d", "verifier_norm.weight", "verifier_lm_head.weight")
+_FOR_TRAINING = ("t2d", "verifier_norm.", "verifier_lm_head.")
 
 
 class SpeculatorParameters(NamedTuple):
@@ -68,25 +71,28 @@ def speculator_shapes(spec: SpeculatorSpec) -> dict[str, tuple[int, ...]]:
 
 def matched_speculator(
     stored: Mapping[str, Stored], spec: SpeculatorSpec, folder: Path
-) -> tuple[SpeculatorSpec, dict[str, Stored]]:
+) -> tuple[SpeculatorSpec, Matched]:
     """The spec with what the checkpoint has of its own, and where each tensor is. Raises DegasError."""
-    refuse_foreign(stored, folder)
-    found = {_usual(name): each for name, each in stored.items() if name not in _FOR_TRAINING}
-    offsets = found.pop(OFFSETS, None)
+    refuse_adapter(stored, folder)
+    named = {_usual(name): each for name, each in stored.items() if not name.startswith(_FOR_TRAINING)}
+    offsets, scheme = named.pop(OFFSETS, None), read_scheme(folder)
+    most = speculator_shapes(replace(spec, own_embedding=True, own_head=True))
+    found = folded(named, most, spec.body.names.embedding, scheme, folder)
     spec = replace(
         spec,
         own_embedding=spec.own_embedding or spec.body.names.embedding in found,
         own_head=spec.own_head or "lm_head.weight" in found,
     )
-    check_tensors(found, speculator_shapes(spec), folder)
+    check_tensors(found, shapes := speculator_shapes(spec), folder)
+    inventory = inventory_of({name: found[name] for name in shapes}, scheme)
     if spec.body.draft_vocab == spec.body.vocab:
-        return spec, found
+        return spec, Matched(found, inventory)
     if not offsets or offsets.shape != (spec.body.draft_vocab,) or offsets.dtype not in ("I32", "I64"):
         raise DegasError(
             f"the weights in {folder} must hold {OFFSETS} as {spec.body.draft_vocab:,} integers, "
             "since draft_vocab_size is less than the target's vocabulary"
         )
-    return spec, found | {OFFSETS: offsets}
+    return spec, Matched(found | {OFFSETS: offsets}, inventory)
 
 
 def _usual(name: str) -> str:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from engine.checkpoint.contents import check_tokenizer
 from engine.checkpoint.hub import Progress, Source, quiet
 from engine.checkpoint.inventory import Inventory
-from engine.checkpoint.speculator import speculator_shapes
 from engine.config import EngineConfig
 from engine.core.survey import survey
 from engine.errors import DegasError
@@ -38,10 +37,11 @@ def find_drafter(
         return None
     try:
         if wanted.method != "draft_model":
-            source, speculator = find_speculator(
-                wanted.model, wanted.method, target, weights=weights, revision=wanted.revision, progress=progress
+            return DrafterFiles(
+                *find_speculator(
+                    wanted.model, wanted.method, target, weights=weights, revision=wanted.revision, progress=progress
+                )
             )
-            return DrafterFiles(source, speculator, Inventory.of(speculator_shapes(speculator)))
         source = find_model(wanted.model, weights=weights, revision=wanted.revision, progress=progress)
         spec = read_spec(folder := source.folder)
         _check_context(spec, config, target)

@@ -3,8 +3,7 @@
 from engine.checkpoint.gguf.manifest import Manifest, is_derived
 from engine.checkpoint.hub import Source
 from engine.checkpoint.inventory import Inventory
-from engine.checkpoint.parameters import published_shapes
-from engine.checkpoint.tensors import matched
+from engine.checkpoint.matching import foreseen, matched
 from engine.protocol.spec import ModelSpec
 
 
@@ -13,5 +12,5 @@ def survey(source: Source, spec: ModelSpec, weights: bool) -> Inventory:
     if is_derived(source.folder):
         return Manifest.read(source.folder).inventory(spec)
     if weights and (stored := source.tensors()):
-        matched(stored, spec, source.files)
-    return Inventory.of(published_shapes(spec))
+        return matched(stored, spec, source.files).inventory
+    return foreseen(spec, source.files)

@@ -1,57 +1,91 @@
 """A checkpoint's safetensors files, checked against its config before any tensor is loaded."""
 
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from engine.checkpoint.inventory import Inventory
-from engine.checkpoint.parameters import published_shapes
-from engine.checkpoint.speculator import OFFSETS, matched_speculator, speculator_shapes
-from engine.checkpoint.tensors import Stored, matched, opened, stored_in
+from engine.checkpoint.folding import Found
+from engine.checkpoint.matching import matched
+from engine.checkpoint.schemes.encodings import Awq, Bytes, Encoded, Encoding, Gptq, Mxfp4, Words
+from engine.checkpoint.speculator import OFFSETS, matched_speculator
+from engine.checkpoint.tensors import Stored, stored_in
 from engine.errors import DegasError
+from engine.kernels.quantized import Quantized, Weight
+from engine.layers.formats import awq, gptq, mxfp4, signed_bytes, words
+from engine.layers.formats.parts import Parts, mapped
 from engine.protocol.spec import ModelSpec
 from engine.protocol.speculator import SpeculatorSpec
+
+READERS: dict[type[Encoding], Callable[[Parts], Quantized]] = {
+    Awq: awq.read,
+    Bytes: signed_bytes.read,
+    Gptq: gptq.read,
+    Mxfp4: mxfp4.read,
+    Words: words.read,
+}
+_KV_SCALES = ("{0}_scale", "attn.{0}_scale", "{0}_proj.{0}_scale", "kv_scale", "{0}_proj.output_scale")
 
 
 class Shards:
     """The `Weights` of a folder. `spec` is the config's, untied if the checkpoint has a head of its own."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self._stored = stored = matched(stored_in(folder), spec, folder)
-        if spec.tied and (head := f"{spec.names.head}.weight") in stored:
-            spec = replace(spec, tied=_mapped(stored[head]).equal(_mapped(stored[spec.names.embedding])))
-        self.spec, self.inventory = spec, Inventory.of(published_shapes(spec))
+        stored, head = stored_in(folder), f"{spec.names.head}.weight"
+        self._found, self.inventory = matched(stored, spec, folder)
+        if spec.tied and head in self._found and not _same(self._found[head], self._found[spec.names.embedding]):
+            spec = replace(spec, tied=False)
+            self.inventory = matched(stored, spec, folder).inventory
+        self.spec, self.kv_scales = spec, _kv_scales(stored, spec)
 
-    def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return _copied(self._stored[name], shape)
+    def __call__(self, name: str, shape: tuple[int, ...]) -> Weight:
+        return read(self._found[name], shape)
 
 
 class SpeculatorShards:
     """The `Weights` of a speculator's folder. `spec` is the config's, with what the checkpoint has of its own."""
 
     def __init__(self, folder: Path, spec: SpeculatorSpec) -> None:
-        self.spec, self._stored = matched_speculator(stored_in(folder), spec, folder)
-        self.inventory = Inventory.of(speculator_shapes(self.spec))
-        if offsets := self._stored.get(OFFSETS):
-            ids = _mapped(offsets) + torch.arange(spec.body.draft_vocab)
+        stored = stored_in(folder)
+        self.spec, (self._found, self.inventory) = matched_speculator(stored, spec, folder)
+        self.kv_scales = _kv_scales(stored, spec.body)
+        if isinstance(offsets := self._found.get(OFFSETS), Stored):
+            ids = mapped(offsets) + torch.arange(spec.body.draft_vocab)
             if ids.min() < 0 or ids.max() >= spec.body.vocab or len(ids.unique()) < len(ids):
                 raise DegasError(
                     f"{offsets.path}: {OFFSETS} must hold offsets that take the draft vocabulary to distinct tokens "
                     f"from 0 to {spec.body.vocab - 1:,}"
                 )
 
-    def __call__(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        return _copied(self._stored[name], shape)
+    def __call__(self, name: str, shape: tuple[int, ...]) -> Weight:
+        return read(self._found[name], shape)
 
 
-def _copied(stored: Stored, shape: tuple[int, ...]) -> Tensor:
-    """A copy is aligned, and stays as it is when someone overwrites the file."""
-    return _mapped(stored).view(shape).clone()
+def read(found: Found, shape: tuple[int, ...]) -> Weight:
+    """A copy, which is aligned, and stays as it is when someone overwrites the file."""
+    if isinstance(found, Encoded):
+        return READERS[type(found.encoding)](Parts(found))
+    return mapped(found).view(shape).clone()
 
 
-def _mapped(stored: Stored) -> Tensor:
-    # Each tensor gets its own mapping, so the pages of those already loaded are not kept resident.
-    with opened(stored.path, "pt") as file:
-        return file.get_tensor(stored.name)
+def _same(one: Found, other: Found) -> bool:
+    if isinstance(one, Stored) and isinstance(other, Stored):
+        return mapped(one).equal(mapped(other))
+    return one is other
+
+
+def _kv_scales(stored: Mapping[str, Stored], spec: ModelSpec) -> tuple[tuple[float, float], ...]:
+    """Each layer's, for keys and for values. NaN for one that is missing, which matters only to a cache in FP8."""
+
+    def scale(layer: int, kind: str) -> float | None:
+        attention = f"{spec.names.layers.prefix}.{layer}.{spec.names.layers.output.rpartition('.')[0]}"
+        names = (f"{attention}.{each.format(kind)}" for each in _KV_SCALES)
+        found = next((stored[name] for name in names if name in stored), None)
+        return float(mapped(found).float().max()) if found and math.prod(found.shape) else None  # one for all heads
+
+    pairs = [(scale(layer, "k"), scale(layer, "v")) for layer in range(len(spec.layers))]
+    if all(pair == (None, None) for pair in pairs):
+        return ()
+    return tuple((math.nan if k is None else k, math.nan if v is None else v) for k, v in pairs)

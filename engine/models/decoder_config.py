@@ -43,8 +43,6 @@ def decoder_spec(config: ConfigReader, **options: Any) -> ModelSpec:
 
 
 def stored_dtype(config: ConfigReader, default: str) -> str:
-    for name in ("quantization_config", "compression_config", "quantization"):
-        config.require(name, "quantized weights; use the 16-bit model", {})
     key = "dtype" if config.get("dtype") else "torch_dtype"
     config.require(key, f"weights other than {', '.join(_DTYPES)}", *_DTYPES)
     return config.get(key, default)

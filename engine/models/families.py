@@ -8,6 +8,7 @@ from engine.checkpoint.config_reader import ConfigReader
 from engine.checkpoint.file_set import FileSet
 from engine.checkpoint.folder import read_json
 from engine.checkpoint.hub import Progress, Source, find, quiet
+from engine.checkpoint.schemes.methods import read_scheme
 from engine.models import llama, mistral, qwen2, qwen3
 from engine.models.generation import GenerationConfig, read_generation
 from engine.models.idefics3 import config as idefics3
@@ -55,6 +56,7 @@ def read_spec(folder: Path) -> ModelSpec:
     """Raises DegasError, naming the key, if config.json asks for anything that is not implemented."""
     config, family = _config_and_family(folder)
     spec = family.read(config)
+    read_scheme(folder)
     # A reward model or a classifier has the same model_type and another head. Early Llamas spell LLaMA.
     classes, name = config.get("architectures", []), family.architecture
     if not isinstance(classes, list) or any(str(each).lower() != name.lower() for each in classes):

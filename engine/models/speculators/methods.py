@@ -9,7 +9,9 @@ from engine.checkpoint.config_reader import ConfigReader
 from engine.checkpoint.file_set import FileSet
 from engine.checkpoint.folder import read_json
 from engine.checkpoint.hub import Progress, Source, find, quiet
-from engine.checkpoint.speculator import matched_speculator
+from engine.checkpoint.inventory import Inventory
+from engine.checkpoint.schemes.methods import read_scheme
+from engine.checkpoint.speculator import matched_speculator, speculator_shapes
 from engine.errors import DegasError
 from engine.models.speculators import dflash, eagle3
 from engine.models.speculators.body import LIBRARY_KEY
@@ -44,7 +46,7 @@ def find_speculator(
     weights: bool,
     revision: str | None = None,
     progress: Progress = quiet,
-) -> tuple[Source, SpeculatorSpec]:
+) -> tuple[Source, SpeculatorSpec, Inventory]:
     """Raises DegasError, before any weight is downloaded, unless it is implemented and fits `target`."""
     read = partial(read_speculator, method=method, target=target)
     source = find(
@@ -52,8 +54,9 @@ def find_speculator(
     )
     spec = read(source.folder)
     if weights and (stored := source.tensors()):
-        spec, _ = matched_speculator(stored, spec, source.files)
-    return source, spec
+        spec, matched = matched_speculator(stored, spec, source.files)
+        return source, spec, matched.inventory
+    return source, spec, Inventory.of(speculator_shapes(spec))
 
 
 def read_speculator(folder: Path, method: str, target: ModelSpec) -> SpeculatorSpec:
@@ -63,4 +66,5 @@ def read_speculator(folder: Path, method: str, target: ModelSpec) -> SpeculatorS
     if (found := config.get(LIBRARY_KEY) or next(recognised, None)) != method:
         remedy = f"set method to {found}" if found else "a whole model drafts with the method draft_model"
         raise DegasError(f"{config.path} is not the config of a drafter for the method {method}; {remedy}")
+    read_scheme(folder)
     return SPECULATORS[method].read(config, target)

@@ -44,8 +44,8 @@ INDEX = json.dumps({"weight_map": {NORM: "model-2.safetensors"}}).encode()
 UNSERVABLE = {
     'model_type is "gemma3"': config(model_type="gemma3"),
     "any llama model but LlamaForCausalLM": config(architectures=["LlamaForSequenceClassification"]),
-    "quantization_config .* quantized weights": config(quantization_config={"quant_method": "awq"}),
-    "hold x.qweight, .* quantized weights": tensors(lambda all: all | {"x.qweight": np.ones(2, "i4")}),
+    'quant_method is "hqq"': config(quantization_config={"quant_method": "hqq"}),
+    "hold x.qweight, .* no quantization_config": tensors(lambda all: all | {"x.qweight": np.ones(2, "i4")}),
     f"{NORM} is I8": tensors(lambda all: all | {NORM: np.ones(128, "i1")}),
     "such as an embedding model": tensors(lambda all: {name.removeprefix("model."): all[name] for name in all}),
     r"has shape \[400, 128\] but config.json calls for \[401, 128\]": config(vocab_size=401),

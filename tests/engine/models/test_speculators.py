@@ -97,7 +97,7 @@ def test_dflash_is_read_in_each_layout(tmp_path, config):
         ("eagle3", EAGLE | {"sliding_window": 4096, "use_sliding_window": True}, "sliding_window is 4096, but"),
         ("eagle3", EAGLE | {"logit_scale": 2}, "logit_scale is 2, but"),
         ("eagle3", EAGLE | {"model_type": "deepseek_v3"}, 'model_type is "deepseek_v3", but'),
-        ("eagle3", LIBRARY | {"quantization_config": {"bits": 4}}, "does not implement quantized weights"),
+        ("eagle3", LIBRARY | {"quantization_config": {"bits": 4}}, "quantization_config.quant_method is missing"),
         ("eagle3", LIBRARY | {"speculators_model_type": "peagle"}, 'speculators_model_type is "peagle", but'),
         ("eagle3", DFLASH | {"draft_vocab_size": 32_000}, "for the method eagle3; set method to dflash"),
         ("eagle3", LAYERS, "a whole model drafts with the method draft_model"),
@@ -131,7 +131,7 @@ def opened(folder, changes):
     tensors = {name: torch.zeros(shape) for name, shape in speculator_shapes(spec).items()}
     tensors |= {"d2t": torch.tensor([0, 5, 47]), "t2d": torch.zeros(50, dtype=torch.bool)} | changes
     save_file({name: each for name, each in tensors.items() if each is not None}, folder / "model.safetensors")
-    source, found = find_speculator(str(folder), "eagle3", SMALL_TARGET, weights=True)
+    source, found, _ = find_speculator(str(folder), "eagle3", SMALL_TARGET, weights=True)
     assert SpeculatorShards(source.folder, spec).spec == found
     return found
 

@@ -1,0 +1,1 @@
+"""The ways in which safetensors checkpoints are quantized, as their configs state them. No torch."""

@@ -1,0 +1,13 @@
+"""MXFP4: two floats in a byte, the first in its low half, and a power of two for each 32."""
+
+import torch
+
+from engine.kernels.quantized import Quantized
+from engine.layers.formats.parts import Parts
+
+
+def read(parts: Parts) -> Quantized:
+    """Experts follow one another, so that each is a slice of the lines."""
+    codes = parts["codes"].view(parts.outputs, -1)
+    scales = parts["scales"].view(torch.float8_e8m0fnu).view(parts.outputs, -1).to(torch.bfloat16)
+    return parts.matrix(lambda lines: codes[lines], scales, levels="e2m1")

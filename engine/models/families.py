@@ -55,8 +55,8 @@ def locate_model(model: str, *, weights: bool, revision: str | None = None, prog
 def read_spec(folder: Path) -> ModelSpec:
     """Raises DegasError, naming the key, if config.json asks for anything that is not implemented."""
     config, family = _config_and_family(folder)
-    spec = family.read(config)
     read_scheme(folder)
+    spec = family.read(config)
     # A reward model or a classifier has the same model_type and another head. Early Llamas spell LLaMA.
     classes, name = config.get("architectures", []), family.architecture
     if not isinstance(classes, list) or any(str(each).lower() != name.lower() for each in classes):

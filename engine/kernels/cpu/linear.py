@@ -7,7 +7,7 @@ from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.expansion import expand_chunk
 from engine.kernels.cpu.matrices import CHUNK, COLUMNS, DEPTH, PANELS, PLANE_WORDS, Packed
 from engine.kernels.cpu.pointers import Pointer, as_words, item_bytes, load, pointer_like, prefetch, store
-from engine.kernels.cpu.tape import Calls, KernelCall, optional
+from engine.kernels.cpu.tape import Calls, KernelCall, by_line, optional
 from engine.kernels.cpu.tile import interleaved, multiply, place
 from engine.kernels.cpu.vectors import LANES
 from engine.kernels.cpu.vision import gelu_in_place

@@ -84,7 +84,8 @@ def open_drafter(
     if not weights:
         return DrafterCheckpoint(drafts, spec, no_weights)
     shards = SpeculatorShards(folder, spec) if isinstance(spec, SpeculatorSpec) else open_weights(folder, spec)
-    return DrafterCheckpoint(drafts, shards.spec, *as_asked(config.quantization, shards.spec, shards, shards.inventory))
+    loaded = as_asked(config.quantization, shards.spec, shards, shards.inventory)
+    return DrafterCheckpoint(drafts, shards.spec, *loaded, shards.kv_scales)
 
 
 def _resized(weights: Weights, spec: ModelSpec, name: str, shape: tuple[int, ...]) -> Weight:

@@ -38,7 +38,7 @@ def open_checkpoint(
     if not weights:
         return Checkpoint(spec, no_weights, *generation, folder, survey(source, spec, weights))
     shards = open_weights(folder, spec)
-    return Checkpoint(shards.spec, shards, *generation, folder, shards.inventory)
+    return Checkpoint(shards.spec, shards, *generation, folder, shards.inventory, shards.kv_scales)
 
 
 def open_weights(folder: Path, spec: ModelSpec) -> Shards | GgufWeights:

@@ -7,6 +7,8 @@ Every tensor but `columns` has a line for each output, so matrices are joined an
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Literal, Self
 
 import numpy as np
@@ -22,7 +24,7 @@ TABLES = {
     "nonlinear": (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113),
 }
 PLANES = {2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 8: (8,)}  # a code's bits in each plane, the lowest first
-_SLAB = 1 << 22  # weights that are held unpacked at once
+_SLAB = 1 << 20  # weights that are held unpacked at once
 
 
 @dataclass(frozen=True)
@@ -124,11 +126,11 @@ def planes_of(codes: Tensor, bits: int) -> tuple[Tensor, ...]:
     planes, rest = [], codes.numpy()
     for width in PLANES[bits]:
         together = 8 // width
-        plane = np.zeros((len(rest), -(-rest.shape[1] // together)), np.uint8)
-        for place in range(together):
-            part = rest[:, place::together]
-            plane[:, : part.shape[1]] |= (part & (1 << width) - 1) << place * width
-        planes.append(torch.from_numpy(plane))
+        spread = np.zeros((len(rest), -(-rest.shape[1] // together) * together), np.uint8)
+        np.bitwise_and(rest, (1 << width) - 1, out=spread[:, : rest.shape[1]])
+        words = spread.view(f"<u{together}")  # each has the columns of one byte, which are moved into its lowest
+        plane = reduce(or_, (words >> place * (8 - width) for place in range(1, together)), words)
+        planes.append(torch.from_numpy(plane.astype(np.uint8, copy=False)))
         rest = rest >> width % 8
     return tuple(planes)
 

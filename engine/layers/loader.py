@@ -1,5 +1,6 @@
 """What a block is built with: a checkpoint's tensors, and a device to put them and its buffers on."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from engine.checkpoint.parameters import Parameter
 from engine.devices.interface import Device
+from engine.errors import DegasError
 from engine.kernels.interface import UNSCALED, KvScales, Matrix
 from engine.kernels.quantized import Quantized, Weight
 from engine.layers.weights import Weights
@@ -24,6 +26,12 @@ class Loader:
     ) -> None:
         self.weights, self.device, self.dtype, self.kv_dtype = weights, device, dtype, kv_dtype or dtype
         self._kv_scales = kv_scales if self.kv_dtype == torch.float8_e4m3fn else ()
+        for layer, (keys, values) in enumerate(self._kv_scales):
+            if not (0 < keys < math.inf and 0 < values < math.inf):
+                raise DegasError(
+                    f"the checkpoint's k_scale and v_scale of layer {layer} are {keys:g} and {values:g}, but an FP8 "
+                    "cache needs both, finite and above 0; leave kv_cache_dtype out"
+                )
         self._shared: dict[Hashable, Tensor] = {}
 
     def with_weights(self, weights: Weights, kv_scales: Sequence[tuple[float, float]] = ()) -> "Loader":

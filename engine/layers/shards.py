@@ -47,10 +47,10 @@ class Shards:
 class SpeculatorShards:
     """The `Weights` of a speculator's folder. `spec` is the config's, with what the checkpoint has of its own."""
 
+    kv_scales = ()
+
     def __init__(self, folder: Path, spec: SpeculatorSpec) -> None:
-        stored = stored_in(folder)
-        self.spec, (self._found, self.inventory) = matched_speculator(stored, spec, folder)
-        self.kv_scales = _kv_scales(stored, spec.body)
+        self.spec, (self._found, self.inventory) = matched_speculator(stored_in(folder), spec, folder)
         if isinstance(offsets := self._found.get(OFFSETS), Stored):
             ids = mapped(offsets) + torch.arange(spec.body.draft_vocab)
             if ids.min() < 0 or ids.max() >= spec.body.vocab or len(ids.unique()) < len(ids):

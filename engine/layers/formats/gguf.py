@@ -23,6 +23,8 @@ _FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 class GgufWeights:
     """The `Weights` of a folder that was derived from a GGUF file."""
 
+    kv_scales = ()
+
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         manifest = Manifest.read(folder)
         self.spec, self.inventory, self._tensors = spec, manifest.inventory(spec), manifest.matched(spec)

@@ -38,11 +38,16 @@ def _int8(lines: Tensor) -> Quantized:
 
 
 def _int4(lines: Tensor) -> Quantized:
-    """A scale has the sign that takes its group's largest weight to -8, the level that has no opposite."""
+    """A group's largest weight goes to -8, the level that has no opposite. Least squares then fit its scale."""
+
+    def nearest(scales: Tensor) -> Tensor:
+        return _divided(groups, scales).round_().clamp_(-8, 7)
+
     groups = _groups(lines)
     least, most = groups.amin(2, keepdim=True), groups.amax(2, keepdim=True)
-    scales = (torch.where(most > -least, most, least) / -8).half()
-    return _integers(_divided(groups, scales).round_().clamp_(-8, 7), scales, 4, lines.shape[1])
+    levels = nearest(torch.where(most > -least, most, least) / -8)
+    scales = ((levels * groups).sum(2, keepdim=True) / levels.square_().sum(2, keepdim=True).clamp_(min=1)).half()
+    return _integers(nearest(scales), scales, 4, lines.shape[1])
 
 
 def _groups(lines: Tensor) -> Tensor:
@@ -56,7 +61,7 @@ def _divided(weights: Tensor, scales: Tensor) -> Tensor:
 
 def _integers(levels: Tensor, scales: Tensor, bits: int, inputs: int) -> Quantized:
     zero = 1 << bits - 1
-    codes = levels.add_(zero).to(torch.uint8).flatten(1)[:, :inputs]
+    codes = levels.to(torch.int8).view(torch.uint8).add_(zero).flatten(1)[:, :inputs]
     return Quantized(planes_of(codes, bits), bits, inputs, Factors(scales[:, :, 0], GROUP, GROUP), zero=zero)
 
 

@@ -65,7 +65,7 @@ def test_logits_match(tmp_path, name):
     assert_same_logits(tmp_path, written(tmp_path, name))
 
 
-@pytest.mark.parametrize("name", usually([], full=WRITERS))
+@pytest.mark.parametrize("name", usually(["gptq-zeros-ordered"], full=WRITERS))
 def test_logits_match_with_the_cpus_kernels(tmp_path, name):
     assert_same_logits(tmp_path, written(tmp_path, name), "auto")
 
@@ -131,7 +131,7 @@ def test_scales_of_the_kv_cache_are_read_and_change_no_weight(tmp_path, groups):
         return {}
 
     change_tensors(tmp_path, note)
-    assert open_checkpoint(str(tmp_path)).weights.kv_scales == tuple(scales)
+    assert open_checkpoint(str(tmp_path)).kv_scales == tuple(scales)
 
 
 def test_experts_in_mxfp4_are_slices_of_one_matrix(tmp_path):

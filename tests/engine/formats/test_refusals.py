@@ -10,9 +10,11 @@ import torch
 
 from engine import LLM
 from engine.config import EngineConfig
+from engine.core.loading import open_checkpoint
 from engine.core.vetting import vet
 from engine.errors import DegasError
 from engine.kernels.cpu import machine
+from engine.layers.loader import UNSCALED, Loader
 from tests.engine.checkpoint.test_hub import MODEL, contents, hub  # noqa: F401
 from tests.engine.formats.writers import change_tensors, small_model, written
 from tests.engine.models.folders import edit
@@ -157,6 +159,16 @@ def test_damaged_value_is_named_before_serving(copy_of, name, ending, change, co
     change_tensors(folder := copy_of(name), lambda tensors: {f"{UP}.{ending}": change(tensors[f"{UP}.{ending}"])})
     with pytest.raises(DegasError, match=f"{UP}.{ending} {complaint}"):
         LLM(folder, device="cpu", kernels="reference")
+
+
+@pytest.mark.parametrize("scales", [{"k_scale": 0.0, "v_scale": 1.0}, {"k_proj.output_scale": 1.0}, {"kv_scale": -1.0}])
+def test_unusable_kv_scales_stop_only_an_fp8_cache(copy_of, scales):
+    added = {f"model.layers.0.self_attn.{name}": torch.tensor(value) for name, value in scales.items()}
+    change_tensors(folder := copy_of(FP8), lambda tensors: added)
+    checkpoint = open_checkpoint(str(folder))
+    assert Loader(checkpoint.weights, None, torch.float32, None, checkpoint.kv_scales).kv_scales(0) == UNSCALED
+    with pytest.raises(DegasError, match="k_scale and v_scale of layer 0"):
+        LLM(folder, device="cpu", kernels="reference", kv_cache_dtype="fp8")
 
 
 @pytest.mark.parametrize("device", ["cpu", "simulated"])

@@ -1,0 +1,1 @@
+"""How far quantization moves a model's predictions, in Degas and in llama.cpp."""

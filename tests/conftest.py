@@ -49,3 +49,5 @@ def group_of(item):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA card")
+    if item.get_closest_marker("only_in_full") and not os.environ.get(FULL_VARIABLE):
+        pytest.skip("slow, so it runs only with --full")

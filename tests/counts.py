@@ -13,4 +13,4 @@ def usually(few, *, full):
     return full if os.environ.get(FULL_VARIABLE) else few
 
 
-only_in_full = pytest.mark.skipif(usually(True, full=False), reason="slow, so it runs only with --full")
+only_in_full = pytest.mark.only_in_full

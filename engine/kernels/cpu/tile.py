@@ -143,7 +143,7 @@ def _emit_pass(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> N
     read, link, lane = (_read_pairs, pair_dot, INT) if paired else (_read, multiply_add, ir.FloatType())
 
     def steps(start: Any, count: int) -> None:
-        bases = [_opaque(builder, builder.load(cursor)) for cursor in cursors]
+        bases = [opaque(builder, builder.load(cursor)) for cursor in cursors]
         for step in range(0, count, 1 + paired):
             panels = [read(builder, kinds.panels[0], each, given.width, start, step, count) for each in given.panels]
             for row in range(rows):
@@ -192,7 +192,7 @@ def _read_pairs(builder: Any, kind: PointerType, panel: Any, width: Any, start: 
     return builder.load(as_vector(builder, _moved(builder, panel, width, even), INT), align=1)
 
 
-def _opaque(builder: Any, pointer: Any) -> Any:
+def opaque(builder: Any, pointer: Any) -> Any:
     """The same pointer, through empty assembly, so that LLVM keeps it rather than derive it from another."""
     return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
 

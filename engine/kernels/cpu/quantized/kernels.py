@@ -15,11 +15,12 @@ from engine.kernels.cpu.quantized.lanes import write
 from engine.kernels.cpu.quantized.layout import COLUMNS, QUADS, SPAN, Layout
 from engine.kernels.cpu.quantized.packing import PackedCodes
 from engine.kernels.cpu.quantized.product import multiply
-from engine.kernels.cpu.quantized.rounding import TASK_ROWS, record_bytes, write_records
+from engine.kernels.cpu.quantized.rounding import record_bytes, write_records
 from engine.kernels.cpu.tape import TASK_ELEMENTS, Calls, KernelCall, optional
 from engine.kernels.cpu.vectors import LANES, floats
 from engine.kernels.cpu.vision import gelu_in_place
 
+TASK_ROWS, TASK_RECORDS = (32, 64), 300_000  # bytes, which stay in the second-level cache while the weights pass
 TASK_SPANS = 32  # at least, so that a task of one row repays handing it out
 
 
@@ -28,12 +29,15 @@ def linear(x: Tensor, weight: PackedCodes, bias: Tensor | None, out: Tensor, liv
         raise ValueError(f"linear takes float32 lines of {weight.inputs} and gives lines of {weight.outputs}")
     lines, (_, blocks, spans, _) = len(out), weight.codes.shape
     records = weight.workspace.take(lines * spans * weight.layout.record)
-    arguments = weight.layout, x, weight.columns, records, weight.inputs, lines, live
+    rows = max(
+        (each for each in TASK_ROWS if each * spans * weight.layout.record <= TASK_RECORDS), default=TASK_ROWS[0]
+    )
+    arguments = weight.layout, x, weight.columns, records, weight.inputs, rows, lines, live
     grain = max(1, TASK_ELEMENTS // 4 // weight.inputs)
     yield KernelCall(write_records, arguments, live, lines, grain, scratch=spans * SPAN)
     together, bias = -(-TASK_SPANS // spans), optional(bias, torch.empty(0, dtype=weight.dtype))
     operands = *weight.operands, records, bias, out[0], out.stride(0), together
-    yield KernelCall(_linear, operands, live, lines, TASK_ROWS, -(-blocks // together), TASK_ROWS * COLUMNS)
+    yield KernelCall(_linear, operands, live, lines, rows, -(-blocks // together), rows * COLUMNS)
     if gelu:
         yield gelu_in_place(out, live)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
+from engine.kernels.cpu.pair_dot import joined
 from engine.kernels.cpu.vectors import INT, call_llvm
 
 BYTE, FLOAT = ir.IntType(8), ir.FloatType()
@@ -49,7 +50,4 @@ def in_pieces(builder: Any, size: int, emit: Callable[..., Any], *vectors: Any) 
         emit(*(pick(builder, each, (min(lane, count) for lane in range(first, first + size))) for each in vectors))
         for first in range(0, count, size)
     ]
-    while len(pieces) > 1:
-        pairs = zip(pieces[::2], pieces[1::2], strict=True)
-        pieces = [pick(builder, low, range(2 * low.type.count), high) for low, high in pairs]
-    return pick(builder, pieces[0], range(count))
+    return pick(builder, joined(builder, pieces), range(count))

@@ -1,6 +1,5 @@
 """From a `Quantized` to its `Layout`. Through numpy, because torch's threads would spin beside the kernels' own."""
 
-import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,11 +9,15 @@ from torch import Tensor
 
 from engine.errors import DegasError
 from engine.kernels.cpu.memory import Slabs, Workspace
+from engine.kernels.cpu.pointers import Pointer, load, store
 from engine.kernels.cpu.quantized.layout import COLUMNS, SLICE, SPAN, Layout, run_of
+from engine.kernels.cpu.tape import run_now
 from engine.kernels.cpu.target import TARGET, Target
-from engine.kernels.quantized import PLANES, Factors, Quantized, slabs
+from engine.kernels.cpu.vectors import LANES
+from engine.kernels.quantized import PLANES, Factors, Quantized
 
 _SMALLEST_GROUP = 8
+_CACHED_SPANS = 256  # are packed together, so that numpy's passes stay in the cache
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
@@ -70,8 +73,10 @@ class QuantizedPacker:
     def _codes(self, weight: Quantized) -> Tensor:
         spans, unit = -(-weight.inputs // SPAN), np.uint16 if weight.levels == "e4m3" else np.uint32
         codes = self._slabs.take([weight.bits, -(-len(weight) // COLUMNS), spans, SLICE], torch.uint8)
-        for lines in slabs(*weight.shape, COLUMNS):
-            slices = codes.numpy()[:, lines.start // COLUMNS : -(-lines.stop // COLUMNS)].view(unit)
+        together = max(_CACHED_SPANS // spans, 1)
+        for first in range(0, codes.shape[1], together):
+            slices = codes.numpy()[:, first : first + together].view(unit)
+            lines = slice(first * COLUMNS, (first + together) * COLUMNS)
             for plane, bits in zip(weight.planes, PLANES[weight.bits], strict=True):
                 source = _by_quads(_padded(plane[lines].numpy(), spans * 4 * bits), bits).view(unit)
                 source = source.reshape(-1, COLUMNS, spans, bits, 4 // source.itemsize).transpose(3, 0, 2, 4, 1)
@@ -105,14 +110,17 @@ def _by_quads(plane: NDArray[np.generic], bits: int) -> NDArray[np.generic]:
     """Each word's codes, moved from the order of the inputs to that of the layout."""
     if bits == 8:
         return plane
-    halves = _moved_halves(bits).take(plane.view(np.uint16), mode="wrap")
-    return halves[:, ::2] | halves[:, 1::2] << 4
+    words = torch.from_numpy(plane.view(np.int32))
+    run_now(_move_codes, words, words.numel(), bits, moved := torch.empty_like(words))
+    return moved.numpy()
 
 
-@functools.cache
-def _moved_halves(bits: int) -> NDArray[np.uint32]:
-    """Where the codes of a word's lower half go. Those of the upper half go four bits higher."""
-    halves, moved = np.arange(1 << 16, dtype=np.uint32), np.zeros(1 << 16, np.uint32)
-    for index in range(16 // bits):
-        moved |= (halves >> index * bits & (1 << bits) - 1) << index % 4 * 8 + index // 4 * bits
-    return moved
+def _move_codes(words: Pointer, count: int, bits: int, out: Pointer) -> None:
+    for at in range(0, count, LANES):
+        codes = load(words + at, LANES)
+        moved = codes & 0
+        for quad in range(0, 8, bits):
+            for place in range(quad, 32, 8):
+                moved |= (codes & (1 << bits) - 1) << place
+                codes >>= bits
+        store(out + at, LANES, moved)

@@ -4,6 +4,7 @@ A span's weights are decoded once, into registers, and the rows pass them one by
 first-level cache. So one loop serves any number of rows, and a result never depends on the batch or the threads.
 """
 
+from collections import namedtuple
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,7 +21,12 @@ from engine.kernels.cpu.quantized.decoding import EACH_BYTE, Block, Matrix, Stri
 from engine.kernels.cpu.quantized.lanes import FLOAT, fused, like, read, spread, view, write
 from engine.kernels.cpu.quantized.layout import COLUMNS, QUADS, Layout
 from engine.kernels.cpu.quantized.rounding import GROUP, SCALE, START, SUM
+from engine.kernels.cpu.tile import opaque
 from engine.kernels.cpu.vectors import INT
+
+TOGETHER = 4  # rows of an exact product, since one row's multiply-adds wait for each other
+
+Rows = namedtuple("Rows", "number records sums")
 
 
 @intrinsic
@@ -36,25 +42,33 @@ def multiply(typing: Any, matrix: Any, block: Any, records: Any, rows: Any, sums
             first = builder.gep(records, [builder.mul(builder.mul(span, rows), LONG(layout.record))])
             with _repeat(builder, LONG(COLUMNS // layout.width)) as side:
                 column = builder.mul(side, LONG(layout.width))
-                strip, passing = Strip(block, span, column, layout.width), (rows, first, builder.gep(sums, [column]))
-                (_emit_integers if layout.dot else _emit_floats)(builder, layout, strip, passing)
+                strip = Strip(block, span, column, layout.width)
+                emit_strip = _emit_integers if layout.dot else _emit_floats
+                emit_strip(builder, layout, strip, Rows(rows, first, builder.gep(sums, [column])))
 
     return types.none(matrix, types.int64, records, types.int64, sums), emit
 
 
-def _emit_floats(builder: Any, layout: Layout, strip: Strip, passing: tuple[Any, ...]) -> None:
+def _emit_floats(builder: Any, layout: Layout, strip: Strip, rows: Rows) -> None:
+    fours = builder.and_(rows.number, LONG(-TOGETHER))
+    rest = Rows(builder.sub(rows.number, fours), *_moved(builder, layout, rows.records, rows.sums, fours))
     for quad in range(0, QUADS, 2):
         weights = strip.weights(quad) + strip.weights(quad + 1)
-        with _each_row(builder, layout, *passing) as (record, sums):
-            total = read(builder, sums, 0, weights[0].type)
-            for at, weight in enumerate(weights, 4 * quad):
-                total = fused(
-                    builder, spread(builder, read(builder, record, 4 * at, FLOAT), layout.width), weight, total
-                )
-            write(builder, sums, 0, total)
+        for some, together in (rows._replace(number=fours), TOGETHER), (rest, 1):
+            any_rows = builder.icmp_signed(">", some.number, LONG(0))
+            with builder.if_then(any_rows), _each_row(builder, layout, some, together) as (record, sums):
+                totals = [read(builder, sums, row * COLUMNS, weights[0].type) for row in range(together)]
+                for at, weight in enumerate(weights, 4 * quad):
+                    for row, total in enumerate(totals):
+                        x = read(builder, record, row * layout.record + 4 * at, FLOAT)
+                        totals[row] = fused(builder, spread(builder, x, layout.width), weight, total)
+                    # Or LLVM would read later activations early, and push weights out of the registers.
+                    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+                for row, total in enumerate(totals):
+                    write(builder, sums, row * COLUMNS, total)
 
 
-def _emit_integers(builder: Any, layout: Layout, strip: Strip, passing: tuple[Any, ...]) -> None:
+def _emit_integers(builder: Any, layout: Layout, strip: Strip, rows: Rows) -> None:
     def spread_float(record: Any, at: int) -> Any:
         return spread(builder, read(builder, record, at, FLOAT), layout.width)
 
@@ -64,7 +78,7 @@ def _emit_integers(builder: Any, layout: Layout, strip: Strip, passing: tuple[An
     scales, offsets = [strip.scale(part) for part in parts], [strip.offset(part) for part in parts if layout.offsets]
     if moved := layout.centre - layout.zero:
         offsets = [fused(builder, scales[part], like(scales[part], moved), offsets[part]) for part in parts]
-    with _each_row(builder, layout, *passing) as (record, sums):
+    with _each_row(builder, layout, rows) as (record, sums):
         scaled = None
         for part, scale in enumerate(scales):
             product = builder.sitofp(_group_product(builder, layout, quads, record, part), scale.type)
@@ -91,29 +105,40 @@ def _group_product(builder: Any, layout: Layout, quads: list[Any], record: Any, 
 
 
 @contextmanager
-def _each_row(builder: Any, layout: Layout, rows: Any, records: Any, sums: Any) -> Iterator[tuple[Any, Any]]:
-    with _repeat(builder, rows) as row:
-        yield tuple(
-            builder.gep(first, [builder.mul(row, LONG(size))])
-            for first, size in [(records, layout.record), (sums, COLUMNS)]
-        )
+def _each_row(builder: Any, layout: Layout, rows: Rows, together: int = 1) -> Iterator[list[Any]]:
+    """By pointers that LLVM cannot turn into one index: on Intel's, an indexed operand costs an instruction."""
+    _, end = _moved(builder, layout, rows.records, rows.sums, rows.number)
+    with _loop(builder, end, rows.records, rows.sums) as values:
+        yield values
+        values[:] = [opaque(builder, each) for each in _moved(builder, layout, values[0], values[1], LONG(together))]
+
+
+def _moved(builder: Any, layout: Layout, records: Any, sums: Any, rows: Any) -> list[Any]:
+    sizes = (records, layout.record), (sums, COLUMNS)
+    return [builder.gep(pointer, [builder.mul(rows, LONG(size))]) for pointer, size in sizes]
 
 
 @contextmanager
 def _repeat(builder: Any, times: Any) -> Iterator[Any]:
-    """A loop that runs at least once, and that LLVM does not unroll."""
+    with _loop(builder, times, LONG(0)) as values:
+        yield values[0]
+        values[0] = builder.add(values[0], LONG(1))
+
+
+@contextmanager
+def _loop(builder: Any, end: Any, *starts: Any) -> Iterator[list[Any]]:
+    """The body replaces the values with the next turn's, until the last is `end`. LLVM does not unroll it."""
     before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(body)
     builder.position_at_end(body)
-    index = builder.phi(LONG)
-    yield index
-    following = builder.add(index, LONG(1), flags=["nuw", "nsw"])
-    index.add_incoming(LONG(0), before)
-    index.add_incoming(following, builder.block)
-    back = builder.cbranch(builder.icmp_signed("!=", following, times), body, after)
-    module = builder.module
-    hint = module.add_metadata(["llvm.loop.unroll.disable"])
-    loop = ir.MDValue(module, [], str(len(module.metadata)))
+    phis = [builder.phi(each.type) for each in starts]
+    yield (values := list(phis))
+    for phi, start, following in zip(phis, starts, values, strict=True):
+        phi.add_incoming(start, before)
+        phi.add_incoming(following, builder.block)
+    back = builder.cbranch(builder.icmp_unsigned("!=", values[-1], end), body, after)
+    hint = builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    loop = ir.MDValue(builder.module, [], str(len(builder.module.metadata)))
     loop.operands = loop, hint  # a loop's node begins with itself
     back.set_metadata("llvm.loop", loop)
     builder.position_at_end(after)

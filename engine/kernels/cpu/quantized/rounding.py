@@ -19,7 +19,6 @@ from engine.kernels.cpu.quantized.lanes import BYTE, FLOAT, fused, like, pick, r
 from engine.kernels.cpu.quantized.layout import LARGEST, SPAN, Layout
 from engine.kernels.cpu.vectors import INT, call_llvm
 
-TASK_ROWS = 32  # their records stay in the second-level cache while the weights pass
 SCALE, START, SUM, GROUP = SPAN, SPAN + 4, SPAN + 8, 8  # places in a record, and the distance to the next group's
 _ROUNDER_BITS, _TINY = 0x4B400000, 1e-36
 
@@ -34,13 +33,14 @@ def write_records(
     columns: Pointer,
     records: Pointer,
     inputs: int,
+    task_rows: int,
     lines: int,
     live: Pointer,
 ) -> None:
     spans, size = (inputs + SPAN - 1) // SPAN, record_bytes(layout)
     for row in range(first, last):
-        line, top = _arranged(x + row * inputs, columns, inputs, scratch), row - row % TASK_ROWS
-        rows = min(TASK_ROWS, min(lines, live[0]) - top)
+        line, top = _arranged(x + row * inputs, columns, inputs, scratch), row - row % task_rows
+        rows = min(task_rows, min(lines, live[0]) - top)
         for span in range(spans):
             _write_record(layout, line + span * SPAN, records + (top * spans + span * rows + row - top) * size)
 

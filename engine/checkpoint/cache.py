@@ -32,8 +32,8 @@ def recorded(model: str, revision: str, commit: str) -> Path:
     if not re.fullmatch("[0-9a-f]{40}", commit):
         raise OSError(f"the hub gives {commit[:50]!r} as the commit")
     folder, ref = _root(model) / "snapshots" / commit, _root(model) / "refs" / revision
+    folder.mkdir(parents=True, exist_ok=True)
     with suppress(OSError):  # a cache that is read-only may have the files already
-        folder.mkdir(parents=True, exist_ok=True)
         if revision != commit and not (ref.is_file() and ref.read_text() == commit):
             ref.parent.mkdir(parents=True, exist_ok=True)
             write_whole(ref, commit)

@@ -15,7 +15,7 @@ from engine.checkpoint.client import HUB_SECONDS, explanation, fetch, sends_rang
 from engine.checkpoint.file_set import FileSet
 from engine.checkpoint.folder import WEIGHTS, WEIGHTS_INDEX, weight_files
 from engine.checkpoint.gguf import places
-from engine.checkpoint.gguf.choice import USUAL_TAGS, choose, is_gguf_file, only_gguf, split_tag
+from engine.checkpoint.gguf.choice import is_gguf_file, only_gguf, split_tag
 from engine.checkpoint.gguf.derivation import derive
 from engine.checkpoint.gguf.header import File
 from engine.checkpoint.gguf.manifest import is_derived
@@ -159,15 +159,18 @@ def _from_hub(
 
     from engine.checkpoint.cache import recorded, snapshots
 
+    def in_gguf(folder: Path, files: list[File]) -> Source:
+        progress(f"taking {files[0].path.relative_to(folder)} of {model}")
+        return _in_gguf(model, folder, folder.name, files)
+
     _check_name(model)
     branch = revision or constants.DEFAULT_REVISION
     try:
         info = HfApi().model_info(model, revision=revision, timeout=HUB_SECONDS)
         listed = {file.rfilename for file in info.siblings or ()}
         if tag or only_gguf(listed):
-            names, folder = choose(model, listed, tag, USUAL_TAGS), recorded(model, branch, str(info.sha))
-            progress(f"taking {names[0]} of {model}")
-            return _in_gguf(model, folder, folder.name, places.on_hub(model, folder, names))
+            folder = recorded(model, branch, str(info.sha))
+            return in_gguf(folder, places.on_hub(model, folder, listed, tag))
         folder = _all_but_weights(model, listed, revision, weights, progress, check, files_of)
         return _in_folder(model, folder, folder.name, files_of)
     except DegasError:
@@ -179,11 +182,10 @@ def _from_hub(
                 continue
             if age:
                 progress(f"the hub cannot be asked, so taking {folder.name[:7]}, the newest whole commit cached")
-            if whole:
-                return _in_folder(model, folder, folder.name, files_of)
-            progress(f"taking {files[0].path.relative_to(folder)} of {model}, from the cache")
-            return _in_gguf(model, folder, folder.name, files)
-        raise OutOfReachError(explanation(f"{model}:{tag}" if tag else model, revision, error)) from None
+            return _in_folder(model, folder, folder.name, files_of) if whole else in_gguf(folder, files)
+        other = next((path.name for folder in snapshots(model, branch) for path in folder.rglob("*.gguf")), None)
+        hint = f"; the cache has {other}, which a tag can name" if other else ""
+        raise OutOfReachError(explanation(f"{model}:{tag}" if tag else model, revision, error) + hint) from None
 
 
 def _check_name(model: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from engine.checkpoint.gguf.header import MAGIC
 from engine.errors import DegasError
 
-USUAL_TAGS = ("Q4_K_M", "Q8_0")  # for a repository that is named without one
+NO_TAG = (None, "latest")
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _TYPE = re.compile(
@@ -62,7 +62,7 @@ def choose(place: str, names: Collection[str], tag: str | None, usual: Collectio
         return _whole(place, str(tag), names)
     # If there are only helpers, their headers will say what they are.
     models = {stem: name for stem, name in models.items() if not _is_helper(stem)} or models
-    if tag in (None, "latest"):
+    if tag in NO_TAG:
         found = next(filter(None, (_tagged(models, each) for each in usual)), list(models))
     elif not (found := _tagged(models, str(tag))):
         raise NoSuchModelError(f"{place} has no GGUF file for the tag {tag}; it has {_tags(list(models), models)}")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from engine.checkpoint.config_reader import ConfigReader
-from engine.checkpoint.folder import write_whole
+from engine.checkpoint.folder import assets_folder, write_whole
 from engine.checkpoint.gguf.architectures import ARCHITECTURES
 from engine.checkpoint.gguf.config import architecture_of, model_config, sampling_defaults
 from engine.checkpoint.gguf.header import Entry, File, Header, damaged, read_header
@@ -71,6 +71,8 @@ def _tensors(headers: list[Header]) -> dict[str, Entry]:
             if name in tensors:
                 raise DegasError(f"{file.shown} holds {name}, as an earlier part does; they are of different models")
             tensors[name] = entry
+    if (count := headers[0].metadata.get("split.tensors.count", len(tensors))) != len(tensors):
+        raise damaged(headers[0].file.shown, f"its parts have {len(tensors):,} tensors, not {str(count)[:20]}")
     if not tensors:
         raise DegasError(f"{headers[0].file.shown} has no tensors, only metadata; give a model's file")
     return tensors
@@ -87,10 +89,8 @@ def _divisors(header: Header, name: str, pairs: int) -> list[float]:
 
 
 def _written(texts: dict[str, str]) -> Path:
-    from huggingface_hub import constants  # an engine is given a folder that needs none of this
-
     digest = hashlib.sha256("\0".join(texts.values()).encode()).hexdigest()[:16]
-    folder = Path(constants.HF_ASSETS_CACHE).expanduser().resolve() / "degas" / f"gguf-{digest}"
+    folder = assets_folder() / f"gguf-{digest}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in texts.items():

@@ -1,13 +1,18 @@
 """The files of a GGUF model: on disk, on the hub, or in the hub's cache. Each function raises DegasError."""
 
 import os
+from collections.abc import Collection
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 from engine.checkpoint.client import read_range, size_of
-from engine.checkpoint.gguf.choice import USUAL_TAGS, NoSuchModelError, choose, only_gguf, parts_of
+from engine.checkpoint.folder import assets_folder, write_whole
+from engine.checkpoint.gguf.choice import NO_TAG, NoSuchModelError, choose, only_gguf, parts_of
 from engine.checkpoint.gguf.header import File, on_disk
 from engine.errors import DegasError
+
+_USUAL_TAGS = ("Q4_K_M", "Q8_0")  # for a repository that is named without one
 
 
 def local(path: Path, tag: str | None) -> list[File]:
@@ -24,24 +29,35 @@ def local(path: Path, tag: str | None) -> list[File]:
     return [on_disk(path.with_name(name)) for name in parts]
 
 
-def on_hub(model: str, snapshot: Path, names: list[str]) -> list[File]:
+def on_hub(model: str, snapshot: Path, listed: Collection[str], tag: str | None) -> list[File]:
     """Those that are not in the cache's folder for their commit are read in place."""
 
     def remote(name: str) -> File:
         where = model, name, snapshot.name
         return File(snapshot / name, f"{model}:{name}", size_of(*where), partial(read_range, *where))
 
+    names = choose(model, listed, tag, _USUAL_TAGS)
+    if only_gguf(listed):
+        with suppress(OSError, DegasError):  # without the note, it takes a tag offline
+            _note(snapshot).parent.mkdir(parents=True, exist_ok=True)
+            write_whole(_note(snapshot), choose(model, listed, None, _USUAL_TAGS)[0])
     return [on_disk(snapshot / name) if (snapshot / name).is_file() else remote(name) for name in names]
 
 
 def cached(model: str, snapshot: Path, tag: str | None) -> list[File]:
-    """None unless the folder has all of a model that `tag` names."""
+    """None unless the folder has all of the model that `tag` names, or that the hub gave for no tag."""
     names = _names(snapshot, "**/*")
     names = {name for name in names if names.issuperset(parts_of(name))}
     try:
-        return [on_disk(snapshot / name) for name in choose(f"the cache of {model}", names, tag, USUAL_TAGS)]
-    except NoSuchModelError:
+        tag = _note(snapshot).read_text() if tag in NO_TAG else tag
+        return [on_disk(snapshot / name) for name in choose(f"the cache of {model}", names, tag)]
+    except (OSError, NoSuchModelError):
         return []
+
+
+def _note(snapshot: Path) -> Path:
+    """The file that a commit means without a tag. The cache cannot tell, since it has only some of the files."""
+    return assets_folder() / "untagged" / snapshot.name
 
 
 def _names(folder: Path, *patterns: str) -> set[str]:

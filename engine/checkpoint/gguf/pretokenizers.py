@@ -17,7 +17,7 @@ class Pretokenizer(NamedTuple):
     steps: tuple[Step, ...]
     whole_words: bool = False  # a word that is a token is taken as it is, whatever the merges would make of it
     bos: bool = False  # unless the file says
-    normalizer: Step | None = None
+    nfc: bool = False  # likewise
 
 
 def _split(*branches: str) -> tuple[Step, ...]:
@@ -27,7 +27,7 @@ def _split(*branches: str) -> tuple[Step, ...]:
 
 _THREE_DIGITS = _split(_WORDS, r"\p{N}{1,3}", _SIGNS + r"[\r\n]*", _SPACES)
 _LLAMA3 = Pretokenizer(_THREE_DIGITS, whole_words=True, bos=True)
-_QWEN2 = Pretokenizer(_split(_WORDS, r"\p{N}", _SIGNS + r"[\r\n]*", _SPACES), normalizer={"type": "NFC"})
+_QWEN2 = Pretokenizer(_split(_WORDS, r"\p{N}", _SIGNS + r"[\r\n]*", _SPACES), nfc=True)
 _STARCODER = Pretokenizer(({"type": "Digits", "individual_digits": True}, BYTE_LEVEL))
 
 PRETOKENIZERS = {

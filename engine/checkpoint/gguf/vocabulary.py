@@ -6,7 +6,7 @@ from typing import Any
 from engine.checkpoint.config_reader import ConfigReader
 from engine.checkpoint.gguf.config import within
 from engine.checkpoint.gguf.header import damaged
-from engine.checkpoint.gguf.pretokenizers import BYTE_LEVEL, PRETOKENIZERS, Step
+from engine.checkpoint.gguf.pretokenizers import BYTE_LEVEL, PRETOKENIZERS, Pretokenizer, Step
 
 Json = dict[str, Any]
 
@@ -14,7 +14,10 @@ _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = range(1, 7)
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file has room for one end token, where the original's generation config lists several. llama.cpp knows these too.
 _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>")
+# llama.cpp starts a chat with BOS whatever the template writes, so some publishers take it out of theirs.
+_BOS = "{{ bos_token }}{# the template starts on its own line #}\n"
 _SPACE = "▁"
+_PIECES_DEFAULTS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True, "add_space_prefix": True}
 _LONGEST_PIECE = 512  # SentencePiece's own limit
 
 
@@ -25,9 +28,12 @@ class Vocabulary:
         self._metadata, self._own = metadata, within(metadata, "tokenizer.ggml.")
         if (model := self._own.get("model")) not in ("gpt2", "llama"):
             raise self._own.invalid("model", "gpt2, which is byte-level BPE, or llama, which is SentencePiece")
-        self._pieces = model == "llama"
-        if self._pieces:
-            self._own = self._own.with_defaults(unknown_token_id=0, bos_token_id=1, eos_token_id=2)
+        self._own.require("suppress_tokens", "suppressed tokens", [])
+        for key in ("normalizer.lowercase", "normalizer.strip_accents"):
+            self._own.require(key, "that normalization", False)
+        self._pre = _pretokenizer(self._own) if model == "gpt2" else None
+        defaults = {"add_bos_token": self._pre.bos, "normalizer.nfc": self._pre.nfc} if self._pre else _PIECES_DEFAULTS
+        self._own = self._own.with_defaults(**defaults)
         self._tokens: list[str] = self._list("tokens", str)
         self._types: list[int] = self._list("token_type", int, len(self))
         if not set(self._types) <= set(range(_NORMAL, _BYTE + 1)):
@@ -56,6 +62,8 @@ class Vocabulary:
         for name, key in [("default", "tokenizer.chat_template"), ("tool_use", "tokenizer.chat_template.tool_use")]:
             if not isinstance(template := self._metadata.get(key, ""), str):
                 raise self._metadata.invalid(key, "text")
+            if template and self._adds("bos") and "bos_token" not in template and named["bos_token"] not in template:
+                template = _BOS + template
             templates += [{"name": name, "template": template}] if template else []
         return {"tokenizer_class": "PreTrainedTokenizerFast", **named, "chat_template": templates or None}
 
@@ -66,21 +74,19 @@ class Vocabulary:
             for token, id in self._ids.items()
             if token and self._types[id] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
         ]
-        return {"version": "1.0", "added_tokens": added, **(self._of_pieces() if self._pieces else self._of_bytes())}
+        stages = self._of_bytes(self._pre) if self._pre else self._of_pieces()
+        return {"version": "1.0", "added_tokens": added, "post_processor": self._post_processor(), **stages}
 
-    def _of_bytes(self) -> Json:
-        if not isinstance(name := self._own.get("pre"), str) or name not in PRETOKENIZERS:
-            advice = "; take a file from a later converter" if name in (None, "default") else ""
-            raise self._own.invalid("pre", f"one of {', '.join(PRETOKENIZERS)}{advice}")
-        pre, merges = PRETOKENIZERS[name], self._list("merges", str)
+    def _of_bytes(self, pre: Pretokenizer) -> Json:
+        self._own.require("metaspace.prepend_scheme", "a space before the text of a byte-level vocabulary", "never")
+        merges = self._list("merges", str)
         for merge in merges:
             left, _, right = merge.partition(" ")
             if left not in self._ids or right not in self._ids or left + right not in self._ids:
                 raise damaged(self._own.path, f"its vocabulary lacks a token of the merge {merge[:40]!r}")
         return {
-            "normalizer": pre.normalizer,
+            "normalizer": {"type": "NFC"} if self._own.flag("normalizer.nfc") else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps},
-            "post_processor": self._ends_added(pre.bos),
             "decoder": BYTE_LEVEL,
             "model": {"type": "BPE", "ignore_merges": pre.whole_words, "vocab": self._ids, "merges": merges},
         }
@@ -89,19 +95,28 @@ class Vocabulary:
         self._own.require("pre", "a pre-tokenizer before SentencePiece", "default")
         self._own.require("remove_extra_whitespaces", "SentencePiece's removal of spaces", False)
         self._own.require("precompiled_charsmap", "SentencePiece's normalization", [])
-        spaced = self._own.with_defaults(add_space_prefix=True).flag("add_space_prefix")
-        scheme = "always" if spaced else "never"
+        self._own.require("normalizer.nfc", "normalization before SentencePiece", False)
+        spacing = self._spacing()
+        steps = [{"type": "Metaspace", "replacement": to, "prepend_scheme": at, "split": False} for to, at in spacing]
         decoders: list[Step] = [{"type": "Replace", "pattern": {"String": _SPACE}, "content": " "}]
         decoders += [{"type": "ByteFallback"}, {"type": "Fuse"}]
-        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if spaced else []
+        decoders += [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if spacing[0][1] != "never" else []
         unknown = {"unk_token": self._tokens[self._id("unknown") or 0], "fuse_unk": True, "byte_fallback": True}
         return {
-            "normalizer": None,
-            "pre_tokenizer": {"type": "Metaspace", "replacement": _SPACE, "prepend_scheme": scheme, "split": False},
-            "post_processor": self._ends_added(bos=True),
+            "normalizer": {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE},
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
             "decoder": {"type": "Sequence", "decoders": decoders},
             "model": {"type": "BPE", **unknown, "vocab": self._ids, "merges": self._merges_by_score()},
         }
+
+    def _spacing(self) -> list[tuple[str, str]]:
+        """What is put before a stretch of text that does not start with it, and before which stretches."""
+        self._own.require("metaspace.prepend_scheme", "that scheme", "never", "first", "always")
+        if scheme := self._own.get("metaspace.prepend_scheme"):
+            return [(_SPACE, scheme)]
+        # A text always gets a space before it, as in SentencePiece. What follows a special token gets one only if it
+        # has none, since some templates write that space and others leave it to the tokenizer.
+        return [(" ", "first"), (_SPACE, "always")] if self._own.flag("add_space_prefix") else [(_SPACE, "never")]
 
     def _merges_by_score(self) -> list[tuple[str, str]]:
         """SentencePiece joins any two neighbours that make a piece, the one with the best score first."""
@@ -123,20 +138,18 @@ class Vocabulary:
             merges += sorted(known, key=lambda pair: ids[pair[0]])
         return merges
 
-    def _ends_added(self, bos: bool) -> Step | None:
-        own, special = self._own.with_defaults(add_bos_token=bos), {}
-
-        def end(key: str) -> list[Step]:
-            if not own.flag(f"add_{key}_token"):
-                return []
-            if (id := self._id(key)) is None:
-                raise own.invalid(f"{key}_token_id", "given, since that token is added to each text")
-            special[key] = {"id": key, "ids": [id], "tokens": [self._tokens[id]]}
-            return [{"SpecialToken": {"id": key, "type_id": 0}}]
-
-        first, second = ([*end("bos"), {"Sequence": {"id": id, "type_id": 0}}, *end("eos")] for id in "AB")
+    def _post_processor(self) -> Step | None:
+        ids = {end: self._id(end) or 0 for end in ("bos", "eos") if self._adds(end)}
+        before, after = ([{"SpecialToken": {"id": end, "type_id": 0}}] * (end in ids) for end in ("bos", "eos"))
+        first, second = ([*before, {"Sequence": {"id": text, "type_id": 0}}, *after] for text in "AB")
+        special = {end: {"id": end, "ids": [id], "tokens": [self._tokens[id]]} for end, id in ids.items()}
         template = {"type": "TemplateProcessing", "single": first, "pair": first + second, "special_tokens": special}
         return template if special else None
+
+    def _adds(self, end: str) -> bool:
+        if (adds := self._own.flag(f"add_{end}_token")) and self._id(end) is None:
+            raise self._own.invalid(f"{end}_token_id", "given, since that token is added to each text")
+        return adds
 
     def _id(self, name: str) -> int | None:
         id = self._own.get(key := f"{name}_token_id")
@@ -157,3 +170,10 @@ class Vocabulary:
             each = f", one for each of the {length:,} tokens" if length else ""
             raise self._own.invalid(key, f"a list of {'texts' if kind is str else 'numbers'}{each}")
         return list(values)
+
+
+def _pretokenizer(own: ConfigReader) -> Pretokenizer:
+    if not isinstance(name := own.get("pre"), str) or name not in PRETOKENIZERS:
+        advice = "; take a file from a later converter" if name in (None, "default") else ""
+        raise own.invalid("pre", f"one of {', '.join(PRETOKENIZERS)}{advice}")
+    return PRETOKENIZERS[name]

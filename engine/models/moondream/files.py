@@ -13,7 +13,7 @@ from pathlib import Path
 
 from engine.checkpoint.client import cause_of, fetch
 from engine.checkpoint.file_set import FileSet
-from engine.checkpoint.folder import WEIGHTS_INDEX, read_json, read_text, weight_files
+from engine.checkpoint.folder import WEIGHTS_INDEX, assets_folder, read_json, read_text, weight_files
 from engine.checkpoint.hub import OutOfReachError, quiet
 from engine.errors import DegasError
 from engine.models.moondream.config import REVISION, TOKENIZER
@@ -64,13 +64,11 @@ def _overlay(folder: Path, tokenizer: Path) -> Path:
     """A folder with the config and whatever weights `folder` has now, and with `tokenizer`."""
     if tokenizer.parent == folder and not any((folder / name).exists() for name in _TOKENIZER_CONFIGS):
         return folder
-    from huggingface_hub import constants  # an engine is given a folder that needs none of this
-
     names = ["config.json", WEIGHTS_INDEX, *weight_files(folder)]
     targets = {name: folder / name for name in names if (folder / name).exists()} | {"tokenizer.json": tokenizer}
     # A link's target follows from this name, so processes that race make the same links.
     digest = hashlib.sha256(bytes(folder) + b"\0" + bytes(tokenizer)).hexdigest()[:16]
-    links = Path(constants.HF_ASSETS_CACHE).expanduser().resolve() / "degas" / f"moondream-{digest}"
+    links = assets_folder() / f"moondream-{digest}"
     try:
         links.mkdir(parents=True, exist_ok=True)
         for name, target in targets.items():

@@ -11,15 +11,16 @@ from deployments.config.settings import parse
 from deployments.replica.folders import with_folders
 from engine import LLM, SamplingParams
 from engine.checkpoint.gguf import header
-from engine.checkpoint.gguf.choice import USUAL_TAGS, choose
+from engine.checkpoint.gguf.choice import choose
 from engine.checkpoint.hub import OutOfReachError, quiet
 from engine.config import EngineConfig
 from engine.core.loading import open_checkpoint
 from engine.core.vetting import vet
 from engine.errors import DegasError
-from tests.engine.checkpoint.test_hub import COMMIT, MODEL, hub, push, stop  # noqa: F401
+from engine.models.families import locate_model
+from tests.engine.checkpoint.test_hub import COMMIT, MODEL, SMALL, hub, push, stop  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("hub")
+pytestmark = pytest.mark.usefixtures("hub")  # so that a name which is taken for the hub's stays on loopback
 
 PARTS = ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]
 NAMES = [
@@ -43,7 +44,7 @@ NAMES = [
     ],
 )
 def test_tag_names_one_model(tag, meant):
-    assert choose("there", NAMES, tag, USUAL_TAGS) == meant
+    assert choose("there", NAMES, tag, ["Q6_K", "Q4_K_M", "Q8_0"]) == meant
 
 
 def test_tag_that_names_none_or_several_is_answered_with_those_that_would_do():
@@ -135,4 +136,20 @@ def test_replica_on_another_node_takes_the_pinned_commit_and_the_cache_serves_of
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert context(MODEL) == 512
     with pytest.raises(OutOfReachError, match=f"{MODEL}:Q8_0 is not a folder and not wholly in the cache"):
+        context(f"{MODEL}:Q8_0")
+
+
+def test_name_without_a_tag_never_means_another_file_offline_than_online(server):
+    assert context(f"{MODEL}:Q8_0") == 128 and context(MODEL, weights=False) == 256
+    stop(server)
+    assert context(f"{MODEL}:Q8_0") == 128
+    with pytest.raises(OutOfReachError, match=r"could not be downloaded .* the cache has m-Q8_0"):
+        context(MODEL)
+
+
+def test_safetensors_beside_a_file_are_meant_unless_there_is_a_tag(server):
+    server.files |= SMALL | {"model.safetensors": b"1"}
+    assert (locate_model(MODEL, weights=True) / "model.safetensors").exists() and context(f"{MODEL}:Q8_0") == 128
+    server.files = SMALL | {"model.safetensors": b"1"}
+    with pytest.raises(DegasError, match="has no GGUF file for the tag Q8_0 to choose"):
         context(f"{MODEL}:Q8_0")

@@ -36,6 +36,7 @@ METADATA = {
     "llama.context_length is missing": {"llama.context_length": None},
     "lacks blk.2.attn_norm.weight": {"llama.block_count": 3},
     r"ffn_gate.weight has shape \[64, 64\] but its metadata calls for \[96, 64\]": {"llama.feed_forward_length": 96},
+    "suppressed tokens": {"tokenizer.ggml.suppress_tokens": [5]},
     "Mirostat": {"general.sampling.mirostat": 2},
     'tokenizer.ggml.model is "t5"': {"tokenizer.ggml.model": "t5"},
     'tokenizer.ggml.pre is "bloom" but must be one of': {"tokenizer.ggml.pre": "bloom"},
@@ -117,6 +118,8 @@ def test_part_that_is_missing_renamed_or_misplaced_is_named(sound, tmp_path):
     first = sound.write(tmp_path / "model.gguf", most_tensors=12)
     second = tmp_path / "model-00002-of-00002.gguf"
     assert vet(EngineConfig(str(second))).source.gguf == (first.name, second.name)
+    second.write_bytes(after(b"GGUF", 4, b"\x09")(second.read_bytes()))  # as if from another way of splitting it
+    assert refusal(first).match("its parts have 21 tensors, not 22")
     second.write_bytes(first.read_bytes())
     assert refusal(first).match("is part 1 of 2, but its name makes it part 2 of 2")
     second.unlink()

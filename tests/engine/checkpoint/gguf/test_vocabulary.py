@@ -2,6 +2,7 @@
 
 import pytest
 import tokenizers
+from llguidance import LLTokenizer
 from tokenizers import Regex, pre_tokenizers
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
@@ -22,7 +23,7 @@ TEXTS = [
     "I'VE 1234567 cats, y'all; 3.14 ½ x²/y\n/z camelCaseHTTP",
     "cafe\u0301 Ǆ \u00a0\u2003 🙂‍🙂 ไทย",
     "<|im_start|>user\n<think>a</think><|im_end|> b<|fim_prefix|><|eot_id|>",
-    "<s>[INST] Hello</s> there</s>\n[PAD399]",
+    "<s>[INST] Hello</s>there</s>\n[PAD399]",
 ]
 
 
@@ -52,7 +53,7 @@ ORIGINALS = {
     "smollm": lambda folder: locate(SMOLLM2, weights=False),
     "qwen2": lambda folder: with_words_of("qwen2", folders.qwen(folder)),
     "llama-bpe": lambda folder: with_words_of("llama-bpe", folders.llama(folder)),
-    None: lambda folder: folders.pieces(folder, early=True, tokenizer_class="LlamaTokenizer", legacy=True),
+    None: lambda folder: folders.pieces(folder, early=True),
 }
 
 
@@ -90,7 +91,15 @@ def test_pieces_merge_by_score_and_without_scores_spaces_merge_last(derived):
 
     assert pieces("abc", [-4.0, -2.0, -1.0, -3.0]) == ["<s>", "▁a", "bc"]
     assert pieces("abc", [-4.0, -1.0, -2.0, -3.0], add_space_prefix=False, add_bos_token=False) == ["ab", "c"]
+    assert pieces(" a</s> a</s>a", [-4.0, -3.0, -2.0, -1.0]) == ["<s>", "▁", "▁a", "</s>", "▁a", "</s>", "▁a"]
+    assert pieces(" a</s>a", [0.0] * 4, **{"metaspace.prepend_scheme": "first"}) == ["<s>", "▁a", "</s>", "a"]
     assert pieces("abc  a", [0.0] * 4, add_eos_token=True) == ["<s>", "▁", "ab", "c", "▁", "▁a", "</s>"]
+
+
+def test_grammars_read_pieces_without_a_space_before_them(derived, tmp_path):
+    tokenizer = Tokenizer(derived(vocabulary(folders.pieces(tmp_path / "original"), 400)))
+    tokens = LLTokenizer(tokenizer.path.read_text(), eos_token=2).tokenize_str("the  fox é")
+    assert b"".join(map(tokenizer.token_bytes, tokens)).decode() == "the  fox é"
 
 
 def test_replies_end_at_the_end_of_a_turn_and_sample_as_the_file_says(derived, words):
@@ -99,6 +108,15 @@ def test_replies_end_at_the_end_of_a_turn_and_sample_as_the_file_says(derived, w
     _, generation = read_model(derived(words | sampling, eos_token_id=ids["<|endoftext|>"], eot_token_id=7))
     assert generation.end_tokens == (ids["<|endoftext|>"], 7, ids["<|im_end|>"])
     assert generation.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+
+
+@pytest.mark.parametrize("start", ["", "  {% if true %}\n{% endif %}", "{{ bos_token }}", "<|endoftext|>"])
+def test_chat_starts_with_one_bos_whether_or_not_the_template_writes_it(derived, words, start):
+    bos = words["tokenizer.ggml.tokens"].index("<|endoftext|>")
+    words = words | {"tokenizer.chat_template": start + "{{ messages[0].content }}"}
+    tokenizer = Tokenizer(derived(words, bos_token_id=bos, add_bos_token=True))
+    tokens = prepare_chat(tokenizer, [{"role": "user", "content": "Hello"}]).tokens
+    assert tokens == tokenizer.encode("Hello") == [bos, *tokenizer.encode("Hello", add_special_tokens=False)]
 
 
 def test_template_for_tools_is_kept_apart(derived, words):

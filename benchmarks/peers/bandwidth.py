@@ -1,14 +1,20 @@
 """How fast this machine's memory can be read, and how much of it a decode step reads."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import is_dataclass
 from time import perf_counter
+from typing import Any
 
 import numba
 import numpy as np
+from torch import Tensor
 
-from engine.bench.shapes import decode_bytes
-from engine.kernels.cpu.target import TARGET
-from engine.protocol.spec import ModelSpec
+from engine.core.engine import EngineCore
+from engine.kernels.interface import Kernels
+from engine.kernels.op import Op
+from engine.protocol.layout import PAGE_TOKENS
+from engine.runner.buckets import decode_buckets
 
 _BUFFER_BYTES = 2**30  # far beyond the caches
 _REPEATS = 4
@@ -43,6 +49,28 @@ def bytes_per_second(threads: int) -> float:
     return _BUFFER_BYTES / min(seconds)
 
 
-def step_bytes(spec: ModelSpec, dtype: str, context: int) -> int:
-    """At one stream: every matrix once, in the 12 or 16 bits that it is held in, and the KV of the context."""
-    return int(decode_bytes(spec, 1, context, 12 if dtype == "bfloat16" and TARGET.squeezes else 16))
+class _MatrixCounter(Kernels):
+    """Runs nothing, and adds up the matrices that it is asked to multiply by."""
+
+    name, total = "counter", 0
+
+    def implementation(self, op: Op[...]) -> Callable[..., None]:
+        def count(*arguments: Any, **keywords: Any) -> None:
+            if op.name == "linear":
+                self.total += _held_bytes(arguments[1])
+
+        return count
+
+
+def _held_bytes(value: object) -> int:
+    if isinstance(value, Tensor):
+        return value.nbytes
+    parts = vars(value).values() if is_dataclass(value) else value if isinstance(value, tuple | list) else ()
+    return sum(map(_held_bytes, parts))
+
+
+def step_bytes(core: EngineCore, context: int) -> int:
+    """At one stream: every matrix once, as the engine holds it, and the KV of the context."""
+    runner, counter = core.runner, _MatrixCounter()
+    runner.programs.forward(decode_buckets(runner.limits, pads=False)[0], counter)
+    return counter.total + runner.page_bytes * context // PAGE_TOKENS

@@ -6,7 +6,7 @@ Degas and transformers pick tokens greedily; llama-batched-bench picks none.
 
 import itertools
 import json
-import subprocess
+import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,8 +17,11 @@ from typing import Any, NamedTuple
 import click
 import torch
 
+from benchmarks.llama_cpp import model_flags, run_program
 from benchmarks.peers.rounds import Contender, Score, Turn
+from engine.config import EngineConfig
 from engine.core.engine import EngineCore
+from engine.protocol.layout import PAGE_TOKENS
 from engine.protocol.request import Request, SamplingParams
 
 Prompts = list[list[int]]
@@ -36,7 +39,20 @@ class Case(NamedTuple):
         return f"decode, {self.streams} at once" if self.steps else f"prefill of {self.prompt_tokens}"
 
 
-def degas(core: EngineCore) -> Contender:
+def degas_config(model: str, cases: Sequence[Case]) -> EngineConfig:
+    """The CPU's default sizes, or more if the streams' prompts would not share a step and then decode together."""
+    rows = max(64, *(case.streams for case in cases))
+    return EngineConfig(
+        model,
+        device="cpu",
+        max_num_seqs=rows,
+        max_num_batched_tokens=max([512, rows, *(case.streams * case.prompt_tokens for case in cases if case.steps)]),
+        kv_cache_tokens=max(case.streams * (case.prompt_tokens + case.steps + 2 * PAGE_TOKENS) for case in cases),
+        enable_prefix_caching=False,
+    )
+
+
+def degas(core: EngineCore, model: str) -> Contender:
     def run(prompts: Prompts, tokens: int) -> list[float]:
         params = SamplingParams(max_tokens=tokens, temperature=0, repetition_penalty=1, ignore_eos=True)
         for prompt in prompts:
@@ -47,7 +63,7 @@ def degas(core: EngineCore) -> Contender:
                 times.append(perf_counter())
         return times
 
-    return {core.info.dtype: _timed(run, core.info.vocab)}
+    return {f"{Path(model).name}, {core.info.dtype}": _timed(run, core.info.vocab)}
 
 
 class _Clock(list[float]):
@@ -82,37 +98,42 @@ def _timed(run: Runner, vocab: int) -> Turn:
     def score(case: Case, seed: int) -> Score:
         chance = Random(seed)
         prompts = [chance.choices(range(vocab), k=case.prompt_tokens) for _ in range(case.streams)]
-        run([prompts[0][:16]], 1)  # as llama-batched-bench warms up
         began = perf_counter()
         times = run(prompts, 1 + case.steps)
         if not case.steps:
             return Score(case.prompt_tokens / (times[0] - began))
         return Score(case.streams * (len(times) - 1) / (times[-1] - times[0]))
 
-    return lambda cases, seed: [score(case, seed) for case in cases]
+    def turn(cases: Sequence[Case], seed: int) -> list[Score]:
+        run([[0]], 1)  # llama-batched-bench warms up too
+        return [score(case, seed) for case in cases]
+
+    return turn
 
 
-def llama_settings(ggufs: Sequence[Path], threads: int) -> dict[str, list[object]]:
+def llama_settings(ggufs: Sequence[Path], threads: int, choices: Sequence[str]) -> dict[str, list[object]]:
     """The flags that llama.cpp's programs share, by a name for them."""
     return {
-        f"{gguf.name}, flash attention {flash}": ["-m", gguf, "-fa", flash, "-t", threads, "-tb", threads, "-ngl", 0]
+        f"{gguf.name} {choice}": [*model_flags(gguf, threads), *shlex.split(choice)]
         for gguf in ggufs
-        for flash in ("on", "off")
+        for choice in choices
     }
 
 
 def llama_cpp(program: Path, settings: dict[str, list[object]]) -> Contender:
-    def score(flags: list[object], case: Case) -> Score:
-        shape = ["-npl", case.streams, "-npp", case.prompt_tokens, "-ntg", max(case.steps, 1)]
-        context = case.streams * max(case.prompt_tokens + case.steps + 1, 256)  # it rounds a stream up to this
-        words = list(map(str, [program, *flags, *shape, "-c", context, "--output-format", "jsonl"]))
-        done = subprocess.run(words, capture_output=True, text=True, errors="replace")
-        if not (lines := [line for line in done.stdout.splitlines() if line.startswith("{")]):
-            ending = "\n".join(done.stderr.splitlines()[-10:])
-            raise click.ClickException(f"{' '.join(words)} gave no figures. Its output ends:\n{ending}")
-        return Score(json.loads(lines[0])["speed_tg" if case.steps else "speed_pp"])
+    def score(flags: list[object], cases: list[Case]) -> list[Score]:
+        """Of cases that differ only in their streams, with one load."""
+        streams, (_, prompt_tokens, steps) = [case.streams for case in cases], cases[0]
+        shape = ["-npl", ",".join(map(str, streams)), "-npp", prompt_tokens, "-ntg", max(steps, 1)]
+        context = max(streams) * -(-(prompt_tokens + steps + 1) // 256) * 256  # it rounds a stream up to this
+        output = run_program(program, *flags, *shape, "-c", context, "--output-format", "jsonl")
+        figures = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+        if [each["pl"] for each in figures] != streams:
+            raise click.ClickException(f"{program.name} left out one of {', '.join(map(str, cases))}")
+        return [Score(each["speed_tg" if steps else "speed_pp"]) for each in figures]
 
     def turn(flags: list[object], cases: Sequence[Case], seed: int) -> list[Score]:
-        return [score(flags, case) for case in cases]
+        alike = itertools.groupby(cases, lambda case: (case.prompt_tokens, case.steps))
+        return [each for _, group in alike for each in score(flags, list(group))]
 
     return {name: partial(turn, flags) for name, flags in settings.items()}

@@ -8,7 +8,7 @@ from statistics import median
 from matplotlib.figure import Figure
 from rich.console import Console
 
-from benchmarks.peers.rounds import DEGAS, Line
+from benchmarks.peers.rounds import DEGAS, SIXTEEN_BITS, Line
 from engine.bench.columns import table_of_figures
 
 
@@ -25,7 +25,7 @@ class Report:
     processor: str
     threads: int
     lines: list[Line] = field(default_factory=list)
-    bandwidth: Bandwidth | None = None
+    bandwidth: dict[str, Bandwidth] = field(default_factory=dict)  # by weights
     skipped: list[str] = field(default_factory=list)
 
     @property
@@ -36,23 +36,29 @@ class Report:
     def names(self) -> list[str]:
         return list(dict.fromkeys(name for line in self.lines for name in line.entries))
 
+    def gains(self, line: Line) -> list[float]:
+        """Degas with quantized weights over Degas in 16 bits, in each round."""
+        plain = [each for each in self.lines if (each.weights, each.case) == (SIXTEEN_BITS, line.case)]
+        return line.entries[DEGAS].over(plain[0].entries[DEGAS]) if plain and plain[0] is not line else []
+
     def print(self) -> None:
-        table = table_of_figures([*self.names, "Degas over the best peer (range)"], labels=[""])
+        ratios = ["Degas over the best peer (range)", "over Degas in 16 bits"]
+        table = table_of_figures([*self.names, *ratios], labels=["Weights", ""])
         for line in self.lines:
             rates = {name: f"{median(entry.rounds):,.1f}" for name, entry in line.entries.items()}
-            ratios = line.ratios(line.best_peer) if line.best_peer else []
-            ratio = f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-"
-            table.add_row(line.case, *(rates.get(name, "-") for name in self.names), ratio)
+            ratios = [_spread(line.ratios(line.best_peer) if line.best_peer else []), _spread(self.gains(line))]
+            table.add_row(line.weights, line.case, *(rates.get(name, "-") for name in self.names), *ratios)
         console = Console(width=160, highlight=False, markup=False)
         console.print(self.title, table)
-        if memory := self.bandwidth:
+        for weights, memory in self.bandwidth.items():
             console.print(
-                f"At one stream Degas reads {memory.step_bytes / 1e6:,.0f} MB a step, {memory.reached / 1e9:.1f} GB/s: "
-                f"{memory.reached / memory.available:.0%} of the {memory.available / 1e9:.1f} GB/s of a plain read."
+                f"{weights}: at one stream Degas reads {memory.step_bytes / 1e6:,.0f} MB a step, "
+                f"{memory.reached / 1e9:.1f} GB/s: {memory.reached / memory.available:.0%} of the "
+                f"{memory.available / 1e9:.1f} GB/s of a plain read."
             )
         for line in self.lines:
-            if peers := [f"{name} with {entry.settings}" for name, entry in line.entries.items() if name != DEGAS]:
-                console.print(f"{line.case}: {'; '.join(peers)}")
+            chosen = [f"{name} with {entry.settings}" for name, entry in line.entries.items()]
+            console.print(f"{line.weights}, {line.case}: {'; '.join(chosen)}")
         for reason in self.skipped:
             console.print(reason)
 
@@ -60,6 +66,7 @@ class Report:
         found = asdict(self)
         for line, written in zip(self.lines, found["lines"], strict=True):
             written["ratios"] = {name: line.ratios(name) for name in line.entries if name != DEGAS}
+            written["over_16_bits"] = self.gains(line)
         path.write_text(json.dumps(found, indent=2) + "\n")
 
     def write_picture(self, path: Path) -> None:
@@ -73,7 +80,11 @@ class Report:
             axes.bar_label(axes.barh(list(line.entries), rates, color=colours), fmt="{:,.0f}", padding=4)
             axes.set(xticks=[], xlim=(0, 1.15 * max(rates)))
             axes.invert_yaxis()
-            axes.set_title(line.case, loc="left", fontsize=10)
+            axes.set_title(f"{line.weights}, {line.case}", loc="left", fontsize=10)
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         figure.suptitle(self.title, fontsize=10)
         figure.savefig(path, dpi=120)
+
+
+def _spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-"

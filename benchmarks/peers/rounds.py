@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import click
 
-DEGAS = "Degas"
+DEGAS, LLAMA_CPP = "Degas", "llama.cpp"
+SIXTEEN_BITS = "16 bits"
 
-_SETTLE_SECONDS = 0.3  # for the last contender's threads to stop spinning
+_SETTLE_SECONDS = 0.1  # for the last contender's threads to stop spinning
 
 
 class Score(NamedTuple):
@@ -35,9 +36,14 @@ class Entry:
         self.rounds.append(score.tokens_per_second)
         self.details.append(score.detail)
 
+    def over(self, other: "Entry") -> list[float]:
+        """In each round."""
+        return [ours / theirs for ours, theirs in zip(self.rounds, other.rounds, strict=True)]
+
 
 @dataclass(frozen=True)
 class Line:
+    weights: str
     case: str
     entries: dict[str, Entry]
 
@@ -48,26 +54,31 @@ class Line:
 
     def ratios(self, peer: str) -> list[float]:
         """Degas over the peer, in each round."""
-        pairs = zip(self.entries[DEGAS].rounds, self.entries[peer].rounds, strict=True)
-        return [ours / theirs for ours, theirs in pairs]
+        return self.entries[DEGAS].over(self.entries[peer])
 
 
-def compare(contenders: Mapping[str, Contender], cases: Sequence[Hashable], rounds: int) -> list[Line]:
-    """The first round tries all of a contender's settings. Each case keeps its best, with that round's score."""
-    entries: dict[Hashable, dict[str, Entry]] = {case: {} for case in cases}
-    for name, contender in contenders.items():
-        trials = {settings: _take(name, settings, turn, cases, 0) for settings, turn in contender.items()}
+def compare(groups: Mapping[str, Mapping[str, Contender]], cases: Sequence[Hashable], rounds: int) -> list[Line]:
+    """`groups` has the contenders for each kind of weights, and every round goes through them all.
+
+    The first round tries all of a contender's settings. Each case keeps its best, with that round's score.
+    """
+    lines = {(weights, case): Line(weights, str(case), {}) for weights in groups for case in cases}
+    order = [(weights, name) for weights, contenders in groups.items() for name in contenders]
+    for weights, name in order:
+        turns = groups[weights][name].items()
+        trials = {settings: _take(name, settings, turn, cases, 0) for settings, turn in turns}
         for case in cases:
             tried = {settings: scores[case].tokens_per_second for settings, scores in trials.items()}
-            entry = entries[case][name] = Entry(tried, max(tried, key=tried.__getitem__))
+            entry = lines[weights, case].entries[name] = Entry(tried, max(tried, key=tried.__getitem__))
             entry.add(trials[entry.settings][case])
     for number in range(1, rounds):
-        for name in reversed(list(contenders)) if number % 2 else contenders:
-            for settings, turn in contenders[name].items():
-                if own := [case for case in cases if entries[case][name].settings == settings]:
+        for weights, name in reversed(order) if number % 2 else order:
+            entries = {case: lines[weights, case].entries[name] for case in cases}
+            for settings, turn in groups[weights][name].items():
+                if own := [case for case in cases if entries[case].settings == settings]:
                     for case, score in _take(name, settings, turn, own, number).items():
-                        entries[case][name].add(score)
-    return [Line(str(case), entries[case]) for case in cases]
+                        entries[case].add(score)
+    return list(lines.values())
 
 
 def _take(name: str, settings: str, turn: Turn, cases: Sequence[Hashable], number: int) -> dict[Hashable, Score]:

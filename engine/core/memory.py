@@ -1,6 +1,7 @@
 """Refusing what will not fit in memory, since the system would kill it without a word. No torch."""
 
 import contextlib
+import ctypes
 from collections.abc import Sequence
 from itertools import accumulate
 from operator import add
@@ -42,6 +43,12 @@ def check_fit(extents: Sequence[Extent], dtype: str, device: str) -> None:
         )
     if not card and device != "cuda":
         check_memory({"weights": on_host})
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what was freed between blocks that live on, which after loading is the size of several matrices."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def memory_kills() -> int:

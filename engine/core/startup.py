@@ -109,6 +109,10 @@ def _start(
     loader = Loader(weights, device, getattr(torch, dtype), kv_dtype, checkpoint.kv_scales)
     model = Model(spec, loader, sizes)
     runner = Runner(device, model, limits, unweighted, weighted.load(loader, limits, model) if weighted else None)
+    if device.kind == "cpu":
+        from engine.core.memory import release_freed_memory
+
+        release_freed_memory()
 
     progress("warming up")
     runner.warm_up()

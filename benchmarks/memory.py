@@ -36,13 +36,14 @@ from engine.protocol.spec import dense_spec
 
 _CACHE_TOKENS, _STREAMS = 512, 32
 _SMALLEST = dense_spec(256, _CACHE_TOKENS, 1, 64, 64, 1, 1, 64, tied=True)
-_HEADINGS = ["File", "KV cache", "Resident", "Peak", "Resident over file", "Peak over file", "Weights, s", "Start, s"]
+_HEADINGS = ["File", "KV cache", "Ready", "After serving", "Peak", "Weights, s", "Start, s"]
 
 
 @dataclass(frozen=True)
 class Footprint:
     cache: int  # bytes
-    resident: int
+    ready: int
+    served: int  # the buffers of a whole step have been written by then
     peak: int
     weights_seconds: float
     start_seconds: float  # without the imports
@@ -56,6 +57,10 @@ def file_bytes(variant: Variant) -> int:
         return gguf.stat().st_size
     names = (f"{split[1]}-{part:05}-of-{split[2]}" for part in range(1, int(split[2]) + 1))
     return sum(gguf.with_stem(name).stat().st_size for name in names)
+
+
+def _status_bytes(name: str) -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().partition(f"{name}:")[2].split()[0])
 
 
 def _serve(core: EngineCore, streams: int, prompt_tokens: int) -> None:
@@ -77,11 +82,12 @@ def _measure(variant: Variant | None) -> Footprint:
 
     with install_timer("numba:run_pass", compiling.append), closing(start(config, note, checkpoint=checkpoint)) as core:
         seconds = times["warming up"] - times["loading the"], perf_counter() - times["begun"]
+        ready = _status_bytes("VmRSS")
         _serve(core, 1, _CACHE_TOKENS - 1)
         _serve(core, _STREAMS, 1)
-        sizes = dict(re.findall(r"(Vm\w+):\s*(\d+) kB", Path("/proc/self/status").read_text()))
         cache = sum(each.nbytes for each in core.runner.programs.cache)
-    return Footprint(cache, 1024 * int(sizes["VmRSS"]), 1024 * int(sizes["VmHWM"]), *seconds, bool(compiling))
+        sizes = cache, ready, _status_bytes("VmRSS"), _status_bytes("VmHWM")
+    return Footprint(*sizes, *seconds, bool(compiling))
 
 
 def footprint_of(variant: Variant | None) -> Footprint:
@@ -97,19 +103,23 @@ def footprint_of(variant: Variant | None) -> Footprint:
 @variant_options
 @file_option("--json", "json_path", help="Write the figures here.")
 def main(json_path: Path | None, **named: Any) -> None:
-    table, base = table_of_figures(_HEADINGS, labels=["MB"]), footprint_of(None)
+    table = table_of_figures(_HEADINGS, labels=["MB (over the file)"])
+    base = footprint_of(None)
     written = {"base": asdict(base)}
     try:
         for variant in variants_of(**named):
             found, file = footprint_of(variant), file_bytes(variant)
             written[str(variant)] = asdict(found) | {"file": file}
-            sizes = [f"{each / 1e6:,.0f}" for each in (file, found.cache, found.resident, found.peak)]
-            ratios = [f"{(each - found.cache - base.resident) / file:.2f}" for each in (found.resident, found.peak)]
-            table.add_row(str(variant), *sizes, *ratios, f"{found.weights_seconds:.1f}", f"{found.start_seconds:.1f}")
+            sizes = [f"{each / 1e6:,.0f}" for each in (file, found.cache)]
+            sizes += [
+                f"{each / 1e6:,.0f} ({(each - found.cache - base.served) / file:.2f})"
+                for each in (found.ready, found.served, found.peak)
+            ]
+            table.add_row(str(variant), *sizes, f"{found.weights_seconds:.1f}", f"{found.start_seconds:.1f}")
     except DegasError as error:
         raise click.ClickException(str(error)) from None
     finally:  # a variant that fails does not cost the figures before it
-        title = f"The ratios leave out the KV cache and a base of {base.resident / 1e6:,.0f} MB."
+        title = f"The ratios leave out the KV cache and a base of {base.served / 1e6:,.0f} MB."
         Console(width=160, highlight=False, markup=False).print(table, title)
         if json_path:
             json_path.write_text(json.dumps(written, indent=2) + "\n")

@@ -56,7 +56,7 @@ def inventory_of(found: Mapping[str, Found], scheme: Scheme | None) -> Inventory
     if not scheme or not matrices:
         return plain
     extents = {name: Extent(plain.extents[name].values, x.encoding.nbytes(x.shape)) for name, x in matrices.items()}
-    label = " and ".join(sorted({each.encoding.label for each in matrices.values()}))
+    label = " + ".join(sorted({each.encoding.label for each in matrices.values()}))
     label += "" if label.startswith(scheme.method) else f" ({scheme.method})"
     precisions = frozenset(each.encoding.precision for each in matrices.values())
     return Inventory({**plain.extents, **extents}, scheme.method, label, precisions)

@@ -17,7 +17,13 @@ _ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endofte
 # llama.cpp starts a chat with BOS whatever the template writes, so some publishers take it out of theirs.
 _BOS = "{{ bos_token }}{# the template starts on its own line #}\n"
 _SPACE = "▁"
-_PIECES_DEFAULTS = {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "add_bos_token": True, "add_space_prefix": True}
+_PIECES_DEFAULTS = {
+    "unknown_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "add_bos_token": True,
+    "add_space_prefix": True,
+}
 _LONGEST_PIECE = 512  # SentencePiece's own limit
 
 

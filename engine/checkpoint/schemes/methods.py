@@ -26,8 +26,8 @@ def read_scheme(folder: Path) -> Scheme | None:
         return None
     if config.get("load_in_4bit") or config.get("load_in_8bit"):
         config = config.with_defaults(quant_method="bitsandbytes")
-    if producer := config.section("producer").get("name"):
-        config = config.with_defaults(quant_method=producer)
+    if isinstance(producer := config.get("producer"), dict):  # all that ModelOpt's early versions say of themselves
+        config = config.with_defaults(quant_method=producer.get("name"))
     method = str(config.get("quant_method")).lower().replace("compressed_tensors", "compressed-tensors")
     if method not in METHODS:
         raise config.invalid(

@@ -7,6 +7,9 @@ import torch
 from click.testing import CliRunner
 
 from deployments.cli import main
+from engine.checkpoint.hub import quiet
+from engine.config import EngineConfig
+from engine.core.drafters import open_drafter
 from engine.core.loading import as_asked, open_checkpoint
 from engine.kernels.quantized import Quantized
 from engine.layers.formats.rounding import ROUNDINGS
@@ -53,6 +56,14 @@ def test_engine_runs_the_rounded_weights_and_foresees_their_size(tmp_path, preci
     ours = our_logits(tmp_path, TOKENS, ENDS, dtype="float32", kernels="reference", quantization=precision)
     theirs = oracle(torch.tensor([TOKENS])).logits[0, [end - 1 for end in ENDS]]
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_a_draft_model_is_rounded_like_its_target(tmp_path):
+    small_model().save_pretrained(tmp_path)
+    model = str(qwen(tmp_path))
+    config = EngineConfig(model, quantization="int4", speculative_config={"method": "draft_model", "model": model})
+    drafter = open_drafter(config, open_checkpoint(model), True, quiet)
+    assert drafter.weights("model.layers.1.mlp.up_proj.weight", (288, 160)).bits == 4
 
 
 def test_start_up_names_the_scheme(tmp_path):

@@ -89,8 +89,9 @@ def _start(
         limits = replace(limits, step_tokens=max(limits.step_tokens, _LARGE_CARD_TOKENS))
     dtype = config.dtype if config.dtype != "auto" else "float16" if spec.dtype == "float16" else "bfloat16"
     kv_dtype = getattr(torch, dtype) if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
-    if device.kind == "cuda" and config.kernels != "reference":
-        from engine.runner.selfcheck import check_kernels
+    checking = device.kind == "cuda" and config.kernels != "reference"
+    if checking:
+        from engine.runner.selfcheck import check_kernels, check_matrices
 
         progress("checking the kernels against their references")
         check_kernels(device, spec, getattr(torch, dtype), kv_dtype)
@@ -113,6 +114,10 @@ def _start(
         from engine.core.memory import release_freed_memory
 
         release_freed_memory()
+
+    if checking and loader.samples:
+        progress("checking the kernels of the quantized weights")
+        check_matrices(device, spec, loader.samples.values())
 
     progress("warming up")
     runner.warm_up()

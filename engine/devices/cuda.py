@@ -162,7 +162,7 @@ class CudaDevice:
                 f"Triton cannot be imported ({error}); install the version that torch asks for, "
                 "or use --kernels reference, which is slow"
             ) from error
-        return TritonKernels(processors, capability)
+        return TritonKernels(processors, capability, self.compute.native)
 
     @contextmanager
     def _room_for(

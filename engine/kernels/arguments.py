@@ -1,11 +1,31 @@
 """What operations take beside plain tensors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 Matrix = Any  # a weight of [outputs, inputs], in the form that `Kernels.pack` gave it
+Lines = Any  # a product's input: a Tensor, or whatever `lines_for` made of one
+InputForm = tuple[str, bool]  # fp8 or int8, and whether it has a scale for each 128 columns instead of one for a line
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Lines that a norm or an activation may leave in 8 bits, so that only `linear` can read them."""
+
+    buffer: Tensor
+    form: InputForm
+
+    def __len__(self) -> int:
+        return len(self.buffer)
+
+
+def lines_for(buffer: Tensor, readers: Iterable[Matrix]) -> Lines:
+    """Rounded if the readers all have one `input_form`. Kernels whose matrices have none only ever get a Tensor."""
+    form, *others = {getattr(matrix, "input_form", None) for matrix in readers}
+    return Rounded(buffer, form) if form and not others else buffer
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,16 @@ from engine.kernels.arguments import (
     Batch,
     Drafting,
     HeadNorms,
+    InputForm,
     KvScales,
+    Lines,
     Matrix,
     RegionScores,
+    Rounded,
     RowTable,
     Samples,
     aligned,
+    lines_for,
 )
 from engine.kernels.op import Op
 from engine.kernels.quantized import Weight
@@ -37,13 +41,17 @@ __all__ = [
     "Batch",
     "Drafting",
     "HeadNorms",
+    "InputForm",
     "Kernels",
     "KvScales",
+    "Lines",
     "Matrix",
     "RegionScores",
+    "Rounded",
     "RowTable",
     "Samples",
     "aligned",
+    "lines_for",
 ]
 
 

@@ -6,7 +6,7 @@ from typing import Self
 from torch import Tensor
 
 from engine.checkpoint.parameters import LayerParameters, LinearParameters
-from engine.kernels.interface import UNSCALED, Batch, HeadNorms, Kernels, KvScales, RowTable
+from engine.kernels.interface import UNSCALED, Batch, HeadNorms, Kernels, KvScales, Lines, RowTable
 from engine.layers.linear import Linear
 from engine.layers.loader import Loader
 from engine.layers.rope import qkv_order, rope_table
@@ -18,7 +18,7 @@ class QkvProjection:
         self, layer: LayerSpec, parameters: LayerParameters, loader: Loader, tokens: int, context: int
     ) -> None:
         spec, order = layer.attention, qkv_order(layer.attention)
-        self._projection = Linear.load(parameters.qkv, loader, order)
+        self.linear = Linear.load(parameters.qkv, loader, order)
         self._norms = None
         if parameters.qk_norms:
             within = slice(None) if order is None else order[: spec.head_dim]
@@ -38,10 +38,10 @@ class QkvProjection:
         kv = LinearParameters(parameters.qkv.weights[1:], parameters.qkv.biases[1:])
         return cls(layer, parameters._replace(qkv=kv), loader, tokens, context)
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, pages: Tensor, scales: KvScales = UNSCALED) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Lines, batch: Batch, pages: Tensor, scales: KvScales = UNSCALED) -> Tensor:
         """Stores the step's KV in `pages`, and returns lines that begin with the rotated queries."""
         qkv = self._qkv[: len(x)]
-        self._projection(kernels, x, qkv, batch.live_tokens)
+        self.linear(kernels, x, qkv, batch.live_tokens)
         kernels.rotate_and_store(qkv, self._norms, self._rope, pages, batch, scales)
         return qkv
 
@@ -52,12 +52,12 @@ class Attention:
     ) -> None:
         self._scales = scales
         self.size = layer.attention.heads * layer.attention.head_dim  # of a line that it returns
-        self._projection = QkvProjection(layer, parameters, loader, tokens, context)
+        self.projection = QkvProjection(layer, parameters, loader, tokens, context)
         self._attended = loader.scratch("attended", tokens, self.size)
 
-    def __call__(self, kernels: Kernels, x: Tensor, batch: Batch, rows: RowTable, pages: Tensor) -> Tensor:
+    def __call__(self, kernels: Kernels, x: Lines, batch: Batch, rows: RowTable, pages: Tensor) -> Tensor:
         """Stores the step's KV in `pages`, and returns the attended values."""
         attended = self._attended[: len(x)]
-        qkv = self._projection(kernels, x, batch, pages, self._scales)
+        qkv = self.projection(kernels, x, batch, pages, self._scales)
         kernels.attend(qkv, pages, rows, batch, attended, self._scales)
         return attended

@@ -8,7 +8,7 @@ from engine.checkpoint.parameters import LayerParameters, ModelParameters
 from engine.checkpoint.speculator import SpeculatorParameters
 from engine.kernels.interface import Batch, Kernels, RowTable
 from engine.layers.attention import Attention
-from engine.layers.linear import Linear
+from engine.layers.linear import Linear, input_of
 from engine.layers.loader import Loader
 from engine.layers.mlp import Mlp
 from engine.layers.norm import Norm
@@ -27,6 +27,7 @@ class DecoderLayer:
         self.o_proj = Linear.load(parameters.output, loader)
         self.mlp_norm = Norm(spec.norm, parameters.mlp_norm, loader) if parameters.mlp_norm else None
         self.mlp = Mlp(spec.mlp, parameters.mlp, loader, sizes.tokens)
+        self.readers = [self.attention.projection.linear] + [self.mlp.up] * (not self.mlp_norm)  # of its first norm
 
 
 class Decoder:
@@ -62,10 +63,11 @@ class Decoder:
         updates: tuple[Tensor, ...] = ()
         embed(stream)
         for index, (layer, pages) in enumerate(zip(self._layers, cache, strict=True)):
-            layer.attention_norm(kernels, stream, updates, normed, live)
+            x = input_of(normed, *layer.readers)
+            layer.attention_norm(kernels, stream, updates, x, live)
             if self.tap:  # only now has the stream the updates of the layer before
                 self.tap(kernels, index, stream, live)
-            attended = layer.attention(kernels, normed, batch, rows, pages)
+            attended = layer.attention(kernels, x, batch, rows, pages)
             if layer is self._layers[-1] and layer.mlp_norm and not all_logits:
                 # The KV is stored, so only the lines that get logits go on.
                 stream, attended = picked(stream, self.residual), picked(attended, self._last_attended)
@@ -73,8 +75,9 @@ class Decoder:
                 all_logits, live = True, batch.live_logits
             layer.o_proj(kernels, attended, from_attention, live)
             if layer.mlp_norm:
-                layer.mlp_norm(kernels, stream, (from_attention,), normed, live)
-            layer.mlp(kernels, normed, from_mlp, live)
+                x = input_of(normed, layer.mlp.up)
+                layer.mlp_norm(kernels, stream, (from_attention,), x, live)
+            layer.mlp(kernels, x, from_mlp, live)
             updates = (from_mlp,) if layer.mlp_norm else (from_attention, from_mlp)
         self._norm(kernels, stream, updates, self.hidden[:num_logits] if all_logits else normed, live)
         if not all_logits:

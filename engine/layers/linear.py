@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from engine.checkpoint.parameters import LinearParameters
-from engine.kernels.interface import Kernels, Matrix
+from engine.kernels.interface import Kernels, Lines, Matrix, lines_for
 from engine.layers.joining import joined, joined_runs
 from engine.layers.loader import Loader
 
@@ -39,6 +39,11 @@ class Linear:
         """From a weight that is not a matrix of the checkpoint as it stands."""
         return cls((Part(loader.pack(weight), bias),))
 
-    def __call__(self, kernels: Kernels, x: Tensor, out: Tensor, live: Tensor, gelu: bool = False) -> None:
+    def __call__(self, kernels: Kernels, x: Lines, out: Tensor, live: Tensor, gelu: bool = False) -> None:
         for weight, bias, outputs in self.parts:
             kernels.linear(x, weight, bias, out[:, outputs], live, gelu)
+
+
+def input_of(buffer: Tensor, *readers: Linear) -> Lines:
+    """For a norm or an activation to write, if nothing else reads what it writes."""
+    return lines_for(buffer, (part.weight for reader in readers for part in reader.parts))

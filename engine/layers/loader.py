@@ -14,6 +14,8 @@ from engine.kernels.interface import UNSCALED, KvScales, Matrix
 from engine.kernels.quantized import Quantized, Weight
 from engine.layers.weights import Weights
 
+_SAMPLED_LINES = 80
+
 
 class Loader:
     def __init__(
@@ -32,16 +34,17 @@ class Loader:
                     f"the checkpoint's k_scale and v_scale of layer {layer} are {keys:g} and {values:g}, but an FP8 "
                     "cache needs both, finite and above 0; leave kv_cache_dtype out"
                 )
+        self.samples: dict[Hashable, Quantized] = {}  # a few lines of each layout that was packed, on the host
         self._shared: dict[Hashable, Tensor] = {}
 
     def with_weights(self, weights: Weights, kv_scales: Sequence[tuple[float, float]] = ()) -> "Loader":
         """For a drafter. It never runs while its target does, so the two share their scratch."""
         other = Loader(weights, self.device, self.dtype, self.kv_dtype, kv_scales)
-        other._shared = self._shared
+        other._shared, other.samples = self._shared, self.samples
         return other
 
     def kv_scales(self, layer: int) -> KvScales:
-        return KvScales(*self._kv_scales[layer]) if self._kv_scales else UNSCALED
+        return KvScales(*map(float, self._kv_scales[layer])) if self._kv_scales else UNSCALED
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """On the host. For what no kernel takes packed."""
@@ -51,6 +54,10 @@ class Loader:
     def pack(self, weight: Weight) -> Matrix:
         if isinstance(weight, Tensor):
             return self.device.kernels.pack(self.place(weight))
+        kind = replace(weight, columns=None).layout, weight.columns is None
+        if kind not in self.samples:
+            lines = weight.with_lines([each[:_SAMPLED_LINES].clone() for each in weight.by_line])
+            self.samples[kind] = replace(lines, dtype=self.dtype)
         columns = None if weight.columns is None else self.device.place(weight.columns)
         placed = weight.with_lines([self.device.place(each) for each in weight.by_line])
         return self.device.kernels.pack(replace(placed, columns=columns, dtype=self.dtype))

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from engine.checkpoint.parameters import NormParameters
-from engine.kernels.interface import Kernels
+from engine.kernels.interface import Kernels, Lines
 from engine.layers.loader import Loader
 from engine.protocol.spec import NormSpec
 
@@ -13,7 +13,7 @@ class Norm:
         self._eps, self._weight = spec.eps, loader.tensor(parameters.weight)
         self._bias = loader.tensor(parameters.bias) if parameters.bias else None
 
-    def __call__(self, kernels: Kernels, x: Tensor, updates: tuple[Tensor, ...], out: Tensor, live: Tensor) -> None:
+    def __call__(self, kernels: Kernels, x: Tensor, updates: tuple[Tensor, ...], out: Lines, live: Tensor) -> None:
         """x += each update; then out = norm(x)."""
         if self._bias is None:
             (update,) = updates or (None,)

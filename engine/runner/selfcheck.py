@@ -1,6 +1,6 @@
 """The check at start-up that a device's kernels compute what the reference does, at the model's own sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from engine.errors import DegasError
 from engine.kernels.interface import OPS
 from engine.kernels.op import Case
 from engine.kernels.operands import Operands, mapped
+from engine.kernels.ops.matrices import matrix_cases
+from engine.kernels.quantized import Quantized
 from engine.kernels.reference import ReferenceKernels
 from engine.protocol.spec import ModelSpec
 
@@ -25,18 +27,29 @@ class Mismatch(Exception):
 
 def check_kernels(device: Device, spec: ModelSpec, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
     """Raises a DegasError that names the first operation to differ or fail. What it compiles, serving uses."""
-    where = f"on {device.name} in {str(dtype).removeprefix('torch.')}"
     for op in OPS:
         for case in op.cases(spec, Operands(dtype, kv_dtype=kv_dtype)):
-            kernel = f"the {device.kernels.name} kernel for {case.name or op.name}"
-            try:
-                check(device, case)
-            except Mismatch as error:
-                raise DegasError(f"{kernel} differs from its reference {where} ({error}); {WAY_ON}") from error
-            except DegasError:
-                raise
-            except Exception as error:
-                raise DegasError(f"{kernel} cannot run {where} ({type(error).__name__}: {error}); {WAY_ON}") from error
+            _check_named(device, case, case.name or op.name, dtype)
+
+
+def check_matrices(device: Device, spec: ModelSpec, matrices: Iterable[Quantized]) -> None:
+    """The same for the kernels of quantized layouts, given a few of the model's own lines in each."""
+    for matrix in matrices:
+        for case in matrix_cases(spec, Operands(matrix.dtype), matrix):
+            _check_named(device, case, case.name, matrix.dtype)
+
+
+def _check_named(device: Device, case: Case, name: str, dtype: torch.dtype) -> None:
+    kernel = f"the {device.kernels.name} kernel for {name}"
+    where = f"on {device.name} in {str(dtype).removeprefix('torch.')}"
+    try:
+        check(device, case)
+    except Mismatch as error:
+        raise DegasError(f"{kernel} differs from its reference {where} ({error}); {WAY_ON}") from error
+    except DegasError:
+        raise
+    except Exception as error:
+        raise DegasError(f"{kernel} cannot run {where} ({type(error).__name__}: {error}); {WAY_ON}") from error
 
 
 def check(device: Device, case: Case) -> None:

@@ -24,7 +24,7 @@ class DeviceFault(Exception):
 
 def poison(tensor):
     tensor = raw(tensor)
-    tensor.fill_(torch.nan if tensor.is_floating_point() else POISON % 256 if tensor.dtype == torch.uint8 else POISON)
+    tensor.fill_(torch.nan if tensor.is_floating_point() else POISON % 128 if tensor.itemsize < 4 else POISON)
 
 
 class Allocation:

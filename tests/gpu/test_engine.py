@@ -37,25 +37,26 @@ def test_a_missing_wait_between_streams_is_seen(monkeypatch):
         assert_same(play(core, arrivals), on_the_host(arrivals))
 
 
+@contextmanager
+def without_waiting_or_compiling():
+    import triton
+
+    def refuse(**compilation):
+        raise AssertionError(f"{compilation['repr']} was compiled after the warm-up")
+
+    triton.knobs.runtime.jit_cache_hook = refuse
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+        triton.knobs.runtime.jit_cache_hook = None
+
+
 class TestOnTheCard(EngineCases):
     @pytest.fixture
     def serving(self):
-        import triton
-
-        def refuse(**compilation):
-            raise AssertionError(f"{compilation['repr']} was compiled after the warm-up")
-
-        @contextmanager
-        def guarded():
-            triton.knobs.runtime.jit_cache_hook = refuse
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                yield
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-                triton.knobs.runtime.jit_cache_hook = None
-
-        return guarded
+        return without_waiting_or_compiling
 
 
 @pytest.mark.whole_card

@@ -1,11 +1,16 @@
+from contextlib import closing
+
 import pytest
 import torch
 
 from engine.devices.cuda import CudaDevice
-from engine.kernels.operands import Operands
+from engine.kernels.layouts import LAYOUTS, random_matrix
+from engine.kernels.operands import Operands, Unpacked, ints, mapped
 from engine.kernels.ops.attention import crops_case
+from engine.kernels.ops.matrices import LINES
 from engine.runner.selfcheck import check, check_kernels
 from tests.engine.kernels.cases import KernelCases
+from tests.engine.kernels.cases_quantized import QuantizedCases, check_matrix
 from tests.engine.kernels.cases_vision import VisionCases
 from tests.engine.kernels.checks import check_attention
 from tests.engine.kernels.shapes import SHAPES
@@ -13,7 +18,7 @@ from tests.engine.kernels.shapes import SHAPES
 pytestmark = pytest.mark.gpu
 
 
-class TestOnTheCard(KernelCases, VisionCases):
+class TestOnTheCard(KernelCases, VisionCases, QuantizedCases):
     @pytest.fixture
     def device(self):
         device = CudaDevice(reference=False)
@@ -56,3 +61,42 @@ class TestOnTheCard(KernelCases, VisionCases):
     def test_attention_within_crops_equals_the_reference_in_a_step_that_fills_the_card(self, device, dtype, shape):
         vision = SHAPES[shape].vision
         check(device, crops_case(Operands(dtype), vision.heads, vision.layer.attention.head_dim, vision.patches, 13))
+
+
+@pytest.fixture
+def card():
+    with closing(CudaDevice(reference=False)) as device:
+        yield device
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_every_layout_equals_the_reference_at_a_real_size(card, name):
+    check_matrix(card, random_matrix(LAYOUTS[name], 6144, 4096, torch.bfloat16), LINES)
+
+
+@pytest.mark.parametrize("shape", ["llama-8b", "moondream2"])
+def test_attention_over_fp8_pages_equals_the_reference_in_a_step_that_fills_the_card(card, shape):
+    runs = [(row, 29 * row, 1) for row in range(100)] + [(100, 7000, 1), (101, 1500, 700)]
+    check_attention(card, SHAPES[shape], torch.bfloat16, runs, 256, 1024, kv_dtype=torch.float8_e4m3fn)
+
+
+@pytest.mark.parametrize("lines", [1, 64])
+@pytest.mark.parametrize(("name", "gelu"), [("bfloat16", False), ("bfloat16", True), ("AWQ", False), ("FP8", False)])
+def test_a_graph_writes_the_same_bits_into_some_columns_at_every_replay(card, name, gelu, lines):
+    make, live = Operands(torch.bfloat16), card.place(ints([lines]))
+    weight = random_matrix(LAYOUTS[name], 1024, 4096, make.dtype) if name in LAYOUTS else make.normal(1024, 4096) / 64
+    weight = mapped(Unpacked(weight), card.place, card.kernels.pack)
+    x, bias, whole, wide = (
+        card.place(make.normal(*shape)) for shape in [(lines, 4096), (1024,), (lines, 1024), (lines, 1536)]
+    )
+    card.run(lambda kernels: kernels.linear(x, weight, bias, whole, live, gelu))
+    (graph,) = card.capture([lambda kernels: kernels.linear(x, weight, bias, wide[:, 256:-256], live, gelu)])
+    results = []
+    for _ in range(20):
+        card.run(lambda kernels: wide.fill_(7))
+        graph.replay()
+        card.synchronize()
+        results.append(wide.cpu())
+    assert all(each.equal(results[0]) for each in results)
+    wanted = torch.nn.functional.pad(whole.cpu(), (256, 256), value=7)
+    torch.testing.assert_close(results[0], wanted, atol=make.rounding, rtol=make.rounding)

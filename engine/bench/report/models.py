@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 from engine.bench.figures import figures
 from engine.bench.report.document import Say
@@ -19,7 +20,7 @@ from engine.core.engine import EngineCore
 from engine.core.loading import Checkpoint
 from engine.core.startup import start
 from engine.devices.interface import Device
-from engine.layers.weights import random_weights
+from engine.layers.weights import Weights, random_weights
 from engine.protocol.spec import ModelSpec
 
 _PROMPT_TOKENS = 32
@@ -44,7 +45,7 @@ def llama(device: Device, scale: Scale, say: Say) -> None:
 
 def drafts(device: Device, scale: Scale, say: Say) -> None:
     drafter = SpeculativeConfig("ngram", num_speculative_tokens=scale.drafts)
-    with started(device, scale.llama, say, drafter) as core:
+    with started(device, scale.llama, say, speculative_config=drafter) as core:
         Steps(core, scale.llama, scale).verifications(say)
     if device.kind == "simulated":
         say("Simulated: what a draft adds to a step is assumed.")
@@ -52,16 +53,16 @@ def drafts(device: Device, scale: Scale, say: Say) -> None:
 
 @contextmanager
 def started(
-    device: Device, spec: ModelSpec, say: Say, drafter: SpeculativeConfig | None = None
+    device: Device, spec: ModelSpec, say: Say, weights: Weights = random_weights, **settings: Any
 ) -> Iterator[EngineCore]:
-    """An engine with the default settings."""
+    """An engine whose other settings are the defaults."""
     began = perf_counter()
 
     def progress(text: str) -> None:
         print(f"{perf_counter() - began:.1f} s: {text}")
 
-    config = EngineConfig("random", speculative_config=drafter)
-    core = start(config, progress, checkpoint=Checkpoint(spec, random_weights), device=device)
+    config = EngineConfig("random", **settings)
+    core = start(config, progress, checkpoint=Checkpoint(spec, weights), device=device)
     info = core.info
     say(
         f"Random {info.dtype} weights, {len(spec.layers)} layers of width {spec.hidden_size}, {info.kernels} kernels, "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from engine.bench.shapes import SHAPES, moondream_spec
+from engine.kernels.layouts import LAYOUTS
 from engine.protocol.spec import ModelSpec, VisionSpec, dense_spec
 
 
@@ -20,6 +21,7 @@ class Scale:
     prefills: tuple[tuple[int, int], ...] = ((0, 128), (0, 1025), (0, 8000), (8000, 32), (7008, 1000))  # cached, new
     drafts: int = 8  # the most that a step verifies, for each of `streams` at the first context of `decodes`
     prefill_tokens: int = 2048  # for a kernel on its own
+    layouts: tuple[str, ...] = tuple(LAYOUTS)
     sweep_bytes: int = 2**30  # many times the largest cache
     kernel_dtype: torch.dtype = torch.bfloat16
 
@@ -50,6 +52,7 @@ SMALL = Scale(
     decodes=((1, 100), (8, 100)),
     prefills=((0, 128), (256, 8)),
     prefill_tokens=128,
+    layouts=("FP8", "W4A16"),
     sweep_bytes=2**27,
     kernel_dtype=torch.float32,  # the CPU's activations are, and torch takes one dtype for all
 )

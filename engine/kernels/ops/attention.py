@@ -98,7 +98,9 @@ def _paged(make: Operands, runs: Runs) -> tuple[RowTable, Tensor, int]:
 
 
 def _attend_timings(work: TimingShapes) -> Iterator[Timing]:
-    def timing(model: ModelSpec, rows: int, context: int, count: int = 1, bidirectional: bool = False) -> Timing:
+    def timing(
+        model: ModelSpec, rows: int, context: int, count: int = 1, bidirectional: bool = False, fp8: bool = False
+    ) -> Timing:
         spec, noise, (table, batch) = model.layers[0].attention, work.noise, even_step(rows, context, count)
         batch.entries[:rows, layout.VISIBLE_UNTIL], dim, tokens = count * bidirectional, spec.head_dim, rows * count
         qkv, out = noise(tokens, (spec.heads + 2 * spec.kv_heads) * dim), noise(tokens, spec.heads * dim)
@@ -109,13 +111,18 @@ def _attend_timings(work: TimingShapes) -> Iterator[Timing]:
         kind = "both ways" if bidirectional else f"prefill of {count} in" if causal else f"decode {rows} x"
         shape = f"{kind} {context}, heads {spec.heads}/{spec.kv_heads} of {dim}"
         flops = (count > 1) * 4 * out.numel() * (context - causal * count // 2)
-        return Timing(shape, (qkv, cache, table, batch, out), 2 * (keys.nbytes + out.nbytes), rivals, flops)
+        if fp8:
+            shape, cache = f"{shape}, FP8 pages", cache.to(torch.float8_e4m3fn)
+        moved = 2 * (keys.numel() * cache.itemsize + out.nbytes)
+        return Timing(shape, (qkv, cache, table, batch, out), moved, rivals, flops)
 
     longest, prefill, prefix = work.llama.context, work.prefill, 1 + work.vision.most_tokens
     for rows, context in [(1, prefill // 8), (1, longest), (work.rows, prefill)]:
         yield timing(work.llama, rows, context)
     for context, count in [(prefill, prefill), (longest, prefill), (longest, max(prefill // 64, 2))]:
         yield timing(work.llama, 1, context, count)
+    yield timing(work.llama, work.rows, prefill, fp8=True)
+    yield timing(work.llama, 1, prefill, prefill, fp8=True)
     for rows in (1, work.rows):
         yield timing(work.moondream, rows, work.image_prompt)
     yield timing(work.moondream, 1, prefix, prefix, bidirectional=True)

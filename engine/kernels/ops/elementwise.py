@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.arguments import aligned
+from engine.kernels.arguments import Lines, aligned
 from engine.kernels.op import Case, Op, Timing
 from engine.kernels.operands import JUNK, Operands, TimingShapes, ints
 from engine.protocol.layout import FEATURE_IDS, SIZE_IDS
@@ -15,7 +15,7 @@ from engine.protocol.merging import Stitch
 from engine.protocol.spec import ModelSpec
 
 
-def _silu_mul(gate_up: Tensor, out: Tensor, live: Tensor) -> None:
+def _silu_mul(gate_up: Tensor, out: Lines, live: Tensor) -> None:
     """out = silu(first half) * second half."""
     n = int(live)
     gate, up = gate_up[:n].float().chunk(2, dim=-1)

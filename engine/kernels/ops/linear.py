@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.arguments import Matrix
+from engine.kernels.arguments import Lines, Matrix
 from engine.kernels.op import Case, Op, Timing
 from engine.kernels.operands import JUNK, Noise, Operands, TimingShapes, Unpacked, ints
-from engine.kernels.quantized import Quantized, slabs
+from engine.kernels.quantized import Quantized, Weight, slabs
 from engine.protocol.layout import FEATURE_IDS
 from engine.protocol.spec import ModelSpec
 
 _EXTREMES = [-60_000.0, -30.0, 30.0, 10_000.0]  # for a GELU
 
 
-def _linear(x: Tensor, weight: Matrix, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False) -> None:
+def _linear(x: Lines, weight: Matrix, bias: Tensor | None, out: Tensor, live: Tensor, gelu: bool = False) -> None:
     """out = x @ weight.T + bias, then GELU in its tanh form if that is asked for.
 
     `out` may be some of the columns of a wider tensor.
@@ -100,15 +100,17 @@ def _embed(weight: Matrix, ids: Tensor, out: Tensor, live: Tensor) -> None:
 
 
 def _embed_cases(spec: ModelSpec, make: Operands) -> Iterator[Case]:
-    ids = [69, 0, 70, -1, FEATURE_IDS, 48, 17] if make.lines else []  # both ends, just outside them, and far outside
-    out = make.normal(8, spec.hidden_size)
-    arguments = (
-        Unpacked(make.normal(70, spec.hidden_size)),
-        ints([*ids, *[JUNK] * (8 - len(ids))]),
-        out,
-        ints([len(ids)]),
-    )
-    yield Case(embed.call, arguments, {"the lines": out[: len(ids)]})
+    yield embed_case(make, make.normal(70, spec.hidden_size))
+
+
+def embed_case(make: Operands, weight: Weight, tolerance: float = 0.0, name: str = "") -> Case:
+    """The ids are at both ends of the weight, just outside them, and far outside."""
+    (size, width), live = weight.shape, 7 if make.lines else 0
+    ids, out = [size - 1, 0, size, -1, FEATURE_IDS, 2 * size // 3, size // 4][:live], make.normal(8, width)
+    arguments = Unpacked(weight), ints([*ids, *[JUNK] * (8 - live)]), out, ints([live])
+    # A quantized weight is small, and is held to the tolerance at its own size.
+    unit = float(weight.unpacked().abs().max()) or 1.0 if isinstance(weight, Quantized) else 1.0
+    return Case(embed.call, arguments, {"the lines": lambda: out[:live].float() / unit}, tolerance, name)
 
 
 def _embed_timings(work: TimingShapes) -> Iterator[Timing]:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels.arguments import Lines
 from engine.kernels.op import Case, Op, Timing
 from engine.kernels.operands import Operands, TimingShapes, ints
 from engine.protocol.spec import ModelSpec
 
 
-def _rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
+def _rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Lines, live: Tensor) -> None:
     """x += update, if there is one; then out = norm(x) * weight."""
     n = int(live)
     if update is not None:
@@ -48,7 +49,7 @@ rms_norm = Op("rms_norm", _rms_norm, _rms_norm_cases, _rms_norm_timings)
 
 
 def _layer_norm(
-    x: Tensor, updates: tuple[Tensor, ...], weight: Tensor, bias: Tensor, eps: float, out: Tensor, live: Tensor
+    x: Tensor, updates: tuple[Tensor, ...], weight: Tensor, bias: Tensor, eps: float, out: Lines, live: Tensor
 ) -> None:
     """x += each of up to two updates; then out = norm(x) * weight + bias."""
     n = int(live)

@@ -64,7 +64,7 @@ def attend(
         attend_chunks[grid](*step, *parts, wanted, **tile, **sizes, **options(tiling))
         merge_chunks[(kv_heads, wanted)](batch.entries, entries, out, *parts, wanted, **tile, **sizes)
 
-    tiling = _decode_tiling(padded_dim, qkv.dtype)
+    tiling = _decode_tiling(padded_dim, qkv.dtype, cache.itemsize == 1)
     wanted = triton.cdiv(tiling.per_processor * gpu.processors, kv_heads)
     attend_splits[(kv_heads, wanted + min(entries, wanted))](
         *step, *scratch(wanted, group), gpu.arrivals(qkv, 2 * wanted * kv_heads), wanted,
@@ -82,11 +82,11 @@ def _chunk_tiling(padded_dim: int, dtype: torch.dtype, gpu: Gpu) -> TileShape:
     return TileShape(64, 32, 8, 3 if gpu.capability == (9, 0) else 2, 1)
 
 
-def _decode_tiling(padded_dim: int, dtype: torch.dtype) -> TileShape:
+def _decode_tiling(padded_dim: int, dtype: torch.dtype, fp8: bool) -> TileShape:
     if dtype == torch.float32:
         return TileShape(16, 32 if padded_dim <= 128 else 16, 4, 2, 4)
     if padded_dim <= 64:
         return TileShape(16, 64, 4, 3, 4, 128)
     if padded_dim <= 128:
-        return TileShape(16, 64, 4, 2, 4, 128)
+        return TileShape(16, 64, 4, 3, 3, 168) if fp8 else TileShape(16, 64, 4, 2, 4, 128)
     return TileShape(16, 32, 4, 2, 4)

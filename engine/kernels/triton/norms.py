@@ -4,25 +4,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.interface import Lines
 from engine.kernels.triton.overlap import early, follow
+from engine.kernels.triton.rounding import line_warps, store_line, stored
 
 
-def rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Tensor, live: Tensor) -> None:
-    lines, width = x.shape
+def rms_norm(x: Tensor, update: Tensor | None, weight: Tensor, eps: float, out: Lines, live: Tensor) -> None:
+    (lines, width), (*outs, form) = x.shape, stored(out)
     padded = triton.next_power_of_2(width)
-    _rms_norm[(lines,)](x, update, weight, eps, out, live, width, padded, num_warps=_warps(padded))
+    _rms_norm[(lines,)](x, update, weight, eps, *outs, live, width, padded, **form, num_warps=line_warps(padded))
 
 
 def layer_norm(
-    x: Tensor, updates: tuple[Tensor, ...], weight: Tensor, bias: Tensor, eps: float, out: Tensor, live: Tensor
+    x: Tensor, updates: tuple[Tensor, ...], weight: Tensor, bias: Tensor, eps: float, out: Lines, live: Tensor
 ) -> None:
-    lines, width = x.shape
+    (lines, width), (*outs, form) = x.shape, stored(out)
     padded, (update, other, *_) = triton.next_power_of_2(width), (*updates, None, None)
-    _layer_norm[(lines,)](x, update, other, weight, bias, eps, out, live, width, padded, num_warps=_warps(padded))
-
-
-def _warps(padded: int) -> int:
-    return min(max(padded // 512, 1), 16)
+    _layer_norm[(lines,)](
+        x, update, other, weight, bias, eps, *outs, live, width, padded, **form, num_warps=line_warps(padded)
+    )
 
 
 @triton.jit
@@ -43,8 +43,8 @@ def _updated(x: tl.tensor, update: tl.tensor, other: tl.tensor, at: tl.tensor, r
 @early
 @triton.jit
 def _rms_norm(
-    x: tl.tensor, update: tl.tensor, weight: tl.tensor, eps: tl.tensor, out: tl.tensor, live: tl.tensor,
-    WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    x: tl.tensor, update: tl.tensor, weight: tl.tensor, eps: tl.tensor, out: tl.tensor, scales: tl.tensor,
+    live: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, BY_CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     follow()
     line = tl.program_id(0).to(tl.int64)
@@ -54,14 +54,15 @@ def _rms_norm(
     at, real = line * WIDTH + columns, columns < WIDTH
     gains = tl.load(weight + columns, real, 0.0).to(tl.float32)
     values = _updated(x, update, None, at, real)
-    tl.store(out + at, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, real)
+    store_line(out, scales, values * tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * gains, 0, WIDTH, BY_CHUNK)
 
 
 @early
 @triton.jit
 def _layer_norm(
     x: tl.tensor, update: tl.tensor, other: tl.tensor, weight: tl.tensor, bias: tl.tensor, eps: tl.tensor,
-    out: tl.tensor, live: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr,
+    out: tl.tensor, scales: tl.tensor, live: tl.tensor,
+    WIDTH: tl.constexpr, PADDED: tl.constexpr, BY_CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     follow()
     line = tl.program_id(0).to(tl.int64)
@@ -73,4 +74,4 @@ def _layer_norm(
     values = _updated(x, update, other, at, real)
     centred = tl.where(real, values - tl.sum(values) / WIDTH, 0.0)
     normed = centred * tl.rsqrt(tl.sum(centred * centred) / WIDTH + eps)
-    tl.store(out + at, normed * gains.to(tl.float32) + shifts.to(tl.float32), real)
+    store_line(out, scales, normed * gains.to(tl.float32) + shifts.to(tl.float32), 0, WIDTH, BY_CHUNK)

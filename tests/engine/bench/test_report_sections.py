@@ -12,7 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.bench.report import kernels, machine, models, profiler, stopwatch, tests
+from engine.bench.report import kernels, machine, models, profiler, quantized, stopwatch, tests
 from engine.bench.report.intervals import Kernel, bursts, launches, own_times, read_kernels, uncovered
 from engine.bench.report.scales import FULL, SMALL
 from engine.bench.report.stopwatch import Stopwatch
@@ -84,7 +84,14 @@ def test_the_simulated_device_has_a_table_but_no_bandwidth_kernels_or_tests():
     assert line["% of bandwidth"] is None and line["forward ms"] > 2.45 and "Simulated" in str(found)
     assert greedy["tokens/s"] == pytest.approx(2000 / greedy["step ms"])
     assert [(each["cached tokens"], each["new tokens"]) for each in lines(found, "new tokens")] == [(32, 5)]
-    for section in (kernels.compare, profiler.compare, tests.run, tests.run_kernels):
+    for section in (
+        kernels.compare,
+        quantized.layouts,
+        quantized.models,
+        profiler.compare,
+        tests.run,
+        tests.run_kernels,
+    ):
         section(device, TINY, (found := []).append)
         assert len(found) == 1 and "no meaning on the simulated device" in found[0]
 
@@ -122,6 +129,22 @@ def test_every_kernel_is_timed_beside_torch(card):
         "locate",
     }
     assert {line["could not run"] for line in lines(found, "because")} == {"SDPA cuDNN", "SDPA efficient"}
+
+
+def test_each_layout_is_timed_beside_the_plain_product_and_its_own_limit(card):
+    quantized.layouts(card, replace(TINY, layouts=("FP8", "Q4_K")), (found := []).append)
+    single = [line for line in lines(found, "layout") if line["lines"] == 1]
+    assert [line["layout"] for line in single] == ["float32", "FP8", "Q4_K"] and "_scaled_mm" in found[-1]
+    assert single[0]["limit µs"] > single[1]["limit µs"] > single[2]["limit µs"]
+    assert single[2]["times float32's speed"] == pytest.approx(single[0]["µs"] / single[2]["µs"])
+
+
+def test_quantized_models_and_the_fp8_cache_are_timed_beside_16_bits(card):
+    quantized.models(card, TINY, (found := []).append)
+    plain, *others = lines(found, "weights")
+    assert [(line["weights"], line["KV cache"]) for line in others[1:]] == [("W4A16", "16 bits"), ("FP8", "FP8")]
+    for step in ("1 stream", "2 streams", "prefill of 16"):
+        assert others[0][f"{step}, times the speed"] == pytest.approx(plain[f"{step}, ms"] / others[0][f"{step}, ms"])
 
 
 def test_a_call_is_timed_on_copies_of_its_inputs_that_share_no_memory(card):

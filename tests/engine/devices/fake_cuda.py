@@ -77,7 +77,7 @@ class Kernels(ReferenceKernels):
 
     name = "triton"
 
-    def __init__(self, processors, capability):
+    def __init__(self, processors, capability, stream):
         self._warm = set()
 
     def implementation(self, op):

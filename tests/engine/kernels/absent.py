@@ -2,9 +2,11 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 
+from engine.kernels.layouts import LAYOUTS, random_matrix
 from engine.kernels.triton import TritonKernels
 from engine.layers.loader import Loader
 from engine.layers.model import Model
@@ -58,7 +60,14 @@ class _Following(DraftModel):
     def seed(self, kernels, lines, live): ...
 
 
-def runner_of(spec, device, dtype, rows=256, tokens=2048):
+def _weights(layout, name, shape):
+    if not layout or "_proj.weight" not in name:
+        return no_weights(name, shape)
+    line = random_matrix(LAYOUTS[layout], 1, shape[1], torch.bfloat16)
+    return line.with_lines([each.new_empty((shape[0], each.shape[1]), device="meta") for each in line.by_line])
+
+
+def runner_of(spec, device, dtype, rows=256, tokens=2048, layout=None, kv_dtype=None):
     """With two layers, which launch all that more would, and with both kinds of drafter at once."""
     vision = spec.vision and replace(spec.vision, layers=2)
     sizes = Sizes(
@@ -68,6 +77,8 @@ def runner_of(spec, device, dtype, rows=256, tokens=2048):
         max(vision.most_crops, 8) * vision.patches if vision else 0,
         feature_pages=13_800,
     )
-    model = Model(varied(spec, layers=2, vision=vision), Loader(no_weights, device, dtype), sizes)
+    model = Model(
+        varied(spec, layers=2, vision=vision), Loader(partial(_weights, layout), device, dtype, kv_dtype), sizes
+    )
     limits = Limits(rows, tokens, spec.context, 15, drafter=True, history=True)
     return Runner(device, model, limits, NgramDrafter(15, 1, 16), (_Following if vision else DraftModel)(model))

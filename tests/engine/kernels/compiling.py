@@ -4,7 +4,7 @@
 
 A job takes one variant of each kernel that no earlier job compiled for its card. With a fourth part it takes every
 variant of those whose names begin so instead. It needs a process of its own: one that has run Triton's interpreter
-cannot compile.
+cannot compile. In place of a shape, a layout's name or fp8-cache gives llama-8b with those weights or pages.
 """
 
 import json
@@ -22,6 +22,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
+from engine.kernels.layouts import LAYOUTS
 from tests.engine.kernels.absent import ShapesDevice, runner_of
 from tests.engine.kernels.shapes import SHAPES
 from tests.engine.kernels.speculating import speculating_runner
@@ -41,6 +42,15 @@ class AbsentDriver:
         return GPUTarget("cuda", self._capability, 32)
 
 
+def _runner(shape, device, dtype):
+    if shape in LAYOUTS or shape == "fp8-cache":
+        quantized = {"layout": shape} if shape in LAYOUTS else {"kv_dtype": torch.float8_e4m3fn}
+        return runner_of(SHAPES["llama-8b"], device, dtype, rows=64, tokens=640, **quantized)
+    if shape in SHAPES:
+        return runner_of(SHAPES[shape], device, dtype, tokens=1024)
+    return speculating_runner(shape, device, dtype)
+
+
 def variants(shape, dtype, capability):
     """By a kernel's name, a way to compile each variant that the engine's own buckets ask for."""
     found, launch = defaultdict(dict), JITFunction.run
@@ -49,7 +59,7 @@ def variants(shape, dtype, capability):
         compile_it = partial(launch, function, *args, warmup=True, **kwargs)
 
         def note_variant(key, **rest):
-            found[function.__name__][key] = compile_it
+            found[f"_multiply/{kwargs['LINES']}" if "AT_ONCE" in kwargs else function.__name__][key] = compile_it
             return True  # and Triton compiles nothing
 
         triton.knobs.runtime.jit_cache_hook = note_variant
@@ -57,8 +67,7 @@ def variants(shape, dtype, capability):
         triton.knobs.runtime.jit_cache_hook = None
 
     with patch.object(JITFunction, "run", note_launch):
-        make = partial(runner_of, SHAPES[shape], tokens=1024) if shape in SHAPES else partial(speculating_runner, shape)
-        make(ShapesDevice(capability), getattr(torch, dtype)).build_graphs(capture=False)
+        _runner(shape, ShapesDevice(capability), getattr(torch, dtype)).build_graphs(capture=False)
     return {name: list(each.values()) for name, each in found.items()}
 
 
@@ -70,6 +79,7 @@ def _needs(kernel, capability):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     before_wait, *waits = re.split(r"griddepcontrol\.wait|grid_dependency_wait", ir)
+    loops = re.findall(r"scf\.for .*?scf\.yield", ir, re.DOTALL)
     return {
         "shared": kernel.metadata.shared,
         "registers": registers,
@@ -80,6 +90,7 @@ def _needs(kernel, capability):
         "serialized": "wgmma.mma_async" in ptx and "serialized" in _assembled(ptx, capability),
         "copies_in_flight": max(map(int, re.findall(r"async_wait.*num = (\d+)", ir)), default=0),
         "copied_bytes": sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S* .*?\], (0x\w+|\d+)", ptx)}),
+        "exchanges_in_loops": any(re.search(r"local_alloc|local_store|convert_layout", loop) for loop in loops),
         "early": kernel.metadata.launch_pdl,
         "waits_before_writing": bool(waits) and not re.search(r"tt\.(store|atomic)", before_wait),
     }

@@ -10,7 +10,7 @@ from triton.runtime import interpreter
 
 def install(monkeypatch):
     builder, executor, draw = interpreter.interpreter_builder, interpreter.GridExecutor, random.Random(0)
-    order, spans = [], []
+    order, spans, patched = [], [], set()
 
     def before(owner, name, action):
         original = getattr(owner, name)
@@ -25,6 +25,14 @@ def install(monkeypatch):
         """The interpreter itself would let a kernel reach all of a tensor's storage, and beyond."""
         tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, torch.Tensor) and each.numel()]
         spans[:] = [(each.data_ptr(), each.data_ptr() + _reach(each)) for each in tensors]
+        patched.clear()
+
+    def patch_once(function):
+        """The interpreter rewrites its language at every call within a kernel, which is most of its time."""
+        if (package := function.__module__.startswith("triton.") and function.__module__) not in patched:
+            patched.add(package)
+            return patch_language(function)
+        return None
 
     def shuffle(*grid):
         order[:] = [np.unravel_index(index, grid) for index in draw.sample(range(math.prod(grid)), math.prod(grid))]
@@ -40,6 +48,8 @@ def install(monkeypatch):
         return fresh.fill_(torch.nan if fresh.is_floating_point() else torch.iinfo(fresh.dtype).max // 4)
 
     set_index, new_empty = builder.set_grid_idx, torch.Tensor.new_empty
+    patch_language = interpreter._patch_lang
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(builder, "set_grid_idx", lambda *_: set_index(*map(int, order.pop())))
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
     before(executor, "__call__", note_tensors)

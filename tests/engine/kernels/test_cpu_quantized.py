@@ -9,9 +9,12 @@ from engine.devices.cpu import CpuDevice
 from engine.errors import DegasError
 from engine.kernels.cpu.quantized.packing import QuantizedPacker
 from engine.kernels.cpu.target import TARGET
-from engine.kernels.operands import ints
+from engine.kernels.operands import Operands, ints
+from engine.kernels.ops.matrices import matrix_cases
+from engine.runner.selfcheck import check
 from tests.counts import usually
 from tests.engine.kernels.quantized_cases import FORMS, Form, quantized
+from tests.engine.scenarios import SPEC
 
 SHAPES = [(1, 1), (33, 75), (64, 256), (101, 600)]  # outputs and inputs
 VARIANTS = {
@@ -147,3 +150,9 @@ def test_a_matrix_of_several_slabs_is_packed_whole(device):
 def test_groups_that_the_kernels_would_misread_are_refused(device):
     with pytest.raises(DegasError, match="every 12 inputs"):
         device.kernels.pack(quantized(Form(4, group=12), 4, 48, torch.float32))
+
+
+@pytest.mark.parametrize("name", usually(["Q8_0"], full=list(FORMS)))
+def test_the_cases_of_the_start_up_check_pass(device, name):
+    for case in matrix_cases(SPEC, Operands(torch.float32), quantized(FORMS[name], 80, 288, torch.float32)):
+        check(device, case)

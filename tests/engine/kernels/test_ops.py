@@ -2,6 +2,7 @@
 
 import sys
 from inspect import signature
+from typing import Any
 
 import pytest
 import torch
@@ -14,12 +15,11 @@ from tests.engine.vision_scenarios import MOONDREAM
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 
 
-def parameters(function):
-    """Without the annotation of a weight, which is in each set's own form."""
-    return [
-        each.replace(annotation=None) if (function.__name__.lstrip("_"), each.name) == ("linear", "weight") else each
-        for each in signature(function).parameters.values()
-    ]
+def parameters(function, op):
+    """Without the annotations of a weight and a product's input, which are in each set's own form."""
+    own = {each.name for each in signature(op.reference).parameters.values() if each.annotation is Any}
+    found = signature(function).parameters.values()
+    return [each.replace(annotation=None) if each.name in own else each for each in found if each.name != "gpu"]
 
 
 @every_op
@@ -30,14 +30,14 @@ def test_an_operation_has_a_contract_and_cases(op):
 
 @every_op
 def test_an_operation_has_a_cpu_kernel_with_the_references_signature(op):
-    assert parameters(find_kernels("engine.kernels.cpu")[op.name]) == parameters(op.reference)
+    assert parameters(find_kernels("engine.kernels.cpu")[op.name], op) == parameters(op.reference, op)
 
 
 @every_op
 def test_an_operation_has_a_triton_kernel_with_the_references_signature(op):
     pytest.importorskip("triton")
     kernel = find_kernels("engine.kernels.triton")[op.name]
-    assert [each for each in parameters(kernel) if each.name != "gpu"] == parameters(op.reference)
+    assert parameters(kernel, op) == parameters(op.reference, op)
 
 
 def test_a_kernel_that_is_missing_or_defined_twice_is_named(monkeypatch):

@@ -46,9 +46,13 @@ JOBS = [
 
 @pytest.fixture(scope="module")
 def printed():
+    return printed_by(JOBS)
+
+
+def printed_by(jobs):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # less for the compiler to do
-    command = [sys.executable, "-m", "tests.engine.kernels.compiling", *JOBS]
+    command = [sys.executable, "-m", "tests.engine.kernels.compiling", *jobs]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     print(done.stdout)

@@ -10,6 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from engine.core.startup import SCRATCH_PER_LOGIT
 from engine.devices.cuda import SPARE_BYTES
+from tests.counts import usually
 from tests.engine.kernels.shapes import SHAPES
 
 pytest.importorskip("triton")
@@ -34,9 +35,7 @@ def launched(monkeypatch):
     return devices
 
 
-@pytest.mark.parametrize(("rows", "vocab"), [(256, 128_256), (1024, 262_144)])
-def test_the_largest_steps_scratch_is_within_what_the_cache_leaves(monkeypatch, rows, vocab):
-    runner = runner_of(replace(SHAPES["llama-8b"], vocab=vocab), ShapesDevice(90), torch.bfloat16, rows, 8192)
+def peak_scratch(monkeypatch, runner):
     held, peaks, new_empty = {}, [], torch.Tensor.new_empty
 
     def counted(*arguments, **keywords):
@@ -49,7 +48,33 @@ def test_the_largest_steps_scratch_is_within_what_the_cache_leaves(monkeypatch, 
 
     monkeypatch.setattr(torch.Tensor, "new_empty", counted)
     runner.warm_up()
-    assert 0.8 * SCRATCH_PER_LOGIT * rows * vocab < max(peaks) < SCRATCH_PER_LOGIT * rows * vocab + SPARE_BYTES / 16
+    return max(peaks)
+
+
+@pytest.mark.parametrize(("rows", "vocab"), [(256, 128_256), (1024, 262_144)])
+def test_the_largest_steps_scratch_is_within_what_the_cache_leaves(monkeypatch, rows, vocab):
+    runner = runner_of(replace(SHAPES["llama-8b"], vocab=vocab), ShapesDevice(90), torch.bfloat16, rows, 8192)
+    sampler = SCRATCH_PER_LOGIT * rows * vocab
+    assert 0.8 * sampler < peak_scratch(monkeypatch, runner) < sampler + SPARE_BYTES / 16
+
+
+@pytest.mark.parametrize("layout", usually(["GPTQ desc_act"], full=["GPTQ desc_act", "FP8", "Q6_K"]))
+def test_quantized_weights_are_packed_and_used_without_a_value_and_with_little_scratch(monkeypatch, layout):
+    runner = runner_of(SHAPES["llama-8b"], ShapesDevice(90), torch.bfloat16, 1, 8192, layout)
+    assert peak_scratch(monkeypatch, runner) < SPARE_BYTES / 4
+
+
+def test_in_an_fp8_layer_only_attentions_result_is_rounded_by_a_launch_of_its_own(monkeypatch):
+    runner, names = runner_of(SHAPES["qwen3-0.6b"], ShapesDevice(90), torch.bfloat16, 1, 128, "FP8"), []
+
+    def note(function, *arguments, **keywords):
+        rounded = any(getattr(each, "dtype", None) == torch.uint8 for each in arguments)
+        names.extend([function.__name__] * rounded)
+
+    for kind in (JITFunction, InterpretedFunction):
+        monkeypatch.setattr(kind, "run", note)
+    runner.warm_up()
+    assert names[:8:2] == ["_rms_norm", "_round_lines", "_rms_norm", "_silu_mul"] and names[1:8:2] == ["_multiply"] * 4
 
 
 @needs_cuda_build

@@ -1,105 +1,45 @@
-"""Rotary positions and paged attention.
+"""Paged attention, over pages as `rotary` stores them.
 
-A page of keys is a matrix of [head_dim, PAGE_TOKENS] and a page of values one of [PAGE_TOKENS, head_dim], both
-stored as `tile.place` says, so that the two products of attention read them where they lie.
+A query's arithmetic is the same whatever other queries share its task, and whether or not its pages are widened first.
 """
 
 import math
 
 from torch import Tensor
 
+from engine.kernels.arguments import UNSCALED, KvScales
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
-from engine.kernels.cpu.elementwise import copy, rms_normalise
-from engine.kernels.cpu.pointers import Pointer, item_bytes, load, move, pointer_like, prefetch, store
-from engine.kernels.cpu.tape import Calls, KernelCall, optional
+from engine.kernels.cpu.elementwise import copy_scaled
+from engine.kernels.cpu.expansion import widen_lines
+from engine.kernels.cpu.pointers import Pointer, item_bytes, load, prefetch, store
+from engine.kernels.cpu.rotary import heads_of
+from engine.kernels.cpu.tape import Calls, KernelCall
+from engine.kernels.cpu.target import TARGET
 from engine.kernels.cpu.tile import multiply, place, shrinkage
-from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, total, where
-from engine.kernels.interface import UNSCALED, Batch, HeadNorms, KvScales, RowTable
+from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, reinterpret, total, where
+from engine.kernels.interface import Batch, RowTable
 from engine.protocol import layout
 from engine.protocol.layout import ENTRY, PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES, "a page of keys must be one panel"
 
-SPAN = 4 * PAGE_TOKENS  # positions whose scores are held at once, and the columns of either product
-TASK_LINES = 48  # about this many queries share each pass over the pages
+RUN = 4 * PAGE_TOKENS  # positions that are multiplied at once, and the columns of either product
+SPAN = 4 * RUN  # positions whose scores are held at once
+SCORES = SPAN + LANES  # between two queries' scores, so that they do not compete for sets of the cache
+TASK_LINES = 72  # about this many queries share each pass over the pages
+FEW_LINES = 12  # more than these repay widening a page once, rather than in each tile
+TILE_LINES = TARGET.tile_rows(RUN // LANES)
 
-
-def rotate_and_store(
-    qkv: Tensor, norms: HeadNorms | None, rope: Tensor, cache: Tensor, batch: Batch, scales: KvScales = UNSCALED
-) -> Calls:
-    kv_heads, _, head_dim = heads = _heads(qkv, cache)
-    absent = optional(None, cache)
-    norm = (norms.query, norms.key, float(norms.eps)) if norms else (absent, absent, 0.0)
-    arguments = qkv, *norm, rope, batch.rope_positions, batch.places, cache[0], cache[1], *heads
-    live, scratch = batch.live_tokens, 3 * head_dim
-    yield KernelCall(_rotate_and_store, arguments, live, len(qkv), PAGE_TOKENS, kv_heads, scratch)
-
-
-def _rotate_and_store(
-    first: int,
-    last: int,
-    kv_head: int,
-    key: Pointer,
-    qkv: Pointer,
-    query_norm: Pointer,
-    key_norm: Pointer,
-    eps_bits: int,
-    rope: Pointer,
-    positions: Pointer,
-    places: Pointer,
-    keys: Pointer,
-    values: Pointer,
-    kv_heads: int,
-    group: int,
-    head_dim: int,
-) -> None:
-    half = head_dim // 2
-    for token in range(first, last):
-        heads = qkv + token * (group + 2) * kv_heads * head_dim
-        cosines = rope + positions[token] * head_dim
-        copy(heads + (group * kv_heads + kv_head) * head_dim, key, head_dim)
-        for member in range(group + 1):
-            head = heads + (kv_head * group + member) * head_dim if member < group else key
-            if key_norm:
-                rms_normalise(head, query_norm if member < group else key_norm, eps_bits, head, head_dim)
-            for at in range(0, half, LANES):
-                left = half - at
-                cos, sin = load(cosines + at, left), load(cosines + half + at, left)
-                low, high = load(head + at, left), load(head + half + at, left)
-                store(head + at, left, low * cos - high * sin)
-                store(head + half + at, left, high * cos + low * sin)
-        value = heads + ((group + 1) * kv_heads + kv_head) * head_dim
-        page = (places[token] // PAGE_TOKENS * kv_heads + kv_head) * PAGE_TOKENS * head_dim
-        offset = places[token] % PAGE_TOKENS
-        rounded = pointer_like(keys, key + head_dim)
-        copy(key, rounded, head_dim)
-        copy(value, rounded + head_dim, head_dim)
-        for at in range(head_dim):
-            move(rounded + at, keys + (page + place(keys, PAGE_TOKENS, at, offset)))
-            move(rounded + (head_dim + at), values + (page + place(values, head_dim, offset, at)))
-
-
-def _heads(qkv: Tensor, cache: Tensor) -> tuple[int, int, int]:
-    """The KV heads, the query heads for each of them, and head_dim."""
-    _, _, kv_heads, _, head_dim = cache.shape
-    return kv_heads, qkv.shape[1] // (kv_heads * head_dim) - 2, head_dim
-
-
-def _task_tokens(group: int) -> int:
-    return max(1, TASK_LINES // group)
-
-
-def _attend_scratch(group: int, head_dim: int) -> int:
-    padded = head_dim + SPAN
-    return _task_tokens(group) * group * (2 * padded + SPAN + 2 * LANES) + PAGE_TOKENS * padded
+Run = tuple[Pointer, ...]  # four pages, or four panels
 
 
 def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor, scales: KvScales = UNSCALED) -> Calls:
-    kv_heads, group, head_dim = heads = _heads(qkv, cache)
-    pages = cache[0], cache[1], rows.cells, rows.cells.shape[1]
-    arguments = qkv, *pages, batch.entries, batch.live_entries, out, *heads, _task_tokens(group)
-    scratch = _attend_scratch(group, head_dim)
+    kv_heads, group, head_dim = heads = heads_of(qkv, cache)
+    pages = cache[0], cache[1], float(scales.key), float(scales.value), rows.cells, rows.cells.shape[1]
+    tokens, padded = max(1, TASK_LINES // group), head_dim + RUN
+    arguments = qkv, *pages, batch.entries, batch.live_entries, out, *heads, tokens
+    scratch = (tokens * group + TILE_LINES) * (2 * padded + SCORES + 2 * LANES) + RUN * padded
     yield KernelCall(_attend, arguments, batch.live_tokens, len(qkv), parts=kv_heads, scratch=scratch)
 
 
@@ -111,6 +51,8 @@ def _attend(
     qkv: Pointer,
     keys: Pointer,
     values: Pointer,
+    key_scale_bits: int,
+    value_scale_bits: int,
     cells: Pointer,
     row_width: int,
     entries: Pointer,
@@ -127,62 +69,90 @@ def _attend(
     if before % most_tokens:
         return
     count, position = min(most_tokens, entry[layout.COUNT] - before), entry[layout.START] + before
-    row = cells + entry[layout.ROW] * row_width
     lines, length, page_size = count * group, max(position + count, entry[layout.VISIBLE_UNTIL]), PAGE_TOKENS * head_dim
-    pages, last_page = row + layout.PAGES, (length - 1) // PAGE_TOKENS
-    keys, values, page_stride = keys + kv_head * page_size, values + kv_head * page_size, kv_heads * page_size
-    page_bytes, reach = page_size * item_bytes(keys), PAGE_TOKENS * LANES * item_bytes(keys)
+    keys, values = keys + kv_head * page_size, values + kv_head * page_size
+    pages = cells + (entry[layout.ROW] * row_width + layout.PAGES)
+    table = pages, (length - 1) // PAGE_TOKENS, kv_heads * page_size
+    run = _run(keys, table, 0)
+    for index in range(min(RUN // PAGE_TOKENS, table[1] + 1)):
+        prefetch(run[index], page_size)
 
-    for index in range(min(SPAN // PAGE_TOKENS, last_page + 1)):
-        prefetch(keys + pages[index] * page_stride, page_size)
+    padded = (head_dim + RUN - 1) // RUN * RUN
+    widens = lines > FEW_LINES or padded > head_dim  # a last panel would read past its page, which may end the cache
+    held, reach = lines + (-lines % TILE_LINES if widens else 0), page_size * item_bytes(keys)
+    queries, sums, scores = scratch, scratch + held * padded, scratch + 2 * held * padded
+    for at in range(0, 2 * held * padded, LANES):
+        store(scratch + at, LANES, floats(0))
+    tallies = scores + held * SCORES  # for each line, a vector of the peak score, and one that sums to the weight
+    wide, scale = (
+        tallies + 2 * LANES * lines,
+        reinterpret(key_scale_bits) * shrinkage(keys) * LOG2_E / math.sqrt(head_dim),
+    )
+    for later_by in range(count):
+        head = qkv + ((token + later_by) * (group + 2) * kv_heads + kv_head * group) * head_dim
+        prefetch(out + ((token + later_by) * kv_heads + kv_head) * group * head_dim, group * head_dim)
+        for line in range(later_by * group, (later_by + 1) * group):
+            copy_scaled(head, scale, queries + line * padded, head_dim)
+            store(tallies + 2 * LANES * line, LANES, floats(-math.inf))
+            store(tallies + 2 * LANES * line + LANES, LANES, floats(0))
+            head += head_dim
 
-    padded, scale = (head_dim + SPAN - 1) // SPAN * SPAN, shrinkage(keys) * LOG2_E / math.sqrt(head_dim)
-    queries, sums, scores = scratch, scratch + lines * padded, scratch + 2 * lines * padded
-    tallies = scores + lines * SPAN  # for each line, a vector of the peak score, and one that sums to the weight
-    spare = pointer_like(values, tallies + 2 * LANES * lines)
-    for line in range(lines):
-        head = (token + line // group) * (group + 2) * kv_heads + kv_head * group + line % group
-        copy(qkv + head * head_dim, queries + line * padded, head_dim)
-        for at in range(0, padded, LANES):
-            store(sums + line * padded + at, LANES, floats(0))
-        store(tallies + 2 * LANES * line, LANES, floats(-math.inf))
-        store(tallies + 2 * LANES * line + LANES, LANES, floats(0))
-
+    # While a run is read the next is prefetched. After the last comes the next head, which a thread mostly takes next.
     for start in range(0, length, SPAN):
-        size = min(SPAN, length - start)
-        # While a span's keys are read its values are prefetched, and while those are read, the next span's keys.
-        panels = _span(keys, pages, start // PAGE_TOKENS, last_page, page_stride)
-        ahead = _span(values, pages, start // PAGE_TOKENS, last_page, page_stride)
-        multiply(lines, queries, (padded, 1), panels, PAGE_TOKENS, head_dim, scores, SPAN, True, ahead, page_bytes)
+        end = min(start + SPAN, length)
+        for at in range(start, end, RUN):
+            ahead = _run(keys, table, at + RUN) if at + RUN < end else _run(values, table, start)
+            into, strides = scores + (at - start), (padded, 1)
+            if widens:
+                for index in range(len(run)):
+                    widen_lines(run[index], head_dim, PAGE_TOKENS, PAGE_TOKENS, wide + index * PAGE_TOKENS, RUN)
+                multiply((held,), queries, strides, _four(wide, LANES), RUN, head_dim, into, SCORES, True, ahead, reach)
+            else:
+                multiply(lines, queries, strides, run, PAGE_TOKENS, head_dim, into, SCORES, True, ahead, reach)
+            run = ahead
         for later_by in range(count):
             visible = max(position + later_by + 1, entry[layout.VISIBLE_UNTIL]) - start
             for line in range(later_by * group, (later_by + 1) * group):
-                _weigh(scores + line * SPAN, visible, scale, tallies + 2 * LANES * line, sums + line * padded, padded)
-        for at in range(0, size, PAGE_TOKENS):
-            index = (start + at) // PAGE_TOKENS
-            page = values + pages[index] * page_stride
-            later = keys + pages[min(index + SPAN // PAGE_TOKENS, last_page)] * page_stride
-            if padded > head_dim:  # the last panel reads past the page, which may end the cache
-                copy(page, spare, page_size)
-                page = spare
-            depth = min(PAGE_TOKENS, size - at)  # what lies beyond may be NaN, which no weight of 0 would cancel
-            for column in range(0, padded, SPAN):
-                panels = _four(page + place(page, head_dim, 0, column), place(page, head_dim, 0, LANES))
-                ahead, into = _four(later + column * PAGE_TOKENS, LANES * PAGE_TOKENS), sums + column
-                multiply(lines, scores + at, (SPAN, 1), panels, head_dim, depth, into, padded, False, ahead, reach)
+                tally = tallies + 2 * LANES * line
+                _weigh(scores + line * SCORES, end - start, visible, tally, sums + line * padded, padded)
+        for at in range(start, end, RUN):
+            if at + RUN < length or kv_head + 1 == kv_heads:
+                ahead = _run(values if at + RUN < end else keys, table, at + RUN)
+            else:
+                ahead = _run(keys + page_size, table, 0)
+            depth = min(RUN, end - at)  # what lies beyond may be NaN, which no weight of 0 would cancel
+            for column in range(0, padded, RUN):
+                weights, into, strides = scores + (at - start), sums + column, (SCORES, 1)
+                for first in range(0, depth, PAGE_TOKENS):
+                    page = run[first // PAGE_TOKENS] + place(values, head_dim, 0, column)
+                    if widens:
+                        widen_lines(page, PAGE_TOKENS, min(RUN, head_dim - column), head_dim, wide + first * RUN, RUN)
+                        continue
+                    panels, size = _four(page, place(values, head_dim, 0, LANES)), min(PAGE_TOKENS, depth - first)
+                    later = _four(ahead[first // PAGE_TOKENS] + column * PAGE_TOKENS, LANES * PAGE_TOKENS)
+                    part = LANES * PAGE_TOKENS * item_bytes(values)
+                    multiply(lines, weights + first, strides, panels, head_dim, size, into, padded, False, later, part)
+                if widens:
+                    panels = _four(wide, LANES)
+                    multiply((held,), weights, strides, panels, RUN, depth, into, padded, False, ahead, reach)
+            run = ahead
 
-    for line in range(lines):
-        target = out + (((token + line // group) * kv_heads + kv_head) * group + line % group) * head_dim
-        weight = total(load(tallies + 2 * LANES * line + LANES, LANES)) / shrinkage(values)
-        for at in range(0, head_dim, LANES):
-            store(target + at, head_dim - at, load(sums + line * padded + at, LANES) / weight)
+    for later_by in range(count):
+        head = out + ((token + later_by) * kv_heads + kv_head) * group * head_dim
+        for line in range(later_by * group, (later_by + 1) * group):
+            weight = total(load(tallies + 2 * LANES * line + LANES, LANES))
+            copy_scaled(
+                sums + line * padded, reinterpret(value_scale_bits) * shrinkage(values) / weight, head, head_dim
+            )
+            head += head_dim
 
 
 @inline
-def _span(cache: Pointer, pages: Pointer, first: int, last: int, stride: int) -> tuple[Pointer, ...]:
+def _run(cache: Pointer, table: tuple[Pointer, int, int], position: int) -> Run:
     """The last page stands in for those beyond it."""
+    (pages, last, stride), first = table, position // PAGE_TOKENS
     return (
-        cache + pages[first] * stride,
+        cache + pages[min(first, last)] * stride,
         cache + pages[min(first + 1, last)] * stride,
         cache + pages[min(first + 2, last)] * stride,
         cache + pages[min(first + 3, last)] * stride,
@@ -190,7 +160,7 @@ def _span(cache: Pointer, pages: Pointer, first: int, last: int, stride: int) ->
 
 
 @inline
-def _four(first: Pointer, apart: int) -> tuple[Pointer, ...]:
+def _four(first: Pointer, apart: int) -> Run:
     return first, first + apart, first + 2 * apart, first + 3 * apart
 
 
@@ -205,17 +175,20 @@ def _entry_of(token: int, entries: Pointer, count: int) -> Pointer:
 
 
 @inline
-def _weigh(scores: Pointer, visible: int, scale: float, tally: Pointer, sums: Pointer, width: int) -> None:
+def _weigh(scores: Pointer, size: int, visible: int, tally: Pointer, sums: Pointer, width: int) -> None:
     """Turn one query's scores into weights, and bring what it has summed so far to the new peak's scale."""
     peaks = before = load(tally, LANES)
-    for at in range(0, SPAN, LANES):
-        scaled = where(lanes() < max(visible - at, 0), load(scores + at, LANES) * scale, -math.inf)
-        store(scores + at, LANES, scaled)
-        peaks = larger(scaled, peaks)
+    whole = min(max(visible, 0), size) & -LANES
+    for at in range(0, whole, LANES):
+        peaks = larger(load(scores + at, LANES), peaks)
+    for at in range(whole, size, LANES):
+        masked = where(lanes() < max(visible - at, 0), load(scores + at, LANES), -math.inf)
+        store(scores + at, LANES, masked)
+        peaks = larger(masked, peaks)
     peak = floats(largest(peaks))
     shrink = exp2(before - peak)
     weight = load(tally + LANES, LANES) * shrink
-    for at in range(0, SPAN, LANES):
+    for at in range(0, size, LANES):
         weights = exp2(load(scores + at, LANES) - peak)
         store(scores + at, LANES, weights)
         weight += weights

@@ -18,6 +18,12 @@ def copy(source: Pointer, out: Pointer, size: int) -> None:
 
 
 @inline
+def copy_scaled(source: Pointer, factor: float, out: Pointer, size: int) -> None:
+    for at in range(0, size, LANES):
+        store(out + at, size - at, load(source + at, size - at) * factor)
+
+
+@inline
 def accumulate(update: Pointer, x: Pointer, size: int) -> None:
     for at in range(0, size, LANES):
         store(x + at, size - at, load(x + at, size - at) + load(update + at, size - at))

@@ -1,10 +1,10 @@
-"""A squeezed chunk of weights, written out again for the product to read."""
+"""Squeezed or narrow matrices, written out again for the product to read."""
 
 from engine.kernels.cpu import twelve_bits
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.matrices import CHUNK, COLUMNS, PANELS, PLANE_WORDS
-from engine.kernels.cpu.pointers import Pointer, as_words, prefetch, store
-from engine.kernels.cpu.tile import interleaved, place
+from engine.kernels.cpu.pointers import Pointer, as_words, load, prefetch, store
+from engine.kernels.cpu.tile import interleaved, place, shrinkage
 from engine.kernels.cpu.twelve_bits import GROUP
 from engine.kernels.cpu.vectors import LANES, Vector, reinterpret
 
@@ -40,6 +40,22 @@ def expand_chunk(
             at += at // COLUMNS * COLUMNS
             out[at], out[at + COLUMNS] = reinterpret(word << 16), reinterpret(word & UPPER)
     return (later, later + apart, later + 2 * apart), 4 * PLANE_WORDS // LANES * share
+
+
+@inline
+def widen_lines(matrix: Pointer, lines: int, columns: int, width: int, out: Pointer, out_width: int) -> None:
+    """An even number of lines, in whole vectors, with the float32 values that a product takes them for."""
+    for at in range(0, columns, LANES):
+        for line in range(0, lines, 2):
+            source, target = matrix + place(matrix, width, line, at), out + (line * out_width + at)
+            if interleaved(matrix):
+                pairs = load(as_words(source), columns - at)
+                first, second = reinterpret(pairs << 16), reinterpret(pairs & UPPER)
+            else:
+                first = load(source, columns - at) / shrinkage(matrix)
+                second = load(source + width, columns - at) / shrinkage(matrix)
+            store(target, LANES, first)
+            store(target + out_width, LANES, second)
 
 
 @inline

@@ -35,17 +35,19 @@ class Packed:
     patch_starts: Tensor  # int32 [chunks + 1]; empty unless the chunks are squeezed
     outputs: int
     inputs: int
-    rounded: Workspace | None  # for the activations in bfloat16, if they are rounded
+    rounds: bool  # the activations, to bfloat16
+    workspace: Workspace  # for a copy of those
 
 
 class MatrixPacker:
     """Packs a few lines at a time, so that it holds no copy but its result."""
 
     def __init__(self, squeezes: bool = TARGET.squeezes, rounds: bool = TARGET.bfloat16_dot) -> None:
-        self._slabs, self._squeezes, self._rounded = Slabs(), squeezes, Workspace() if rounds else None
+        self._slabs, self._workspace, self._squeezes, self._rounds = Slabs(), Workspace(), squeezes, rounds
 
     def pack(self, weight: Tensor) -> Packed:
-        (outputs, inputs), rounded = weight.shape, self._rounded if weight.dtype == torch.bfloat16 else None
+        outputs, inputs = weight.shape
+        facts = outputs, inputs, self._rounds and weight.dtype == torch.bfloat16, self._workspace
         deep, none = -(-inputs // DEPTH), torch.empty(0, dtype=torch.int32)
         chunks = -(-outputs // COLUMNS) * deep
         parts = [(lines.start // COLUMNS * deep, weight[lines]) for lines in slabs(outputs, inputs, COLUMNS)]
@@ -55,14 +57,14 @@ class MatrixPacker:
             for first, part in parts:
                 ordered = _chunks(part).view(torch.uint8).numpy()
                 np.copyto(stored[first : first + len(ordered)].view(torch.uint8).numpy(), ordered)
-            return Packed(stored, none, none, outputs, inputs, rounded)
+            return Packed(stored, none, none, *facts)
         shapes = [3, chunks, PLANE_WORDS], [room, 2], [chunks + 1]
         planes, patches, starts = (self._slabs.take(shape, torch.int32) for shape in shapes)
         starts[0] = 0
         for first, part in parts:
             words = _chunks(part.bfloat16()).view(torch.int32)
             run_now(squeeze_chunks, words, len(words), planes[0, first:], planes.stride(0), patches, starts[first:])
-        return Packed(planes.view(torch.bfloat16), patches, starts, outputs, inputs, rounded)
+        return Packed(planes.view(torch.bfloat16), patches, starts, *facts)
 
 
 def _most_patches(weight: Tensor) -> int | None:

@@ -41,7 +41,7 @@ def half_of(builder: Any, pairs: Any, odd: bool) -> Any:
 
 def registers(builder: Any, vector: Any) -> list[Any]:
     size = TARGET.register_lanes
-    return [_picked(builder, vector, vector, start, size) for start in range(0, LANES, size)]
+    return [vector] if size == LANES else [_picked(builder, vector, vector, at, size) for at in range(0, LANES, size)]
 
 
 def joined(builder: Any, pieces: list[Any]) -> Any:

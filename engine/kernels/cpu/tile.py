@@ -9,7 +9,7 @@ from collections import namedtuple
 from typing import Any
 
 from llvmlite import ir
-from numba import types, uint32
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
@@ -22,7 +22,7 @@ from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat
 
 TURN = 4  # depths in one turn of the inner loop
 
-_Operands = namedtuple("_Operands", "x x_strides panels width depth out out_stride fresh ahead covered pace")
+_Operands = namedtuple("_Operands", "x x_strides panels width depth out out_stride fresh ahead pace")
 
 
 @intrinsic
@@ -44,66 +44,77 @@ def place(matrix: Pointer, width: int, depth: int, column: int) -> int:
 
 
 @intrinsic
-def _tile_rows(typing: Any, panels: Any) -> Any:
-    return types.int64(panels), lambda *_: LONG(TARGET.tile_rows(len(panels)))
-
-
-@inline
 def multiply(
-    rows: int,
-    x: Pointer,
-    x_strides: tuple[int, int],
-    panels: tuple[Pointer, ...],
-    width: int,
-    depth: int,
-    out: Pointer,
-    out_stride: int,
-    fresh: bool,
-    ahead: tuple[Pointer, ...] | None,
-    reach: int,
-) -> None:
+    typing: Any,
+    rows: Any,
+    x: Any,
+    x_strides: Any,
+    panels: Any,
+    width: Any,
+    depth: Any,
+    out: Any,
+    out_stride: Any,
+    fresh: Any,
+    ahead: Any,
+    reach: Any,
+) -> Any:
     """out[:rows] += x[:rows, :depth] @ panels, from zero if `fresh`.
 
-    Meanwhile `reach` bytes are prefetched from each place ahead, if any, at an even pace.
+    Meanwhile `reach` bytes are prefetched from each place ahead, if any, at an even pace. If `rows` is a tuple of one
+    number, that is a multiple of `Target.tile_rows`, and no smaller tile is compiled.
     """
-    most, covered = _tile_rows(panels), 0
-    turns = uint32(rows + most - 1) // uint32(most) * uint32(depth // TURN)  # 32-bit division is far quicker
-    pace = uint32(reach + turns - 1) // uint32(max(turns, 1))  # bytes in each turn
-    while rows:
-        taken = rows if rows <= most else min(most, rows >> 1)  # the last two share, since a tile of few rows is slow
-        _tile(taken, (x, x_strides, panels, width, depth, out, out_stride, fresh, ahead, covered, pace))
-        covered += depth // TURN * pace
-        x += taken * x_strides[0]
-        out += taken * out_stride
-        rows -= taken
+    long, most = types.int64, TARGET.tile_rows(len(panels))
+    whole = isinstance(rows, types.BaseTuple)
+    kinds = _Operands(x, types.UniTuple(long, 2), panels, long, long, out, long, types.boolean, ahead, long)
 
-
-@intrinsic
-def _tile(typing: Any, rows: Any, operands: Any) -> Any:
-    kinds = _Operands(*operands)
-    sides = len(kinds.panels)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        given = _Operands(*cgutils.unpack_tuple(builder, values[1]))
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        rows, given = builder.extract_value(values[0], 0) if whole else values[0], _Operands(*values[1:])
         ahead = [] if kinds.ahead == types.none else cgutils.unpack_tuple(builder, given.ahead)
-        given = given._replace(
-            x_strides=cgutils.unpack_tuple(builder, given.x_strides),
-            panels=cgutils.unpack_tuple(builder, given.panels),
-            ahead=[cgutils.pointer_add(builder, each, given.covered) for each in ahead],
-        )
-        done = builder.append_basic_block()
-        switch = builder.switch(values[0], done)
-        for count in range(1, TARGET.tile_rows(sides) + 1):
-            switch.add_case(LONG(count), case := builder.append_basic_block())
-            builder.position_at_end(case)
-            if TARGET.holds(count, sides):
-                _emit_pass(builder, kinds, given, count)
-            else:
-                _emit_side_by_side(builder, kinds, given, count)
-            builder.branch(done)
-        builder.position_at_end(done)
+        x_strides, panels = (cgutils.unpack_tuple(builder, each) for each in (given.x_strides, given.panels))
+        turns = builder.udiv(given.depth, LONG(TURN))
+        pace = _divided_up(builder, given.pace, builder.mul(_divided_up(builder, rows, LONG(most)), turns))
+        done = cgutils.alloca_once_value(builder, LONG(0))
+        with cgutils.for_range(builder, _divided_up(builder, rows, LONG(most))) as loop:
+            first = builder.load(done)
+            taken = LONG(most) if whole else _taken(builder, builder.sub(rows, first), most)
+            builder.store(builder.add(first, taken), done)
+            covered = builder.mul(loop.index, builder.mul(turns, pace))
+            tile = given._replace(
+                x=_moved(builder, given.x, x_strides[0], first),
+                x_strides=x_strides,
+                panels=panels,
+                out=_moved(builder, given.out, given.out_stride, first),
+                ahead=[cgutils.pointer_add(builder, each, covered) for each in ahead],
+                pace=pace,
+            )
+            _emit_tile(builder, kinds, tile, taken, range(most if whole else 1, most + 1))
 
-    return types.none(types.int64, operands), emit
+    return types.none(types.UniTuple(long, 1) if whole else long, *kinds), emit
+
+
+def _divided_up(builder: Any, number: Any, divisor: Any) -> Any:
+    """In 32 bits, which is far quicker. A divisor of 0 counts as 1."""
+    divisor = builder.select(builder.icmp_signed("==", divisor, LONG(0)), LONG(1), divisor)
+    number = builder.add(number, builder.sub(divisor, LONG(1)))
+    return builder.zext(builder.udiv(builder.trunc(number, INT), builder.trunc(divisor, INT)), LONG)
+
+
+def _taken(builder: Any, left: Any, most: int) -> Any:
+    """The next tile's rows. The last two share, since a tile of few rows is slow."""
+    share = builder.select(builder.icmp_signed("<", left, LONG(2 * most)), builder.lshr(left, LONG(1)), LONG(most))
+    return builder.select(builder.icmp_signed("<=", left, LONG(most)), left, share)
+
+
+def _emit_tile(builder: Any, kinds: _Operands, given: _Operands, rows: Any, counts: range) -> None:
+    done = builder.append_basic_block()
+    switch = builder.switch(rows, done)
+    for count in counts:
+        switch.add_case(LONG(count), case := builder.append_basic_block())
+        builder.position_at_end(case)
+        emit = _emit_pass if TARGET.holds(count, len(given.panels)) else _emit_side_by_side
+        emit(builder, kinds, given, count)
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 def _emit_side_by_side(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> None:
@@ -144,6 +155,7 @@ def _emit_pass(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> N
 
     def steps(start: Any, count: int) -> None:
         bases = [opaque(builder, builder.load(cursor)) for cursor in cursors]
+        held = {key: builder.load(each) for key, each in sums.items()}
         for step in range(0, count, 1 + paired):
             panels = [read(builder, kinds.panels[0], each, given.width, start, step, count) for each in given.panels]
             for row in range(rows):
@@ -151,8 +163,9 @@ def _emit_pass(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> N
                 source = builder.bitcast(_moved(builder, line, along, LONG(step)), lane.as_pointer())
                 factor = splat(builder, builder.load(source, align=4))
                 for side, panel in enumerate(panels):
-                    result = link(builder, factor, panel, builder.load(sums[row, side]))
-                    builder.store(_pinned(builder, result), sums[row, side])
+                    held[row, side] = _pinned(builder, link(builder, factor, panel, held[row, side]))
+        for key, each in held.items():
+            builder.store(each, sums[key])
         for cursor, base in zip(cursors, bases, strict=True):
             builder.store(_moved(builder, base, along, LONG(count)), cursor)
 
@@ -182,7 +195,9 @@ def _read(builder: Any, kind: PointerType, panel: Any, width: Any, start: Any, s
         stored = builder.load(line, align=1)
         return shrunk_float8(builder, stored) if kind.stored == FLOAT8 else widen(builder, kind.stored, stored)
     pairs = _read_pairs(builder, kind, panel, width, start, step, count)
-    odd = ir.IntType(1)(step & 1) if count > 1 else builder.trunc(start, ir.IntType(1))
+    if count > 1:
+        return half_of(builder, pairs, step % 2 == 1)
+    odd = builder.trunc(start, ir.IntType(1))
     return builder.select(odd, half_of(builder, pairs, True), half_of(builder, pairs, False))
 
 

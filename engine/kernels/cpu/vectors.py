@@ -36,7 +36,7 @@ class VectorModel(models.PrimitiveModel):
 
 def splat(builder: Any, value: Any) -> Any:
     blank = ir.VectorType(value.type, LANES)(ir.Undefined)
-    return builder.shuffle_vector(builder.insert_element(blank, value, INT(0)), blank, words(0))
+    return builder.shuffle_vector(builder.insert_element(blank, value, INT(0)), blank, ir.VectorType(INT, LANES)(None))
 
 
 def words(value: int | list[int]) -> Any:

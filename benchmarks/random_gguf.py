@@ -31,7 +31,7 @@ _TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content
 
 def _shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, len(spec.layers))
-    return {names.get_name(name, [".weight"]): shape for name, shape in published_shapes(spec).items()}
+    return {str(names.get_name(name, [".weight"])): shape for name, shape in published_shapes(spec).items()}
 
 
 def _new_writer(path: Path, spec: ModelSpec, file_type: int) -> gguf.GGUFWriter:

@@ -159,7 +159,7 @@ def _together(lines: Sequence[Line]) -> Line:
             own = [detail for detail in details if detail]
             sums = {key: sum(each[key] for each in own) for key in ("tokens", "seconds", "drafted", "accepted")}
             whole.add(_score(**sums, replies=[reply for each in own for reply in each["replies"]]))
-    return Line("all", entries)
+    return Line(lines[0].weights, "all", entries)
 
 
 def _report(title: str, heading: str, lines: Sequence[Line], json_path: Path | None) -> None:
@@ -234,7 +234,7 @@ def copies(
                 flags: partial(_llama_copying, [*command, *shlex.split(flags)], prompts, max_tokens)
                 for flags in llama_flags or LLAMA_LOOKUPS
             }
-        lines = compare(contenders, list(COPIES), rounds)
+        lines = compare({model: contenders}, list(COPIES), rounds)
     for line in lines if show else ():
         click.echo(f"{line.case}:\n{plain.inputs.detokenize(_totals(line.entries[PLAIN], 'replies')[0][0])}\n")
     _report(f"{model} with {drafter}, one stream", "task", [*lines, _together(lines)], json_path)
@@ -258,7 +258,7 @@ def chats(
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=0.9)
     with _engines(model, dtype, drafter) as engines:
         contenders = {name: {each.core.info.dtype: partial(_chatting, each, params)} for name, each in engines.items()}
-        lines = [line for count in streams for line in compare(contenders, [count], rounds)]
+        lines = [line for count in streams for line in compare({model: contenders}, [count], rounds)]
     _report(f"{model} with {drafter}, chats at temperature {temperature:g}", "streams", lines, json_path)
 
 

@@ -15,7 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @dataclass(frozen=True)
 class Variant:
     model: str
-    settings: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
         flags = [f"--{name.replace('_', '-')} {value}" for name, value in self.settings.items()]

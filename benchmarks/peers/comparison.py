@@ -86,7 +86,7 @@ class Comparison:
         lines = [line for line in self.report.lines if line.weights == SIXTEEN_BITS and LLAMA_CPP in line.entries]
         tried = {line.case: line.entries[LLAMA_CPP].tried for line in lines}
         prefill = next((rates for case, rates in tried.items() if case.startswith("prefill")), None)
-        decodes = [tried.get(str(engines.Case(streams, 1, 1))) for streams in HTTP_STREAMS]
+        decodes = [tried.get(str(engines.Case(streams, 1, 1)), {}) for streams in HTTP_STREAMS]
         if not (prefill and all(decodes)):
             return list(settings)
         best = [

@@ -48,7 +48,7 @@ class Weights:
 
 def _kind(gguf: Path, metadata: dict[str, Any]) -> str:
     names = {each.value: each.name.partition("_")[2] for each in LlamaFileType}
-    return names.get(metadata.get("general.file_type"), gguf.name)
+    return names.get(metadata.get("general.file_type", -1), gguf.name)
 
 
 def _sizes(metadata: dict[str, Any]) -> tuple[Any, ...]:

@@ -22,7 +22,7 @@ def divergences(base: Logprobs, other: Logprobs) -> Divergences:
     positions, tokens = np.nonzero(base > -_DEPTH)
     log_p = base[positions, tokens].astype(np.float64)
     gap = np.maximum(other[positions, tokens], other.max(1)[positions] - _DEPTH) - log_p
-    return np.bincount(positions, np.exp(log_p) * (np.expm1(gap) - gap), len(base))
+    return np.bincount(positions, np.exp(log_p) * (np.expm1(gap) - gap), len(base)).astype(np.float64)
 
 
 def mean(values: Divergences) -> Estimate:

@@ -50,7 +50,9 @@ def _sample(
     if token == layout.NOTHING:
         return
     raw, cells = logits + index * vocab, table + draw[layout.DRAW_ROW] * row_width
-    if token == layout.SAMPLE:
+    if token == layout.SAMPLE and vocab % LANES == 0 and _is_plainly_greedy(cells, draw):
+        token = best(raw, vocab)
+    elif token == layout.SAMPLE:
         counts, size = cells + counts_column, _padded(raw, vocab, scores)
         if cells[layout.PENALISED]:
             counts = _with_drafts(counts, vocab, draws, index, pointer_like(counts, scores + size + LANES))
@@ -114,6 +116,14 @@ def _advance(
             counts[index] += 1
             if token != draw[layout.DRAW_DRAFT]:
                 break
+
+
+@inline
+def _is_plainly_greedy(cells: Pointer, draw: Pointer) -> bool:
+    """Then the logits need no copy."""
+    adjusted = cells[layout.PENALISED] or cells[layout.NUM_BIASES] or draw[layout.DRAW_MASK] != layout.NO_MASK
+    banning = cells[layout.NUM_BANS] and draw[layout.DRAW_POSITION] < cells[layout.BANNED_UNTIL]
+    return not (adjusted or banning) and reinterpret(cells[layout.TEMPERATURE]) == 0
 
 
 @routine

@@ -23,8 +23,9 @@ class Model:
         parameters = parameters_of(spec)
         self.spec, self._device, self._kv_dtype = spec, loader.device, loader.kv_dtype
         self.embedding = loader.pack(loader.weights(*parameters.embedding))
-        self.decoder = Decoder(spec, parameters, loader, sizes)
+        # Before the layers, so that the room they will take holds the copies that loading the largest matrix makes.
         self.head = Linear.load(parameters.head, loader) if parameters.head else Linear((Part(self.embedding, None),))
+        self.decoder = Decoder(spec, parameters, loader, sizes)
         self.hidden = self.decoder.hidden  # [logits, hidden_size], where `forward` leaves its result
         self.logits = loader.buffer(sizes.logits, spec.vocab)
         self.page_bytes = page_bytes(spec, loader.kv_dtype)

@@ -105,7 +105,7 @@ def _start(
         check_memory({use: host_bytes([*each.extents.values()], dtype) for use, each in parts.items()})
 
     scheme = f", with weights in {inventory.scheme}," if inventory.scheme else ""
-    progress(f"loading the model in {dtype}{scheme} on {device.name}")
+    progress(f"loading the model in {dtype}{scheme} on {device.name}, with the {device.kernels.name} kernels")
     sizes = _sizes(config, spec, limits, device)
     loader = Loader(weights, device, getattr(torch, dtype), kv_dtype, checkpoint.kv_scales)
     model = Model(spec, loader, sizes)

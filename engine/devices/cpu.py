@@ -114,8 +114,9 @@ class CpuDevice:
         self._slabs = Slabs()
         self._team: Team | None = None
         if not reference:
-            from engine.kernels.cpu import kernels, tape, team  # Numba takes a while to import
+            from engine.kernels.cpu import kernels, tape, team, variant  # Numba takes a while to import
 
+            variant.check_dots()
             self._team = team.Team(machine.thread_count())
             self._record = kernels.record
             self.kernels = kernels.CpuKernels(lambda call: self.compute.submit(self._playing(tape.Tape([call]))))

@@ -14,6 +14,7 @@ from engine.kernels.cpu.matrices import MatrixPacker, Packed
 from engine.kernels.cpu.quantized import kernels as quantized
 from engine.kernels.cpu.quantized.packing import PackedCodes, QuantizedPacker
 from engine.kernels.cpu.tape import KernelCall, Tape
+from engine.kernels.cpu.variant import variant_name
 from engine.kernels.interface import Kernels, find_kernels
 from engine.kernels.op import Op
 from engine.kernels.quantized import Weight
@@ -22,7 +23,7 @@ KERNELS = find_kernels("engine.kernels.cpu")
 
 
 class CpuKernels(Kernels):
-    name = "numba"
+    name = f"numba {variant_name()}"
 
     def __init__(self, emit: Callable[[KernelCall], None]) -> None:
         self._emit = emit

@@ -2,11 +2,13 @@
 
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
 import torch
 
 from engine.devices.cpu import CpuDevice
+from engine.kernels.cpu import kernels
 from engine.kernels.operands import ints
 from engine.protocol.request import Request, SamplingParams
 from tests.counts import usually
@@ -25,7 +27,17 @@ def test_replies_equal_those_of_the_reference_kernels(seed):
     assert_same(tuned, replies(undisturbed(traffic.arrivals), reference=True))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.03), ("float16", 0.005)])
+@pytest.fixture
+def dtype(request, monkeypatch):
+    """When rounded, the activations go through the bfloat16 dot. Where that is not taken, it is spelled out."""
+    name, _, rounded = request.param.partition(" ")
+    monkeypatch.setattr(kernels, "MatrixPacker", partial(kernels.MatrixPacker, rounds=bool(rounded)))
+    return name
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("bfloat16", 0.03), ("bfloat16 rounded", 0.03), ("float16", 0.005)], indirect=["dtype"]
+)
 def test_logprobs_in_16_bits_are_near_those_of_float32(dtype, tolerance):
     arrivals = [Arrival(0, Request(0, list(range(30, 120)), SamplingParams(max_tokens=1, prompt_logprobs=True)))]
     got, wanted = (
@@ -35,7 +47,7 @@ def test_logprobs_in_16_bits_are_near_those_of_float32(dtype, tolerance):
     assert len(got) == 89 and got == pytest.approx(wanted, abs=tolerance)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bfloat16 rounded"], indirect=True)
 def test_results_are_the_same_bits_for_any_threads_and_batches(monkeypatch, dtype):
     params = [SamplingParams(max_tokens=25, ignore_eos=True, seed=seed, top_p=0.9, logprobs=2) for seed in range(7)]
     arrivals = [Arrival(id, Request(id, list(range(id, 11 * id + 1)), each)) for id, each in enumerate(params)]

@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from engine.devices.cpu import CpuDevice
+from engine.errors import DegasError
 from engine.kernels import quantized
+from engine.kernels.cpu import variant
 from engine.kernels.cpu.matrices import MatrixPacker
 from engine.kernels.interface import OPS
 from engine.kernels.operands import Operands, ints
 from engine.kernels.ops.attention import attend_case
 from engine.kernels.ops.elementwise import gather, silu_mul
-from engine.kernels.ops.inputs import prepare_case
+from engine.kernels.ops.inputs import even_step, prepare_case, prepared
 from engine.kernels.ops.norms import rms_norm
 from engine.kernels.ops.sampler import Draw, sample_case
 from engine.protocol import layout
@@ -115,10 +117,10 @@ def test_float8_equals_torch_for_every_value_and_every_tie_and_saturates(device)
 
 
 @pytest.mark.parametrize(("dtype", "rounds"), [*[(dtype, False) for dtype in DTYPES], (torch.bfloat16, True)])
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 64), (75, 41), (577, 113)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (64, 64), (75, 41), (577, 113), (2048, 50)])
 def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, rounds, inputs, outputs):
     """Where the kernels take no bfloat16 dot, the one for rounded activations is spelled out."""
-    x, weight, bias = seeded(200, inputs), (seeded(outputs, inputs) / inputs**0.5).to(dtype), seeded(outputs).to(dtype)
+    x, weight, bias = seeded(300, inputs), (seeded(outputs, inputs) / inputs**0.5).to(dtype), seeded(outputs).to(dtype)
     packed = MatrixPacker(rounds=rounds).pack(weight)
 
     def product(lines, bias):
@@ -132,7 +134,7 @@ def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, roun
     whole = product(len(x), None)
     taken = x.bfloat16() if rounds else x
     torch.testing.assert_close(whole, (taken.double() @ weight.double().T).float(), rtol=1e-5, atol=1e-5)
-    for lines in [*range(18), 33, 97]:
+    for lines in [*range(18), 33, 49, 97, 257]:
         assert torch.equal(product(lines, bias), whole[:lines] + bias)
 
 
@@ -149,16 +151,25 @@ def test_attention_equals_the_reference(device, dtype, heads, kv_heads, head_dim
         ([(1, 290, 1), (0, 101, 70), (2, 0, 33), (3, 5, 1), (3, 6, 1), (3, 7, 2)], 8, 128),
         ([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, 77),
     ]:
-        case = attend_case(Operands(torch.float32), spec, *step)
-        check(device, case if dtype == torch.float32 else with_narrow_cache(case, dtype))
+        case = attend_case(Operands(torch.float32, kv_dtype=dtype if dtype == FLOAT8 else None), spec, *step)
+        check(device, with_narrow_cache(case, dtype) if dtype.itemsize == 2 else case)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, FLOAT8])
+def test_attention_gives_the_same_bits_to_a_chunk_and_to_its_tokens_one_by_one(device, dtype):
+    """The one widens its pages first, and the other does not."""
+    rows, whole = even_step(1, 300, 300)
+    qkv, cache, outs = seeded(300, 10 * 64), seeded(2, 19, 2, 16, 64).to(dtype), torch.empty(2, 300, 6 * 64)
+    for batch, out in zip([whole, prepared([(0, at, 1) for at in range(300)], rows, 300, 300)], outs, strict=True):
+        device.kernels.attend(qkv, cache, rows, batch, out)
+    device.synchronize()
+    assert torch.equal(*outs)
 
 
 def with_narrow_cache(case, dtype):
     """Activations stay float32, and only a rare key rounds the other way."""
     qkv, norms, rope, cache, *rest = case.arguments
-    if norms and dtype != FLOAT8:
-        norms = replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype))
-    cache = cache.to(dtype)
+    norms, cache = norms and replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype)), cache.to(dtype)
     results = case.results | {"the values stored in each page": lambda: cache.float().isfinite().sum((3, 4))}
     return replace(case, arguments=(qkv, norms, rope, cache, *rest), results=results, tolerance=2e-3)
 
@@ -217,6 +228,18 @@ def test_sampler_equals_the_reference_on_logits_that_are_not_finite(device, pois
     device.kernels.sample(*arguments, out)
     device.synchronize()
     assert torch.equal(out.logprobs[0, 1:, 0], logits[0].argsort(descending=True, stable=True)[:20].int())
+
+
+def test_the_check_at_start_up_names_a_dot_that_is_wrong(monkeypatch):
+    def misreading(kernel, *arguments):
+        run(kernel, *arguments)
+        arguments[-1][0, 5] += 1
+
+    run = variant.run_now
+    variant.check_dots.__wrapped__()
+    monkeypatch.setattr(variant, "run_now", misreading)
+    with pytest.raises(DegasError, match="dot product of bfloat16 is wrong"):
+        variant.check_dots.__wrapped__()
 
 
 def test_tensors_that_the_kernels_would_misread_are_refused(device):

@@ -3,6 +3,7 @@
 import itertools
 import os
 import platform
+import re
 import runpy
 import shutil
 import subprocess
@@ -19,8 +20,11 @@ import engine
 from engine.kernels.cpu import target, tile
 from engine.kernels.cpu.pointers import PointerType
 from tests.counts import only_in_full
+from tests.engine.kernels.emulation.processors import PROCESSORS, VARIABLE, tools
 
 OPERATIONS = str(Path(__file__).with_name("test_cpu_operations.py"))
+QUANTIZED = str(Path(__file__).with_name("test_cpu_quantized.py"))
+INSTRUCTIONS = {"vnni": "vpdpbusd", "sdot": "sdot", "bf16": "vdpbf16ps|bfdot"}
 FIRST_START = """
 import os
 from engine.kernels.cpu import compiler, vision
@@ -81,6 +85,39 @@ def test_the_kernels_run_without_avx_fma_or_float16_instructions():
     tests = "(test_linear and dtype2) or twelve or test_conversions or test_silu or (every_mix and 64-200)"
     options = "-q", "-x", "-p", "no:cacheprovider", "-k", tests
     python("-m", "pytest", "-n", "0", *options, OPERATIONS, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="")
+
+
+@only_in_full
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_each_processor_gets_its_variant_and_only_its_instructions(name):
+    title, assembly = python("-m", "tests.engine.kernels.emulation.listing", **{VARIABLE: name}).split("\n", 1)
+    assert title == f"numba {PROCESSORS[name].variant}"
+    for part, pattern in INSTRUCTIONS.items():
+        assert bool(re.search(rf"\t({pattern})\t", assembly)) == (part in title), part
+    # The longest run of bfloat16 dots is the innermost loop of the largest tile.
+    loop = max(re.split(r"\n\.LBB", assembly), key=lambda block: len(re.findall(INSTRUCTIONS["bf16"], block)))
+    assert "bf16" not in title or not re.search(r"zmm.*%rsp|%rsp.*zmm|q\d+, \[sp", loop), "a sum left its register"
+
+
+@only_in_full
+@pytest.mark.parametrize("name", [name for name, processor in PROCESSORS.items() if processor.qemu])
+def test_the_kernels_of_other_processors_pass_under_an_emulator(name):
+    if not all(tools(PROCESSORS[name])):
+        pytest.skip("needs qemu-user and ld.lld, which .ci/tools --full installs")
+    variant = PROCESSORS[name].variant
+    tests = [
+        "test_linear and (dtype1 or dtype3)",
+        "test_conversions",
+        "test_float8",
+        "test_silu",
+        "every_mix and 64-200",
+    ]
+    tests += ["attention_equals and 9-3 and (dtype1 or dtype3)", "test_in_float32 and (Q3_K or fp8)"]
+    if variant != "neon":
+        tests.append(f"integer_product and {'ARM' if 'sdot' in variant else 'AVX2'} and (Q4_K or Q6_K or Q8_0 or IQ4)")
+    options = "-q", "-x", "-p", "no:cacheprovider", "-p", "tests.engine.kernels.emulation.plugin"
+    chosen = " or ".join(f"({each})" for each in tests)
+    python("-m", "pytest", "-n", "0", *options, "-k", chosen, OPERATIONS, QUANTIZED, **{VARIABLE: name})
 
 
 def test_compiled_code_is_cached_outside_a_read_only_package_until_any_kernel_file_changes(tmp_path):

@@ -1,0 +1,1 @@
+"""The CPU kernels, compiled for other processors and run under qemu-user."""

@@ -1,6 +1,5 @@
 """`degas serve`: from flags or a file to a config, and from that to a cluster of its own or a running one."""
 
-import os
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -80,8 +79,8 @@ def _config(file: Path | None, given: dict[str, Any]) -> ServerConfig:
         return settings.read(file, **server)
     if not given.get("model"):
         raise click.UsageError("give a MODEL, or a file with --config")
-    if os.path.isdir(given["model"]):  # replicas have another working folder
-        given = {"served_model_name": given["model"]} | given | {"model": os.path.abspath(given["model"])}
+    if found := settings.on_disk(Path(), given["model"]):  # replicas have another working folder
+        given = {"served_model_name": given["model"]} | given | {"model": found}
     engine = settings.with_drafter_found(EngineConfig(**_take(EngineConfig, given)), Path())
     return ServerConfig((ModelConfig(engine, **given),), **server)
 

@@ -60,7 +60,7 @@ def _model(entry: object, folder: Path) -> ModelConfig:
     engine = {key: values.pop(key) for key in ENGINE_KEYS if key in values}
     if not values.get("served_model_name"):
         values["served_model_name"] = engine["model"]
-    if found := _on_disk(folder, engine["model"]):
+    if found := on_disk(folder, engine["model"]):
         engine["model"] = found
     return ModelConfig(with_drafter_found(EngineConfig(**engine), folder), **values)
 
@@ -68,12 +68,13 @@ def _model(entry: object, folder: Path) -> ModelConfig:
 def with_drafter_found(engine: EngineConfig, parent: Path) -> EngineConfig:
     """A drafter that is on disk in `parent` gets its whole path, since replicas have another working folder."""
     drafter = engine.speculative_config
-    if drafter and drafter.model and (found := _on_disk(parent, drafter.model)):
+    if drafter and drafter.model and (found := on_disk(parent, drafter.model)):
         return replace(engine, speculative_config=replace(drafter, model=found))
     return engine
 
 
-def _on_disk(parent: Path, model: str) -> str | None:
+def on_disk(parent: Path, model: str) -> str | None:
+    """The whole path of a folder or a file, with its tag if it has one."""
     try:
         whole = str((parent / Path(model).expanduser()).absolute())
         return whole if os.path.exists(split_tag(whole)[0] if ":" in model else whole) else None

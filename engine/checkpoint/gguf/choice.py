@@ -88,10 +88,11 @@ def _is_helper(stem: str) -> bool:
 
 
 def _tagged(stems: Collection[str], tag: str) -> list[str]:
-    """Q4_K does not name Q4_K_M, nor F16 BF16."""
+    """Q4_K does not name Q4_K_M, nor F16 BF16. Q4_K_M names UD-Q4_K_M only if there is no plain one."""
     word = rf"(?<![^-._/]){re.escape(re.sub(r'(?i)[.]gguf$', '', tag))}"
     last = [stem for stem in stems if re.search(f"{word}$", stem, re.IGNORECASE)]
-    return last or [stem for stem in stems if re.search(f"{word}[-./]", stem, re.IGNORECASE)]
+    found = last or [stem for stem in stems if re.search(f"{word}[-./]", stem, re.IGNORECASE)]
+    return [stem for stem in found if f"ud-{tag}".lower() not in stem.lower()] or found
 
 
 def _tags(stems: list[str], models: dict[str, str]) -> str:

@@ -98,7 +98,7 @@ class Vocabulary:
         }
 
     def _of_pieces(self) -> Json:
-        self._own.require("pre", "a pre-tokenizer before SentencePiece", "default")
+        """As in llama.cpp, tokenizer.ggml.pre means nothing here."""
         self._own.require("remove_extra_whitespaces", "SentencePiece's removal of spaces", False)
         self._own.require("precompiled_charsmap", "SentencePiece's normalization", [])
         self._own.require("normalizer.nfc", "normalization before SentencePiece", False)

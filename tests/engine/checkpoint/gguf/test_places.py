@@ -5,8 +5,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from click.testing import CliRunner
 from huggingface_hub import constants
 
+from deployments.cli import main
+from deployments.cluster.local import supervisor
 from deployments.config.settings import parse
 from deployments.replica.folders import with_folders
 from engine import LLM, SamplingParams
@@ -45,6 +48,12 @@ NAMES = [
 )
 def test_tag_names_one_model(tag, meant):
     assert choose("there", NAMES, tag, ["Q6_K", "Q4_K_M", "Q8_0"]) == meant
+
+
+def test_plain_type_goes_before_unsloths_of_that_name():
+    names = ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf"]
+    assert [choose("there", names, tag, ["Q4_K_M"]) for tag in (None, "q4_k_m")] == [names[:1]] * 2
+    assert choose("there", names, "UD-Q4_K_M") == choose("there", names[1:], "Q4_K_M") == names[1:]
 
 
 def test_tag_that_names_none_or_several_is_answered_with_those_that_would_do():
@@ -87,6 +96,15 @@ def test_paths_in_a_document_are_beside_it(folder):
     first, second = parse({"models": [entry, {"model": f"{MODEL}:Q8_0"}]}, folder).models
     assert (first.name, first.engine.model) == ("m-Q4_K_M.gguf", str(folder / "m-Q4_K_M.gguf"))
     assert (first.engine.speculative_config.model, second.engine.model) == (f"{folder}/Q8_0:Q8_0", f"{MODEL}:Q8_0")
+
+
+@pytest.mark.parametrize("model", ["m-Q4_K_M.gguf", "Q8_0:Q8_0", "Q8_0"])
+def test_cluster_gets_the_whole_path_of_a_relative_one(folder, monkeypatch, model):
+    configs = []
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(supervisor, "serve", lambda config, *_: configs.append(config))
+    assert CliRunner().invoke(main, ["serve", model]).exit_code == 0
+    assert (configs[0].models[0].name, configs[0].models[0].engine.model) == (model, f"{folder}/{model}")
 
 
 @pytest.mark.parametrize("ranges", [True, False])

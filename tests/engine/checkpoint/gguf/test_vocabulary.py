@@ -90,6 +90,7 @@ def test_pieces_merge_by_score_and_without_scores_spaces_merge_last(derived):
         return [tokens[id] for id in Tokenizer(folder).encode(text)]
 
     assert pieces("abc", [-4.0, -2.0, -1.0, -3.0]) == ["<s>", "▁a", "bc"]
+    assert pieces("abc", [-4.0, -2.0, -1.0, -3.0], pre="llama-bpe") == ["<s>", "▁a", "bc"]
     assert pieces("abc", [-4.0, -1.0, -2.0, -3.0], add_space_prefix=False, add_bos_token=False) == ["ab", "c"]
     assert pieces(" a</s> a</s>a", [-4.0, -3.0, -2.0, -1.0]) == ["<s>", "▁", "▁a", "</s>", "▁a", "</s>", "▁a"]
     assert pieces(" a</s>a", [0.0] * 4, **{"metaspace.prepend_scheme": "first"}) == ["<s>", "▁a", "</s>", "a"]

@@ -37,6 +37,8 @@ def check_weights(model: str, names: Collection[str]) -> None:
     _refuse_adapter(model, names)
     if shards := sorted(name for name in names if name.startswith("model-") and name.endswith(".safetensors")):
         raise DegasError(f"{model} has {shards[0]} but no {WEIGHTS_INDEX}; copy or download that too")
+    if len(others := [name for name in names if name.endswith(".safetensors")]) == 1:  # as AutoGPTQ names its file
+        raise DegasError(f"{model} has {others[0]} but no {WEIGHTS}; if that is the whole model, give it that name")
     _refuse_other_format(model, names)
     raise DegasError(
         f"{model} has neither {WEIGHTS} nor {WEIGHTS_INDEX}; Degas loads only safetensors, "

@@ -18,6 +18,11 @@ from engine.protocol.spec import ModelSpec
 from engine.protocol.speculator import SpeculatorSpec
 from engine.text.tokenizer import Tokenizer
 
+_BIASED_KEYS = (
+    "this model's keys have a bias, and in Qwen2 and Qwen2.5 an FP8 cache can lose the rest of a key to it; "
+    "if replies are nonsense, leave kv_cache_dtype out"
+)
+
 
 @dataclass(frozen=True)
 class Vetted:
@@ -66,6 +71,8 @@ def vet(config: EngineConfig, progress: Progress = quiet) -> Vetted:
     inventory = survey(source, spec, weights)
     check_quantization(config.quantization, config.model, inventory)
     check_tokenizer(config.model, {path.name for path in folder.iterdir()})
+    if config.kv_cache_dtype != "auto" and _has_qwen2_keys(spec):
+        progress(f"warning: {_BIASED_KEYS}")
     extents = _loaded(config, spec, inventory)
     tokenizer, wanted = Tokenizer(folder), config.speculative_config
     drafter = find_drafter(config, spec, folder, progress)
@@ -74,6 +81,10 @@ def vet(config: EngineConfig, progress: Progress = quiet) -> Vetted:
         extents += _loaded(config, drafter.spec, drafter.inventory)
     config = replace(config, revision=source.commit, speculative_config=wanted)
     return Vetted(config, source, tokenizer, inventory, drafter, extents)
+
+
+def _has_qwen2_keys(spec: ModelSpec) -> bool:
+    return any(layer.attention.qkv_bias and not layer.attention.output_bias for layer in spec.layers)
 
 
 def _loaded(config: EngineConfig, spec: ModelSpec | SpeculatorSpec, inventory: Inventory) -> list[Extent]:

@@ -11,7 +11,9 @@ from engine.checkpoint.schemes.floats import MXFP4, block_of
 from engine.checkpoint.schemes.integers import group_of, integer_of
 
 _KEYS = {"config_groups", "format", "ignore", "quant_method", "sparsity_config", "transform_config"}
-_KEYS |= {"global_compression_ratio", "kv_cache_scheme", "quantization_status", "version"}  # which change no weight
+# These change no weight. The last three are options of transformers' loader.
+_KEYS |= {"global_compression_ratio", "kv_cache_scheme", "provider", "quantization_status", "version"}
+_KEYS |= {"dequantize", "run_compressed", "use_optimized_inference"}
 _GROUP_KEYS = {"format", "input_activations", "output_activations", "targets", "weights"}
 _WEIGHT_KEYS = {"actorder", "block_structure", "dynamic", "group_size", "num_bits", "strategy", "symmetric", "type"}
 _WEIGHT_KEYS |= {"observer", "observer_kwargs", "scale_dtype", "zp_dtype"}
@@ -28,10 +30,10 @@ class _Target(NamedTuple):
 
 
 def read(config: ConfigReader) -> Scheme | None:
-    config.require("transform_config", "transforms of activations", {})
-    config.section("sparsity_config").require("format", "sparse storage", "dense")
-    _refuse_others(config, _KEYS)
-    groups, encodings = config.section("config_groups"), {}
+    _refuse_extensions(config, _KEYS | {"quantization_config"})
+    if config.get("quantization_config"):  # as transformers once saved it
+        _refuse_extensions(config := config.section("quantization_config"), _KEYS)
+    groups, encodings = config.section("config_groups"), dict[_Target, Encoding | None]()
     for group in map(groups.section, groups.values):
         encodings |= dict.fromkeys(_targets(group, "targets"), _encoding(group, config))
     ignored = _targets(config, "ignore") if config.get("ignore") else []
@@ -45,6 +47,12 @@ def read(config: ConfigReader) -> Scheme | None:
         return encodings[found[0]] if found else None
 
     return Scheme("compressed-tensors", encoding) if any(encodings.values()) else None
+
+
+def _refuse_extensions(config: ConfigReader, known: Collection[str]) -> None:
+    config.require("transform_config", "transforms of activations", {})
+    config.section("sparsity_config").require("format", "sparse storage", "dense")
+    _refuse_others(config, known)
 
 
 def _targets(config: ConfigReader, name: str) -> list[_Target]:

@@ -26,6 +26,8 @@ def read_scheme(folder: Path) -> Scheme | None:
         return None
     if config.get("load_in_4bit") or config.get("load_in_8bit"):
         config = config.with_defaults(quant_method="bitsandbytes")
+    if isinstance(inner := config.get("quantization_config"), dict):
+        config = config.with_defaults(quant_method=inner.get("quant_method"))
     if isinstance(producer := config.get("producer"), dict):  # all that ModelOpt's early versions say of themselves
         config = config.with_defaults(quant_method=producer.get("name"))
     method = str(config.get("quant_method")).lower().replace("compressed_tensors", "compressed-tensors")

@@ -55,6 +55,7 @@ UNSERVABLE = {
     "has ONNX weights": swap([WEIGHTS], "model.onnx", "training_args.bin"),
     "its maker's own layout": swap(["config.json", WEIGHTS], "params.json", "consolidated.safetensors"),
     "but no model.safetensors.index.json": swap([WEIGHTS], "model-00001-of-00002.safetensors"),
+    "has gptq_model-4bit-128g.safetensors but no": swap([WEIGHTS], "gptq_model-4bit-128g.safetensors"),
     "lacks model-2.safetensors": lambda files: swap([WEIGHTS])(files) | {f"{WEIGHTS}.index.json": INDEX},
     "has no tokenizer.json; put": swap(["tokenizer.json"]),
     "has no tokenizer.json, only tokenizer.model": swap(["tokenizer.json"], "tokenizer.model"),

@@ -101,6 +101,21 @@ def test_settings_in_a_file_of_their_own(tmp_path, name, file, settings):
     assert_same_weights(tmp_path, oracle)
 
 
+@pytest.mark.parametrize(
+    "rewritten",
+    [
+        lambda settings: settings | {"provider": "auto-round", "run_compressed": True},
+        lambda settings: {"quantization_config": settings, "sparsity_config": None},
+    ],
+    ids=["with-harmless-keys", "nested"],
+)
+def test_config_of_compressed_tensors_from_other_writers(tmp_path, rewritten):
+    oracle = written(tmp_path, "compressed-w8a8")
+    settings = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    edit(tmp_path / "config.json", quantization_config=rewritten(settings))
+    assert_same_weights(tmp_path, oracle)
+
+
 def test_what_earlier_versions_of_compressed_tensors_wrote(tmp_path):
     """Its config under another key, zero points that are not packed, and groups out of order."""
     oracle, order = written(tmp_path, "compressed-w4a16"), torch.randperm(288) // 32

@@ -171,6 +171,14 @@ def test_unusable_kv_scales_stop_only_an_fp8_cache(copy_of, scales):
         LLM(folder, device="cpu", kernels="reference", kv_cache_dtype="fp8")
 
 
+@pytest.mark.parametrize(("family", "cache"), [("qwen2", "fp8"), ("qwen2", "auto"), ("qwen3", "fp8")])
+def test_fp8_cache_comes_with_a_warning_only_for_qwen2(tmp_path, family, cache):
+    lines = []
+    small_model(family, num_hidden_layers=1).save_pretrained(tmp_path)
+    vet(EngineConfig(str(qwen(tmp_path)), device="cpu", kv_cache_dtype=cache), lines.append)
+    assert any("leave kv_cache_dtype out" in line for line in lines) == ((family, cache) == ("qwen2", "fp8"))
+
+
 @pytest.mark.parametrize("device", ["cpu", "simulated"])
 @pytest.mark.parametrize(
     ("name", "agreeing", "others"),

@@ -17,7 +17,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
 @triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """The nearest to each float32, and of two the even one. What is too large becomes the largest."""
-    if cuda_capability_geq(8, 9):
+    if cuda_capability_geq(9):  # for 8.9, Triton 3.6 first cuts to float16, and so rounds some values the wrong way
         codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         size = tl.minimum(tl.abs(x), LARGEST)

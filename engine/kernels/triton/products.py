@@ -14,6 +14,7 @@ from triton.language.target_info import cuda_capability_geq
 
 from engine.kernels.triton.gpu import Gpu
 from engine.kernels.triton.overlap import early, is_last, let_next_start, wait
+from engine.kernels.triton.rounding import scale_stride
 from engine.kernels.triton.tiles import Tiles
 from engine.kernels.triton.unpacking import CHUNK, WIDTH, chunk_of, factor
 
@@ -100,20 +101,21 @@ def _sum_of_codes(
     """Both sides in 8 bits. If the weights have a scale for each chunk, so has x."""
     CODE: tl.constexpr = tl.int8 if x.dtype.element_ty == tl.int8 else tl.float8e4nv
     SUM: tl.constexpr = tl.int32 if tl.int8 == CODE else tl.float32
-    each, lines = tl.arange(0, CHUNK)[None, :], tl.minimum(lines, bucket_lines - 1)
+    each, there = tl.arange(0, CHUNK)[None, :], tl.minimum(lines, bucket_lines - 1)
     weights = low.to(tl.pointer_type(CODE)) + begin.to(tl.int64) * padded * CHUNK
     left = (each // (2 * WIDTH) * padded + outputs[:, None]) * (2 * WIDTH) + each % (2 * WIDTH)
-    right = x.to(tl.pointer_type(CODE)) + lines[:, None].to(tl.int64) * inputs + each
+    right = x.to(tl.pointer_type(CODE)) + there[:, None].to(tl.int64) * inputs + each
     total = tl.zeros((outputs.shape[0], lines.shape[0]), SUM if factors is None else tl.float32)
     for chunk in tl.range(begin, end, num_stages=STAGES):  # said here, it has the scales prefetched too
         own, other = tl.load(weights + left), tl.trans(tl.load(right + chunk * CHUNK))
         if factors is None:
             total = tl.dot(own, other, total, out_dtype=SUM)
         else:
-            part = tl.dot(own, other, out_dtype=SUM) * tl.load(x_scales + chunk * bucket_lines + lines)[None, :]
+            scales = tl.load(x_scales + chunk * scale_stride(bucket_lines) + lines)
+            part = tl.dot(own, other, out_dtype=SUM) * scales[None, :]
             total += part * factor(factors, padded, outputs[:, None], chunk, 0).to(tl.float32)
         weights += padded * CHUNK
-    return total * tl.load(x_scales + lines)[None, :] if factors is None else total
+    return total * tl.load(x_scales + there)[None, :] if factors is None else total
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """Activations in 8 bits, for products that take a matrix's codes as they are.
 
 The kernel that computes a line rounds it, into the line's own buffer: first all codes, in the order of the bytes of
-`Tiles`, and then float32 scales, [1 or chunks, lines].
+`Tiles`, and then float32 scales, [1 or chunks, `scale_stride`].
 """
 
 from typing import Any
@@ -42,6 +42,12 @@ def round_lines(x: Tensor, form: InputForm, live: Tensor) -> Rounded:
 
 
 @triton.jit
+def scale_stride(lines: tl.tensor) -> tl.tensor:
+    """Whole blocks of lines, so that a product reads a chunk's scales in wide loads with no mask."""
+    return tl.cdiv(lines, 128) * 128
+
+
+@triton.jit
 def store_line(
     out: tl.tensor, scales: tl.tensor, values: tl.tensor, first: tl.tensor, SIZE: tl.constexpr, BY_CHUNK: tl.constexpr
 ) -> None:
@@ -53,7 +59,7 @@ def store_line(
         runs, each = tl.reshape(values, (COUNT // TOGETHER, TOGETHER)), tl.arange(0, COUNT // TOGETHER)
         scale = tl.maximum(tl.max(tl.abs(runs), 1), 1e-20) / (127.0 if out.dtype.element_ty == tl.int8 else LARGEST)
         each += first // TOGETHER
-        tl.store(scales + each * tl.num_programs(0) + line, scale, each * TOGETHER < SIZE)
+        tl.store(scales + each * scale_stride(tl.num_programs(0)) + line, scale, each * TOGETHER < SIZE)
         runs *= (1 / scale)[:, None]
         if out.dtype.element_ty == tl.int8:  # beside 1.5 * 2^23, a float32's last byte is the nearest integer
             codes = (runs + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

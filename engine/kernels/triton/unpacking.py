@@ -145,7 +145,8 @@ def chunk_of(
 
     EACH: tl.constexpr = 2 if OFFSETS else 1
     SPAN: tl.constexpr = GROUP if GROUP > WIDTH else WIDTH
-    parts, first_pair = (), chunk * ((CHUNK // SPAN * EACH + 1) // 2)
+    parts: tl.tuple = ()
+    first_pair = chunk * ((CHUNK // SPAN * EACH + 1) // 2)
     for part in tl.static_range(CHUNK // WIDTH):
         weights = _levels(first, second, part, 8 if LEVELS == "nonlinear" else BITS, LEVELS, HALF).to(DTYPE)
         if factors is not None:

@@ -90,6 +90,8 @@ def _needs(kernel, capability):
         "serialized": "wgmma.mma_async" in ptx and "serialized" in _assembled(ptx, capability),
         "copies_in_flight": max(map(int, re.findall(r"async_wait.*num = (\d+)", ir)), default=0),
         "copied_bytes": sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S* .*?\], (0x\w+|\d+)", ptx)}),
+        "scalar_copies": len(re.findall(r"cp\.async\.ca\S* .*?\], (?:0x)?4\b", ptx)),
+        "truncates": "cvt.rz.f16" in ptx,
         "exchanges_in_loops": any(re.search(r"local_alloc|local_store|convert_layout", loop) for loop in loops),
         "early": kernel.metadata.launch_pdl,
         "waits_before_writing": bool(waits) and not re.search(r"tt\.(store|atomic)", before_wait),

@@ -1,7 +1,11 @@
-"""Makes Triton's interpreter show more: it shuffles the programs, poisons scratch, and checks every address."""
+"""Makes Triton's interpreter show more: it shuffles the programs, poisons scratch, and checks every address.
+
+It also spares the interpreter work that shows nothing.
+"""
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -47,6 +51,16 @@ def install(monkeypatch):
         fresh = new_empty(tensor, *arguments, **keywords)
         return fresh.fill_(torch.nan if fresh.is_floating_point() else torch.iinfo(fresh.dtype).max // 4)
 
+    def numpy_dtype(dtype):
+        """The interpreter builds a table for each answer."""
+        if (name := dtype.scalar.name) not in dtypes:
+            dtypes[name] = find_dtype(dtype)
+        return dtypes[name]
+
+    dtypes, find_dtype = {}, interpreter._get_np_dtype
+    monkeypatch.setattr(interpreter, "_get_np_dtype", numpy_dtype)
+    # It would do each sum and product of integers again in 64 bits, for an assertion that it then drops.
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     set_index, new_empty = builder.set_grid_idx, torch.Tensor.new_empty
     patch_language = interpreter._patch_lang
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.counts import usually
+from engine.kernels.layouts import LAYOUTS
+from tests.counts import only_in_full, usually
 from tests.engine.kernels.shapes import SHAPES
 
 pytest.importorskip("triton")
@@ -31,32 +32,56 @@ MODELS = {
     90: ("llama-8b:bfloat16", "moondream2:bfloat16"),
     100: ("moondream2:bfloat16", "llama-8b:bfloat16"),
 }
-CARDS = usually([89, 90], full=list(MODELS))
-# Attention is most of the time. The shapes of tests/gpu have it compiled for the H100, and the largest for the card
-# with the least shared memory.
-ATTENDING = usually(["moondream2", "smolvlm-256m", "odd"], full=[shape for shape in SHAPES if shape != "llama-8b"])
+CARDS = usually([90], full=list(MODELS))
+# Attention is most of the time. The shapes of tests/gpu have it compiled for the H100, and the hardest for the card
+# with the least shared memory. No other kernel comes near that limit.
+ATTENDING = usually(["moondream2"], full=[shape for shape in SHAPES if shape != "llama-8b"])
 JOBS = [
     *(f"{model}:{card}" for card in CARDS for model in MODELS[card]),
     *(f"{shape}:bfloat16:90:attend" for shape in ATTENDING),
-    *("large-heads:bfloat16:89:attend", "llama-8b:float32:89:attend"),
+    *("odd:float16:89:attend", "large-heads:bfloat16:89:attend", "llama-8b:float32:89:attend"),
+    *("smolvlm-256m:bfloat16:89:_attend_crops", "qwen3-0.6b:float16:89:_rotate"),
     *(f"eagle3:bfloat16:{card}" for card in CARDS),
     "dflash:bfloat16:90:_rotate",
+]
+# An 8B model with quantized weights or FP8 pages.
+QUANTIZED_JOBS = [
+    *("AWQ:bfloat16:90:_multiply/8", "FP8 blocks:bfloat16:90:_multiply/128", "FP8:bfloat16:90:_silu"),
+    "fp8-cache:bfloat16:89:_rotate",
+    *usually(
+        [],
+        full=[
+            *(f"{name}:bfloat16:{card}:_multiply/8" for name in LAYOUTS for card in CARDS),
+            *(f"{name}:bfloat16:{card}:_multiply" for name in ("FP8 blocks", "Q6_K") for card in CARDS),
+            *(f"FP8:bfloat16:{card}:{prefix}" for card in (89, 90) for prefix in ("_multiply", "_r", "_silu")),
+            *(f"FP8 blocks:bfloat16:90:{prefix}" for prefix in ("_r", "_silu")),
+            *(f"fp8-cache:bfloat16:{card}:{prefix}" for card in CARDS for prefix in ("attend", "_rotate")),
+            *("W8A8:float16:80:_multiply", "Q8_0:float16:89:_multiply/64", "Q4_K:float32:89:_multiply"),
+            *("GPTQ desc_act:bfloat16:90:_expand", "GPTQ desc_act:bfloat16:90:_reorder"),
+        ],
+    ),
 ]
 
 
 @pytest.fixture(scope="module")
-def printed():
-    return printed_by(JOBS)
-
-
-def printed_by(jobs):
+def all_printed():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DISABLE_LINE_INFO"] = "1"  # less for the compiler to do
-    command = [sys.executable, "-m", "tests.engine.kernels.compiling", *jobs]
+    command = [sys.executable, "-m", "tests.engine.kernels.compiling", *dict.fromkeys(JOBS + QUANTIZED_JOBS)]
     done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     print(done.stdout)
     return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+@pytest.fixture
+def printed(all_printed):
+    return [line for line in all_printed if line["job"] in JOBS]
+
+
+@pytest.fixture
+def quantized(all_printed):
+    return [line for line in all_printed if line["job"] in QUANTIZED_JOBS]
 
 
 def compiled(printed, name=None, job=""):
@@ -78,12 +103,14 @@ def test_every_bucket_runs_on_one_set_of_kernels(printed, shape):
 
 
 @pytest.mark.parametrize("capability", CARDS)
-def test_every_kernel_compiles_and_fits_the_card(printed, capability):
-    kernels = compiled(printed, job=f":{capability}")
+def test_every_kernel_compiles(printed, capability):
     every = {name for line in printed for name in line.get("variants", ())}
-    assert {kernel["name"] for kernel in kernels} == every
-    for kernel in kernels:
-        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+    assert {kernel["name"] for kernel in compiled(printed, job=f":{capability}")} == every
+
+
+def test_every_kernel_fits_its_card(printed):
+    for kernel in compiled(printed):
+        assert kernel["shared"] <= SHARED_BYTES[int(kernel["job"].split(":")[2])], kernel
         if "float32" in kernel["job"]:
             assert not kernel["tensor_cores"], kernel  # they would round to TF32
         else:
@@ -96,8 +123,8 @@ def test_a_speculators_own_kernels_compile(printed):
     assert len(compiled(printed, "_rotate_and_store", "dflash")) == 2  # with queries and without
 
 
-def test_a_kernel_that_starts_early_waits_before_it_writes(printed):
-    for kernel in compiled(printed):
+def test_a_kernel_that_starts_early_waits_before_it_writes(printed, all_printed):
+    for kernel in compiled(all_printed):
         assert kernel["early"] == kernel["waits_before_writing"], kernel
     assert {kernel["early"] for kernel in compiled(printed, job=":89")} == {False}
     assert {kernel["early"] for kernel in compiled(printed, "attend_splits", ":90")} == {True}
@@ -124,3 +151,44 @@ def test_a_multiprocessor_holds_the_programs_that_decode_attention_is_split_for(
 def test_crop_attention_avoids_the_products_that_are_miscompiled_for_blackwell(printed):
     assert compiled(printed, "attend_chunks", ":100")[0]["blackwell_products"]
     assert not compiled(printed, "_attend_crops", "moondream2:bfloat16:100")[0]["blackwell_products"]
+
+
+def test_every_quantized_kernel_fits_its_card(quantized):
+    for kernel in compiled(quantized):
+        assert kernel["shared"] <= SHARED_BYTES[int(kernel["job"].split(":")[2])], kernel
+        assert kernel["spilled"] <= 128 and not kernel["serialized"], kernel
+        if kernel["name"].startswith("_multiply"):
+            assert kernel["tensor_cores"] == ("float32" not in kernel["job"]), kernel
+
+
+def test_every_bucket_and_matrix_of_a_layout_runs_on_four_products(quantized):
+    variants = next(line["variants"] for line in quantized if line["job"].startswith("AWQ"))
+    assert [count for name, count in variants.items() if name.startswith("_multiply")] == [1, 1, 1, 1]
+
+
+def test_weights_are_prefetched_and_then_unpacked_in_registers(quantized):
+    for kernel in compiled(quantized, job="bfloat16"):
+        if kernel["name"].startswith("_multiply"):
+            assert kernel["copies_in_flight"] and 16 in kernel["copied_bytes"], kernel
+            # Blackwell's newer products take no operand from registers.
+            assert kernel["blackwell_products"] or not kernel["exchanges_in_loops"], kernel
+
+
+def test_a_multiprocessor_holds_the_programs_that_a_4_bit_decode_is_split_for(quantized):
+    assert programs_at_once(compiled(quantized, "_multiply/8", "AWQ:bfloat16:90")[0]) >= 8
+
+
+def test_a_product_in_8_bits_does_not_copy_its_activations_scales_one_by_one(quantized):
+    """A thread needs 32 of them for each chunk, and only two of the weights' scales. Four stages copy them."""
+    assert compiled(quantized, "_multiply/128", "FP8 blocks:bfloat16:90")[0]["scalar_copies"] <= 4 * 2
+
+
+def test_nothing_is_cut_to_float16_on_its_way_to_fp8(quantized):
+    """Triton 3.6's own conversion does that for sm_89. The self-check would then refuse the FP8 cache."""
+    assert not any(kernel["truncates"] for kernel in compiled(quantized, job=":89"))
+
+
+@only_in_full
+def test_a_quantized_embedding_does_not_start_early(quantized):
+    """It is the first kernel after prepare."""
+    assert not any(kernel["early"] for kernel in compiled(quantized, "_expand"))

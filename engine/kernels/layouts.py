@@ -20,24 +20,25 @@ class Layout(NamedTuple):
     block: int = 0  # if its factors have two levels
     activations: Rounding = "none"
     shuffled: bool = False  # its columns are out of order
+    overhead: float = 0.0  # the bits a weight that its files spend on factors
 
 
 LAYOUTS = {
     "FP8": Layout(8, levels="e4m3", activations="fp8"),
     "FP8 blocks": Layout(8, 128, "e4m3", activations="fp8"),
-    "W4A16": Layout(4, 128),
-    "AWQ": Layout(4, 128, offsets=True),
+    "W4A16": Layout(4, 128, overhead=16 / 128),
+    "AWQ": Layout(4, 128, offsets=True, overhead=20 / 128),
     "W8A8": Layout(8, activations="int8"),
-    "MXFP4": Layout(4, 32, "e2m1"),
-    "Q4_0": Layout(4, 32),
-    "Q4_K": Layout(4, 32, offsets=True, block=256),
-    "Q6_K": Layout(6, 16, block=256),
-    "Q8_0": Layout(8, 32),
-    "GPTQ desc_act": Layout(4, 64, offsets=True, shuffled=True),
-    "Q5_K": Layout(5, 32, offsets=True, block=256),
-    "IQ4_XS": Layout(4, 32, "nonlinear", block=256),
-    "Q3_K": Layout(3, 16, block=256),
-    "Q2_K": Layout(2, 16, offsets=True, block=256),
+    "MXFP4": Layout(4, 32, "e2m1", overhead=8 / 32),
+    "Q4_0": Layout(4, 32, overhead=16 / 32),
+    "Q4_K": Layout(4, 32, offsets=True, block=256, overhead=128 / 256),
+    "Q6_K": Layout(6, 16, block=256, overhead=144 / 256),
+    "Q8_0": Layout(8, 32, overhead=16 / 32),
+    "GPTQ desc_act": Layout(4, 64, offsets=True, shuffled=True, overhead=20 / 64),
+    "Q5_K": Layout(5, 32, offsets=True, block=256, overhead=128 / 256),
+    "IQ4_XS": Layout(4, 32, "nonlinear", block=256, overhead=64 / 256),
+    "Q3_K": Layout(3, 16, block=256, overhead=112 / 256),
+    "Q2_K": Layout(2, 16, offsets=True, block=256, overhead=160 / 256),
 }
 
 

@@ -1,13 +1,15 @@
 """Quantized weights and the FP8 cache, each beside 16 bits: single products, and then a whole model."""
 
 import gc
+import re
 import zlib
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from engine.bench.report.document import Say
 from engine.bench.report.models import started
@@ -33,7 +35,7 @@ def layouts(device: Device, scale: Scale, say: Say) -> None:
         stack.callback(gc.unfreeze)
         watch, dtype = Stopwatch(device, scale), scale.kernel_dtype
         outputs, inputs = 2 * scale.llama.layers[0].mlp.intermediate_size, scale.llama.hidden_size
-        bandwidth, dense = watch.bandwidth(), {}
+        bandwidth, dense = watch.bandwidth(), dict[int, float]()
         say(
             f"The product with a matrix of {outputs:,} x {inputs:,}, timed as the kernels are. The limit is the bytes "
             f"of its checkpoint and the activations, at {bandwidth / 1e9:,.0f} GB/s. Where activations are rounded, "
@@ -43,11 +45,12 @@ def layouts(device: Device, scale: Scale, say: Say) -> None:
         for name in (plain, *scale.layouts):
             layout = LAYOUTS.get(name)
             weight = random_matrix(layout, outputs, inputs, dtype) if layout else watch.noise(outputs, inputs)
+            stored = outputs * inputs * (layout.bits + layout.overhead) / 8 if layout else weight.nbytes
             between = (scale.streams[-1], scale.prefill_tokens // 8) if name in (plain, "FP8", "W4A16") else ()
             for lines in (1, *between, scale.prefill_tokens):
                 x, out = watch.noise(lines, inputs), watch.noise(lines, outputs)
                 seconds = watch.seconds(linear.call, (x, Unpacked(weight), None, out, ints([lines])))
-                limit = (weight.nbytes + x.nbytes + out.nbytes) / bandwidth
+                limit = (stored + x.nbytes + out.nbytes) / bandwidth
                 say(
                     {
                         "layout": name,
@@ -64,8 +67,8 @@ def layouts(device: Device, scale: Scale, say: Say) -> None:
 
 
 def _scaled_mm(watch: Stopwatch, lines: int, outputs: int, inputs: int, say: Say) -> None:
-    def product(x: torch.Tensor, weight: torch.Tensor, *scales: torch.Tensor) -> torch.Tensor:
-        return torch._scaled_mm(x, weight.T, *scales, out_dtype=torch.bfloat16, use_fast_accum=True)
+    def product(x: Tensor, weight: Tensor, by_line: Tensor, by_output: Tensor) -> Tensor:
+        return torch._scaled_mm(x, weight.T, by_line, by_output, out_dtype=torch.bfloat16, use_fast_accum=True)
 
     x, weight = (watch.noise(size, inputs).to(torch.float8_e4m3fn) for size in (lines, outputs))
     try:
@@ -89,10 +92,10 @@ def models(device: Device, scale: Scale, say: Say) -> None:
         "2.3 times for 4 bits at one stream."
     )
     headings, plain = ["1 stream", f"{most} streams", f"prefill of {prefill:,}"], list[float]()
-    for layout, cache in _ENGINES:
-        times = _milliseconds(device, scale, layout, kv_cache_dtype=cache, **limits)
+    for layout, pages in _ENGINES:
+        times = _milliseconds(device, scale, layout, kv_cache_dtype=pages, **limits)
         plain = plain or times
-        line: dict[str, Any] = {"weights": layout or "16 bits", "KV cache": "FP8" if cache == "fp8" else "16 bits"}
+        line: dict[str, Any] = {"weights": layout or "16 bits", "KV cache": "FP8" if pages == "fp8" else "16 bits"}
         for heading, own, other in zip(headings, times, plain, strict=True):
             line |= {f"{heading}, ms": own, f"{heading}, times the speed": other / own}
         say(line)
@@ -100,10 +103,15 @@ def models(device: Device, scale: Scale, say: Say) -> None:
 
 
 def _milliseconds(device: Device, scale: Scale, layout: str | None, **settings: Any) -> list[float]:
-    def weights(name: str, shape: tuple[int, ...]) -> Weight:
+    @cache
+    def drawn(name: str, shape: tuple[int, ...]) -> Weight:
         if layout and len(shape) == 2 and name.startswith(scale.llama.names.layers.prefix):
             return random_matrix(LAYOUTS[layout], *shape, dtype=torch.bfloat16, seed=zlib.crc32(name.encode()))
         return random_weights(name, shape)
+
+    def weights(name: str, shape: tuple[int, ...]) -> Weight:
+        """Every layer gets a copy of the first one's, since four starts have no time to draw them all."""
+        return drawn(re.sub(r"\d+", "0", name), shape)
 
     found: list[Any] = []
     with started(device, scale.llama, print, weights, **settings) as core:

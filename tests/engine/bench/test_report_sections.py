@@ -3,16 +3,18 @@
 import json
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine.bench.report import kernels, machine, models, profiler, quantized, stopwatch, tests
+from engine.bench.report import kernels, layout_checks, machine, models, profiler, quantized, stopwatch, tests
 from engine.bench.report.intervals import Kernel, bursts, launches, own_times, read_kernels, uncovered
 from engine.bench.report.scales import FULL, SMALL
 from engine.bench.report.stopwatch import Stopwatch
@@ -21,9 +23,12 @@ from engine.devices.profiles import PROFILES
 from engine.devices.simulated import SimulatedDevice
 from engine.errors import DegasError
 from engine.kernels.interface import OPS
+from engine.kernels.reference import ReferenceKernels
+from tests.counts import only_in_full
 from tests.engine.devices import fake_cuda
 from tests.engine.models.shapes import tensor_shapes
 from tests.engine.specs import varied
+from tests.engine.strict import StrictDevice
 
 NARROW = {"vocab": 300, "context": 128, "layers": 1, "hidden_size": 32, "intermediate_size": 48, "head_dim": 8}
 TINY = replace(
@@ -86,6 +91,7 @@ def test_the_simulated_device_has_a_table_but_no_bandwidth_kernels_or_tests():
     assert [(each["cached tokens"], each["new tokens"]) for each in lines(found, "new tokens")] == [(32, 5)]
     for section in (
         kernels.compare,
+        layout_checks.run,
         quantized.layouts,
         quantized.models,
         profiler.compare,
@@ -135,8 +141,35 @@ def test_each_layout_is_timed_beside_the_plain_product_and_its_own_limit(card):
     quantized.layouts(card, replace(TINY, layouts=("FP8", "Q4_K")), (found := []).append)
     single = [line for line in lines(found, "layout") if line["lines"] == 1]
     assert [line["layout"] for line in single] == ["float32", "FP8", "Q4_K"] and "_scaled_mm" in found[-1]
-    assert single[0]["limit µs"] > single[1]["limit µs"] > single[2]["limit µs"]
+    plain, fp8, q4_k = (line["limit µs"] for line in single)
+    assert (plain - fp8) / (fp8 - q4_k) == pytest.approx((32 - 8) / (8 - 4.5))  # the bits a weight of their files
     assert single[2]["times float32's speed"] == pytest.approx(single[0]["µs"] / single[2]["µs"])
+
+
+class WrongInFourBits(ReferenceKernels):
+    def pack(self, weight):
+        return replace(weight, zero=weight.zero + (weight.bits == 4))
+
+
+def device_that_is_wrong_in_four_bits():
+    return StrictDevice(0, kernels=WrongInFourBits())
+
+
+@pytest.mark.parametrize("in_processes", [False, pytest.param(True, marks=only_in_full)])
+def test_a_layout_that_fails_its_check_is_named_and_the_rest_are_still_checked(monkeypatch, in_processes):
+    if not in_processes:
+        monkeypatch.setattr(layout_checks, "ProcessPoolExecutor", lambda workers, _: ThreadPoolExecutor(workers))
+    scale, found = replace(TINY, layouts=("Q4_0", "FP8")), []
+    with pytest.raises(DegasError, match=r"not every layout passed its check \(Q4_0\)"):
+        layout_checks.check_layouts(device_that_is_wrong_in_four_bits, scale, 1, found.append)
+    assert "4-bit linear weights" in found[0]["check"] and found[1] == {"layout": "FP8", "check": "passed"}
+
+
+def test_a_quantized_models_layers_share_their_random_weights(card, monkeypatch):
+    monkeypatch.setattr(quantized, "_ENGINES", [("FP8", "auto")])
+    monkeypatch.setattr(quantized, "random_matrix", drawn := Mock(wraps=quantized.random_matrix))
+    quantized.models(card, replace(TINY, llama=varied(TINY.llama, layers=2)), lambda found: None)
+    assert drawn.call_count == 7
 
 
 def test_quantized_models_and_the_fp8_cache_are_timed_beside_16_bits(card):

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import torch
-from numba.core.types import UniTuple
+from numba import types
 from numba.extending import intrinsic
 
 from engine.errors import DegasError
@@ -65,17 +65,18 @@ def _both_ways(
 @intrinsic
 def _byte_dots(typing: Any, sums: Any, codes: Any, x: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        ways = TARGET.byte_dot != "portable", False
-        results = [emit_dot(builder, TARGET.byte_dot, *values, native=native) for native in ways]
+        (sums, codes, x), ways = values, (TARGET.byte_dot != "portable", False)
+        results = [emit_dot(builder, TARGET.byte_dot, sums, codes, x, native) for native in ways]
         return context.make_tuple(builder, signature.return_type, results)
 
-    return UniTuple(WORDS, 2)(WORDS, WORDS, WORDS), emit
+    return types.UniTuple(WORDS, 2)(WORDS, WORDS, WORDS), emit
 
 
 @intrinsic
 def _pair_dots(typing: Any, left: Any, right: Any, sums: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        results = [pair_dot(builder, *values, native=native) for native in (TARGET.bfloat16_dot, False)]
+        left, right, sums = values
+        results = [pair_dot(builder, left, right, sums, native) for native in (TARGET.bfloat16_dot, False)]
         return context.make_tuple(builder, signature.return_type, results)
 
-    return UniTuple(FLOATS, 2)(WORDS, WORDS, FLOATS), emit
+    return types.UniTuple(FLOATS, 2)(WORDS, WORDS, FLOATS), emit

@@ -1,10 +1,12 @@
 """Paged attention, over pages as `rotary` stores them.
 
 A query's arithmetic is the same whatever other queries share its task, and whether or not its pages are widened first.
+Where bfloat16 dots are the quicker, queries and weights are rounded for them, and bfloat16 pages are copied instead.
 """
 
 import math
 
+import torch
 from torch import Tensor
 
 from engine.kernels.arguments import UNSCALED, KvScales
@@ -12,11 +14,11 @@ from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.elementary import LOG2_E, exp2, larger
 from engine.kernels.cpu.elementwise import copy_scaled
 from engine.kernels.cpu.expansion import widen_lines
-from engine.kernels.cpu.pointers import Pointer, item_bytes, load, prefetch, store
+from engine.kernels.cpu.pointers import Pointer, as_words, item_bytes, load, pointer_like, prefetch, store
 from engine.kernels.cpu.rotary import heads_of
 from engine.kernels.cpu.tape import Calls, KernelCall
 from engine.kernels.cpu.target import TARGET
-from engine.kernels.cpu.tile import multiply, place, shrinkage
+from engine.kernels.cpu.tile import interleaved, multiply, place, shrinkage
 from engine.kernels.cpu.vectors import LANES, floats, lanes, largest, reinterpret, total, where
 from engine.kernels.interface import Batch, RowTable
 from engine.protocol import layout
@@ -30,6 +32,7 @@ SCORES = SPAN + LANES  # between two queries' scores, so that they do not compet
 TASK_LINES = 72  # about this many queries share each pass over the pages
 FEW_LINES = 12  # more than these repay widening a page once, rather than in each tile
 TILE_LINES = TARGET.tile_rows(RUN // LANES)
+ROUNDS = TARGET.bfloat16_dot
 
 Run = tuple[Pointer, ...]  # four pages, or four panels
 
@@ -38,7 +41,8 @@ def attend(qkv: Tensor, cache: Tensor, rows: RowTable, batch: Batch, out: Tensor
     kv_heads, group, head_dim = heads = heads_of(qkv, cache)
     pages = cache[0], cache[1], float(scales.key), float(scales.value), rows.cells, rows.cells.shape[1]
     tokens, padded = max(1, TASK_LINES // group), head_dim + RUN
-    arguments = qkv, *pages, batch.entries, batch.live_entries, out, *heads, tokens
+    operand = (cache if ROUNDS and cache.dtype == torch.bfloat16 else qkv).new_empty(0)
+    arguments = qkv, *pages, batch.entries, batch.live_entries, out, *heads, tokens, operand
     scratch = (tokens * group + TILE_LINES) * (2 * padded + SCORES + 2 * LANES) + RUN * padded
     yield KernelCall(_attend, arguments, batch.live_tokens, len(qkv), parts=kv_heads, scratch=scratch)
 
@@ -62,8 +66,12 @@ def _attend(
     group: int,
     head_dim: int,
     most_tokens: int,
+    operand: Pointer,
 ) -> None:
-    """There is a task for each token. That of every `most_tokens`-th in an entry does the work of those after it."""
+    """There is a task for each token. That of every `most_tokens`-th in an entry does the work of those after it.
+
+    `operand` only gives the dtype of queries and weights.
+    """
     entry = _entry_of(token, entries, live_entries[0])
     before = token - entry[layout.OFFSET]
     if before % most_tokens:
@@ -80,14 +88,12 @@ def _attend(
     padded = (head_dim + RUN - 1) // RUN * RUN
     widens = lines > FEW_LINES or padded > head_dim  # a last panel would read past its page, which may end the cache
     held, reach = lines + (-lines % TILE_LINES if widens else 0), page_size * item_bytes(keys)
-    queries, sums, scores = scratch, scratch + held * padded, scratch + 2 * held * padded
+    queries, sums, scores = pointer_like(operand, scratch), scratch + held * padded, scratch + 2 * held * padded
     for at in range(0, 2 * held * padded, LANES):
         store(scratch + at, LANES, floats(0))
     tallies = scores + held * SCORES  # for each line, a vector of the peak score, and one that sums to the weight
-    wide, scale = (
-        tallies + 2 * LANES * lines,
-        reinterpret(key_scale_bits) * shrinkage(keys) * LOG2_E / math.sqrt(head_dim),
-    )
+    wide, side = pointer_like(operand, tallies + 2 * LANES * lines), place(operand, RUN, 0, LANES)
+    scale = reinterpret(key_scale_bits) * shrinkage(keys) * LOG2_E / math.sqrt(head_dim)
     for later_by in range(count):
         head = qkv + ((token + later_by) * (group + 2) * kv_heads + kv_head * group) * head_dim
         prefetch(out + ((token + later_by) * kv_heads + kv_head) * group * head_dim, group * head_dim)
@@ -105,8 +111,8 @@ def _attend(
             into, strides = scores + (at - start), (padded, 1)
             if widens:
                 for index in range(len(run)):
-                    widen_lines(run[index], head_dim, PAGE_TOKENS, PAGE_TOKENS, wide + index * PAGE_TOKENS, RUN)
-                multiply((held,), queries, strides, _four(wide, LANES), RUN, head_dim, into, SCORES, True, ahead, reach)
+                    widen_lines(run[index], head_dim, PAGE_TOKENS, PAGE_TOKENS, wide + index * side, RUN)
+                multiply((held,), queries, strides, _four(wide, side), RUN, head_dim, into, SCORES, True, ahead, reach)
             else:
                 multiply(lines, queries, strides, run, PAGE_TOKENS, head_dim, into, SCORES, True, ahead, reach)
             run = ahead
@@ -114,7 +120,7 @@ def _attend(
             visible = max(position + later_by + 1, entry[layout.VISIBLE_UNTIL]) - start
             for line in range(later_by * group, (later_by + 1) * group):
                 tally = tallies + 2 * LANES * line
-                _weigh(scores + line * SCORES, end - start, visible, tally, sums + line * padded, padded)
+                _weigh(scores + line * SCORES, end - start, visible, tally, sums + line * padded, padded, operand)
         for at in range(start, end, RUN):
             if at + RUN < length or kv_head + 1 == kv_heads:
                 ahead = _run(values if at + RUN < end else keys, table, at + RUN)
@@ -122,19 +128,26 @@ def _attend(
                 ahead = _run(keys + page_size, table, 0)
             depth = min(RUN, end - at)  # what lies beyond may be NaN, which no weight of 0 would cancel
             for column in range(0, padded, RUN):
-                weights, into, strides = scores + (at - start), sums + column, (SCORES, 1)
+                weights, into = pointer_like(operand, scores) + (at - start), sums + column
+                strides = SCORES << interleaved(operand), 1
                 for first in range(0, depth, PAGE_TOKENS):
-                    page = run[first // PAGE_TOKENS] + place(values, head_dim, 0, column)
+                    page, width = run[first // PAGE_TOKENS] + place(values, head_dim, 0, column), head_dim
+                    size, copy = min(PAGE_TOKENS, depth - first), wide + first * RUN
+                    odd = size & interleaved(operand)
+                    if widens or odd:
+                        widen_lines(page, PAGE_TOKENS, min(RUN, head_dim - column), head_dim, copy, RUN)
+                    if odd:
+                        _clear_partners(copy + (size - 1) * RUN)
+                        page, width, size = pointer_like(values, copy), RUN, size + 1
                     if widens:
-                        widen_lines(page, PAGE_TOKENS, min(RUN, head_dim - column), head_dim, wide + first * RUN, RUN)
                         continue
-                    panels, size = _four(page, place(values, head_dim, 0, LANES)), min(PAGE_TOKENS, depth - first)
+                    panels = _four(page, place(values, head_dim, 0, LANES))
                     later = _four(ahead[first // PAGE_TOKENS] + column * PAGE_TOKENS, LANES * PAGE_TOKENS)
                     part = LANES * PAGE_TOKENS * item_bytes(values)
-                    multiply(lines, weights + first, strides, panels, head_dim, size, into, padded, False, later, part)
+                    multiply(lines, weights + first, strides, panels, width, size, into, padded, False, later, part)
                 if widens:
-                    panels = _four(wide, LANES)
-                    multiply((held,), weights, strides, panels, RUN, depth, into, padded, False, ahead, reach)
+                    even = depth + (depth & interleaved(operand))
+                    multiply((held,), weights, strides, _four(wide, side), RUN, even, into, padded, False, ahead, reach)
             run = ahead
 
     for later_by in range(count):
@@ -165,6 +178,13 @@ def _four(first: Pointer, apart: int) -> Run:
 
 
 @inline
+def _clear_partners(pairs: Pointer) -> None:
+    """A dot takes two positions at once, so the last of an odd number gets zeros beside it."""
+    for at in range(0, RUN, LANES):
+        store(as_words(pairs) + at, LANES, load(as_words(pairs) + at, LANES) & 0xFFFF)
+
+
+@inline
 def _entry_of(token: int, entries: Pointer, count: int) -> Pointer:
     while count > 1:
         half = count // 2
@@ -175,7 +195,9 @@ def _entry_of(token: int, entries: Pointer, count: int) -> Pointer:
 
 
 @inline
-def _weigh(scores: Pointer, size: int, visible: int, tally: Pointer, sums: Pointer, width: int) -> None:
+def _weigh(
+    scores: Pointer, size: int, visible: int, tally: Pointer, sums: Pointer, width: int, operand: Pointer
+) -> None:
     """Turn one query's scores into weights, and bring what it has summed so far to the new peak's scale."""
     peaks = before = load(tally, LANES)
     whole = min(max(visible, 0), size) & -LANES
@@ -190,7 +212,7 @@ def _weigh(scores: Pointer, size: int, visible: int, tally: Pointer, sums: Point
     weight = load(tally + LANES, LANES) * shrink
     for at in range(0, size, LANES):
         weights = exp2(load(scores + at, LANES) - peak)
-        store(scores + at, LANES, weights)
+        store(pointer_like(operand, scores) + at, LANES, weights)
         weight += weights
     store(tally, LANES, peak)
     store(tally + LANES, LANES, weight)

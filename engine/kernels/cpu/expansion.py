@@ -30,7 +30,7 @@ def expand_chunk(
             vectors = twelve_bits.expand(planes, apart)
             for index in range(4):
                 pair, panel = divmod(4 * group + index, PANELS)
-                _put(vectors[index], out + (line + place(out, COLUMNS, 2 * pair, panel * LANES)))
+                _put(vectors[index], out + (line + place(out, COLUMNS, 2 * pair, panel * LANES)), COLUMNS)
             planes, later = planes + LANES, later + (LANES - share)
     for index in range(starts[chunk], starts[chunk + 1]):
         at, word = patches[2 * index], patches[2 * index + 1]
@@ -44,24 +44,21 @@ def expand_chunk(
 
 @inline
 def widen_lines(matrix: Pointer, lines: int, columns: int, width: int, out: Pointer, out_width: int) -> None:
-    """An even number of lines, in whole vectors, with the float32 values that a product takes them for."""
+    """An even number of lines, in whole vectors, with the values that a product takes them for."""
     for at in range(0, columns, LANES):
         for line in range(0, lines, 2):
-            source, target = matrix + place(matrix, width, line, at), out + (line * out_width + at)
+            source, target = matrix + place(matrix, width, line, at), out + place(out, out_width, line, at)
             if interleaved(matrix):
-                pairs = load(as_words(source), columns - at)
-                first, second = reinterpret(pairs << 16), reinterpret(pairs & UPPER)
+                _put(load(as_words(source), columns - at), target, out_width)
             else:
-                first = load(source, columns - at) / shrinkage(matrix)
-                second = load(source + width, columns - at) / shrinkage(matrix)
-            store(target, LANES, first)
-            store(target + out_width, LANES, second)
+                store(target, LANES, load(source, columns - at) / shrinkage(matrix))
+                store(target + out_width, LANES, load(source + width, columns - at) / shrinkage(matrix))
 
 
 @inline
-def _put(pairs: Vector, out: Pointer) -> None:
+def _put(pairs: Vector, out: Pointer, width: int) -> None:
     if interleaved(out):
         store(as_words(out), LANES, pairs)
     else:
         store(out, LANES, reinterpret(pairs << 16))
-        store(out + COLUMNS, LANES, reinterpret(pairs & UPPER))
+        store(out + width, LANES, reinterpret(pairs & UPPER))

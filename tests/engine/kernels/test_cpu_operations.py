@@ -9,7 +9,7 @@ import torch
 from engine.devices.cpu import CpuDevice
 from engine.errors import DegasError
 from engine.kernels import quantized
-from engine.kernels.cpu import variant
+from engine.kernels.cpu import attention, variant
 from engine.kernels.cpu.matrices import MatrixPacker
 from engine.kernels.interface import OPS
 from engine.kernels.operands import Operands, ints
@@ -138,12 +138,15 @@ def test_linear_is_as_exact_as_float32_and_ignores_the_batch(device, dtype, roun
         assert torch.equal(product(lines, bias), whole[:lines] + bias)
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, FLOAT8])
+@pytest.mark.parametrize(
+    ("dtype", "rounds"), [*[(dtype, False) for dtype in (*DTYPES, FLOAT8)], (torch.bfloat16, True)]
+)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "qk_norm"),
     [(9, 3, 64, False), (2, 2, 2, False), (7, 1, 22, True), (4, 2, 80, False), (2, 1, 128, True), (50, 1, 16, False)],
 )
-def test_attention_equals_the_reference(device, dtype, heads, kv_heads, head_dim, qk_norm):
+def test_attention_equals_the_reference(device, monkeypatch, dtype, rounds, heads, kv_heads, head_dim, qk_norm):
+    monkeypatch.setattr(attention, "ROUNDS", rounds)
     spec = varied(ODD, heads=heads, kv_heads=kv_heads, head_dim=head_dim, qk_norm=qk_norm).layers[0].attention
     for step in [
         ([], 2, 2),
@@ -152,12 +155,13 @@ def test_attention_equals_the_reference(device, dtype, heads, kv_heads, head_dim
         ([(0, 0, 90), (1, 0, 20), (2, 16, 61), (4, 77, 1)], 4, 180, 77),
     ]:
         case = attend_case(Operands(torch.float32, kv_dtype=dtype if dtype == FLOAT8 else None), spec, *step)
-        check(device, with_narrow_cache(case, dtype) if dtype.itemsize == 2 else case)
+        check(device, with_narrow_cache(case, dtype, rounds) if dtype.itemsize == 2 else case)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, FLOAT8])
-def test_attention_gives_the_same_bits_to_a_chunk_and_to_its_tokens_one_by_one(device, dtype):
+@pytest.mark.parametrize(("dtype", "rounds"), [(torch.bfloat16, False), (torch.bfloat16, True), (FLOAT8, False)])
+def test_attention_gives_the_same_bits_to_a_chunk_and_to_its_tokens_one_by_one(device, monkeypatch, dtype, rounds):
     """The one widens its pages first, and the other does not."""
+    monkeypatch.setattr(attention, "ROUNDS", rounds)
     rows, whole = even_step(1, 300, 300)
     qkv, cache, outs = seeded(300, 10 * 64), seeded(2, 19, 2, 16, 64).to(dtype), torch.empty(2, 300, 6 * 64)
     for batch, out in zip([whole, prepared([(0, at, 1) for at in range(300)], rows, 300, 300)], outs, strict=True):
@@ -166,12 +170,14 @@ def test_attention_gives_the_same_bits_to_a_chunk_and_to_its_tokens_one_by_one(d
     assert torch.equal(*outs)
 
 
-def with_narrow_cache(case, dtype):
-    """Activations stay float32, and only a rare key rounds the other way."""
+def with_narrow_cache(case, dtype, rounds):
+    """Unless queries and weights are rounded too, only a rare key rounds the other way."""
     qkv, norms, rope, cache, *rest = case.arguments
     norms, cache = norms and replace(norms, query=norms.query.to(dtype), key=norms.key.to(dtype)), cache.to(dtype)
     results = case.results | {"the values stored in each page": lambda: cache.float().isfinite().sum((3, 4))}
-    return replace(case, arguments=(qkv, norms, rope, cache, *rest), results=results, tolerance=2e-3)
+    return replace(
+        case, arguments=(qkv, norms, rope, cache, *rest), results=results, tolerance=1e-2 if rounds else 2e-3
+    )
 
 
 def any_draw(draw, vocab):

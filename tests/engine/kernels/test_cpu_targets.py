@@ -112,7 +112,7 @@ def test_the_kernels_of_other_processors_pass_under_an_emulator(name):
         "test_silu",
         "every_mix and 64-200",
     ]
-    tests += ["attention_equals and 9-3 and (dtype1 or dtype3)", "test_in_float32 and (Q3_K or fp8)"]
+    tests += ["attention_equals and 9-3 and (dtype1 or dtype3 or dtype4)", "test_in_float32 and (Q3_K or fp8)"]
     if variant != "neon":
         tests.append(f"integer_product and {'ARM' if 'sdot' in variant else 'AVX2'} and (Q4_K or Q6_K or Q8_0 or IQ4)")
     options = "-q", "-x", "-p", "no:cacheprovider", "-p", "tests.engine.kernels.emulation.plugin"

@@ -31,7 +31,8 @@ class Layout(Constant):
     parts: int  # the groups in a span; 1 if they are larger
     steps: tuple[bool, ...]  # whether the scales have steps, then whether the offsets do, if there are offsets
     dot: ByteDot | None  # None multiplies floats, and rounds no activation
-    width: int  # the columns whose weights are in registers together
+    width: int  # the columns that are multiplied together
+    tiled: bool  # whether the sums of a few rows stay in registers, rather than a span's weights
 
     @classmethod
     def of(cls, weight: Quantized, target: Target) -> Self:
@@ -39,8 +40,9 @@ class Layout(Constant):
         zero = round(-min(TABLES[weight.levels]) / _unit(weight.levels)) if weight.levels in TABLES else weight.zero
         parts = max(SPAN // run_of(weight.scales.group, weight.inputs), 1)
         steps = tuple(each.steps is not None for each in (weight.scales, weight.offsets) if each)
-        width = target.vectors  # eight vectors of these lanes take half of the registers
-        return cls(weight.bits, weight.levels, zero, parts, steps, None if exact else target.byte_dot, width)
+        dot, width = None if exact else target.byte_dot, target.vectors  # eight such vectors take half the registers
+        tiled = dot in ("pairs", "vnni") and width < COLUMNS  # x86 would load each activation again for each strip
+        return cls(weight.bits, weight.levels, zero, parts, steps, dot, COLUMNS if tiled else width, tiled)
 
     @property
     def offsets(self) -> bool:

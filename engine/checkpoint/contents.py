@@ -37,7 +37,9 @@ def check_weights(model: str, names: Collection[str]) -> None:
     _refuse_adapter(model, names)
     if shards := sorted(name for name in names if name.startswith("model-") and name.endswith(".safetensors")):
         raise DegasError(f"{model} has {shards[0]} but no {WEIGHTS_INDEX}; copy or download that too")
-    if len(others := [name for name in names if name.endswith(".safetensors")]) == 1:  # as AutoGPTQ names its file
+    others = [name for name in names if name.endswith(".safetensors")]
+    # AutoGPTQ gives its file a name of its own. In Mistral's, the tensors have other names too.
+    if len(others) == 1 and not others[0].startswith("consolidated"):
         raise DegasError(f"{model} has {others[0]} but no {WEIGHTS}; if that is the whole model, give it that name")
     _refuse_other_format(model, names)
     raise DegasError(

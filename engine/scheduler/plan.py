@@ -11,7 +11,7 @@ from engine.protocol.request import ImageInput
 from engine.protocol.results import LOWEST_LOGPROB, Logprobs
 from engine.scheduler.state import Row
 
-Lines = NDArray[np.int32]  # of the table of image features
+FeatureLines = NDArray[np.int32]  # of the table of image features
 
 
 class Chunk(NamedTuple):
@@ -37,8 +37,8 @@ class Plan:
         self.reports_logprobs = False
         self.locates = False  # a row can use the region heads
 
-        self.encoded: list[tuple[ImageInput, Lines]] = []  # before the forward
-        self.features: list[tuple[int, Lines]] = []  # by their first token's offset, without drafts
+        self.encoded: list[tuple[ImageInput, FeatureLines]] = []  # before the forward
+        self.features: list[tuple[int, FeatureLines]] = []  # by their first token's offset, without drafts
 
         self.drafts: list[int] = []  # how many each of `decodes` runs; empty if none runs any
         self.drafted = 0  # their sum

@@ -99,7 +99,7 @@ def host_reads_the_device(core):
 
 def buffer_freed_under_a_graph(core):
     for layer in core.runner.model.decoder._layers:
-        layer.attention._projection._rope = None
+        layer.attention.projection._rope = None
 
 
 FAULTS = [

@@ -180,12 +180,14 @@ def test_a_row_whose_mask_is_late_gets_no_drafts_in_that_step(monkeypatch):
 @pytest.mark.parametrize(("spec", "vocab"), [(MOONDREAM, 260), (SMOLVLM, 300)], ids=["moondream", "smolvlm"])
 def test_a_text_model_with_other_padding_drafts_beside_images_and_regions(spec, vocab):
     drafter = DrafterCheckpoint(3, varied(SPEC, layers=1, vocab=vocab), random_weights)
+    drafted = 0  # with some seeds, every reply ends too soon
     for seed in range(usually(1, full=8)):
         traffic = vision_scenario(spec, seed)
         watched = Watched(
             drafter, on_and_off(seed, 3), seed, **traffic.settings | {"spec": spec, "max_num_batched_tokens": 70}
         )
-        assert watched.check(traffic.arrivals, blocking(traffic.arrivals, spec=spec)).core.stats().drafted_tokens
+        drafted += watched.check(traffic.arrivals, blocking(traffic.arrivals, spec=spec)).core.stats().drafted_tokens
+    assert drafted
 
 
 def test_it_runs_no_kernel_while_no_drafts_are_wanted():

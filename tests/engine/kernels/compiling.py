@@ -80,6 +80,7 @@ def _needs(kernel, capability):
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     before_wait, *waits = re.split(r"griddepcontrol\.wait|grid_dependency_wait", ir)
     loops = re.findall(r"scf\.for .*?scf\.yield", ir, re.DOTALL)
+    exchange = r"local_alloc|local_store|convert_layout(?! \S+ : tensor<1x1x)"  # every thread holds a 1 x 1 tensor
     return {
         "shared": kernel.metadata.shared,
         "registers": registers,
@@ -92,7 +93,7 @@ def _needs(kernel, capability):
         "copied_bytes": sorted({int(size, 0) for size in re.findall(r"cp\.async\.c[ag]\S* .*?\], (0x\w+|\d+)", ptx)}),
         "scalar_copies": len(re.findall(r"cp\.async\.ca\S* .*?\], (?:0x)?4\b", ptx)),
         "truncates": "cvt.rz.f16" in ptx,
-        "exchanges_in_loops": any(re.search(r"local_alloc|local_store|convert_layout", loop) for loop in loops),
+        "exchanges_in_loops": any(re.search(exchange, loop) for loop in loops),
         "early": kernel.metadata.launch_pdl,
         "waits_before_writing": bool(waits) and not re.search(r"tt\.(store|atomic)", before_wait),
     }

@@ -118,7 +118,7 @@ def test_the_integer_product_errs_only_by_rounding_the_activations(device, varia
         error, floats = product(device, x, packed) - x @ weight.unpacked().T, weight.unpacked()
         assert (error.abs() <= 0.501 * step @ floats.abs().T).all()
     even = (step**2 / 12) @ (floats**2).T
-    assert 0.5 < (error[3:] ** 2 / even[3:]).mean() < 1.1, "the variance of rounding to the nearest"
+    assert 0.5 < (error**2 / even)[3:, floats.any(1)].mean() < 1.1, "the variance of rounding to the nearest"
     assert_ignores_the_batch(device, x, packed)
 
 

@@ -8,11 +8,13 @@ import torch
 from engine.kernels.cpu.compiler import compiled
 from engine.kernels.cpu.kernels import CpuKernels
 from engine.kernels.cpu.matrices import MatrixPacker
+from engine.kernels.cpu.quantized import packing
 from engine.kernels.cpu.tape import kind_of
 from engine.kernels.operands import ints
 from tests.engine.kernels.emulation.guest import code_of
 from tests.engine.kernels.quantized_cases import FORMS, quantized
 
+packing.run_now = lambda *_: None  # no weight is read, and qemu lacks some of these processors
 calls = []
 kernels = CpuKernels(calls.append)
 plain = MatrixPacker(squeezes=False).pack(torch.ones(64, 64, dtype=torch.bfloat16))

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from engine.kernels.cpu.formats import FLOAT_LANES
 from engine.kernels.cpu.target import TARGET
-from engine.kernels.cpu.vectors import INT, LANES, call_llvm, multiply_add, words
+from engine.kernels.cpu.vectors import INT, call_llvm, multiply_add, words
 
 
 class _BfloatType(ir.Type):
@@ -40,8 +40,8 @@ def half_of(builder: Any, pairs: Any, odd: bool) -> Any:
 
 
 def registers(builder: Any, vector: Any) -> list[Any]:
-    size = TARGET.register_lanes
-    return [vector] if size == LANES else [_picked(builder, vector, vector, at, size) for at in range(0, LANES, size)]
+    size, count = TARGET.register_lanes, vector.type.count
+    return [vector] if size == count else [_picked(builder, vector, vector, at, size) for at in range(0, count, size)]
 
 
 def joined(builder: Any, pieces: list[Any]) -> Any:

@@ -13,9 +13,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from engine.kernels.cpu.barriers import opaque, pinned
 from engine.kernels.cpu.compiler import inline
 from engine.kernels.cpu.formats import FLOAT8, FLOAT8_SHRINK, FLOAT_LANES, shrunk_float8, widen
-from engine.kernels.cpu.pair_dot import half_of, joined, pair_dot, registers
+from engine.kernels.cpu.pair_dot import half_of, pair_dot
 from engine.kernels.cpu.pointers import CACHE_LINE, LONG, Pointer, PointerType, as_vector, emit_prefetch
 from engine.kernels.cpu.target import TARGET
 from engine.kernels.cpu.vectors import INT, LANES, multiply_add, splat
@@ -71,10 +72,10 @@ def multiply(
         rows, given = builder.extract_value(values[0], 0) if whole else values[0], _Operands(*values[1:])
         ahead = [] if kinds.ahead == types.none else cgutils.unpack_tuple(builder, given.ahead)
         x_strides, panels = (cgutils.unpack_tuple(builder, each) for each in (given.x_strides, given.panels))
-        turns = builder.udiv(given.depth, LONG(TURN))
-        pace = _divided_up(builder, given.pace, builder.mul(_divided_up(builder, rows, LONG(most)), turns))
+        turns, tiles = builder.udiv(given.depth, LONG(TURN)), _divided_up(builder, rows, LONG(most))
+        pace = _divided_up(builder, given.pace, builder.mul(tiles, turns))
         done = cgutils.alloca_once_value(builder, LONG(0))
-        with cgutils.for_range(builder, _divided_up(builder, rows, LONG(most))) as loop:
+        with cgutils.for_range(builder, tiles) as loop:
             first = builder.load(done)
             taken = LONG(most) if whole else _taken(builder, builder.sub(rows, first), most)
             builder.store(builder.add(first, taken), done)
@@ -163,7 +164,7 @@ def _emit_pass(builder: Any, kinds: _Operands, given: _Operands, rows: int) -> N
                 source = builder.bitcast(_moved(builder, line, along, LONG(step)), lane.as_pointer())
                 factor = splat(builder, builder.load(source, align=4))
                 for side, panel in enumerate(panels):
-                    held[row, side] = _pinned(builder, link(builder, factor, panel, held[row, side]))
+                    held[row, side] = pinned(builder, link(builder, factor, panel, held[row, side]))
         for key, each in held.items():
             builder.store(each, sums[key])
         for cursor, base in zip(cursors, bases, strict=True):
@@ -205,21 +206,3 @@ def _read_pairs(builder: Any, kind: PointerType, panel: Any, width: Any, start: 
     """The words that hold that line, and its neighbour."""
     even = builder.add(start, LONG(step & -2)) if count > 1 else builder.and_(start, LONG(-2))
     return builder.load(as_vector(builder, _moved(builder, panel, width, even), INT), align=1)
-
-
-def opaque(builder: Any, pointer: Any) -> Any:
-    """The same pointer, through empty assembly, so that LLVM keeps it rather than derive it from another."""
-    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
-
-
-def _pinned(builder: Any, vector: Any) -> Any:
-    """The same vector, through assembly that is empty but that no later read may overtake.
-
-    Left to itself, LLVM reads the operands of later rows early, and pushes sums out of the registers to hold them.
-    """
-    if not TARGET.x86:
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-        return vector
-    pieces, constraints = registers(builder, vector), "=v,0,~{memory}"
-    kind = ir.FunctionType(pieces[0].type, [pieces[0].type])
-    return joined(builder, [builder.asm(kind, "", constraints, [each], side_effect=True) for each in pieces])

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 from numba.core import cgutils
 
+from engine.kernels.cpu.barriers import fence, pinned
 from engine.kernels.cpu.formats import SHORT
 from engine.kernels.cpu.pointers import CACHE_LINE
 from engine.kernels.cpu.quantized import dots
 from engine.kernels.cpu.quantized.decoding import EACH_BYTE, Strip
-from engine.kernels.cpu.quantized.lanes import FLOAT, fence, fused, like, pinned, read, spread, view, write
+from engine.kernels.cpu.quantized.lanes import FLOAT, fused, like, read, spread, view, write
 from engine.kernels.cpu.quantized.layout import COLUMNS, QUADS, Layout
 from engine.kernels.cpu.quantized.rounding import GROUP, SCALE, START, SUM
 from engine.kernels.cpu.vectors import INT

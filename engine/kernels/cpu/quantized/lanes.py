@@ -6,7 +6,6 @@ from typing import Any
 from llvmlite import ir
 
 from engine.kernels.cpu.pair_dot import joined
-from engine.kernels.cpu.target import TARGET
 from engine.kernels.cpu.vectors import INT, call_llvm
 
 BYTE, FLOAT = ir.IntType(8), ir.FloatType()
@@ -52,17 +51,3 @@ def in_pieces(builder: Any, size: int, emit: Callable[..., Any], *vectors: Any) 
         for first in range(0, count, size)
     ]
     return pick(builder, joined(builder, pieces), range(count))
-
-
-def fence(builder: Any) -> None:
-    """No read moves above it. LLVM would read later operands early, and push others out of the registers."""
-    builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-
-
-def pinned(builder: Any, vector: Any) -> Any:
-    """The same vector, computed before a fence. LLVM would also regroup a chain of sums, and hold all its terms."""
-
-    def emit(piece: Any) -> Any:
-        return builder.asm(ir.FunctionType(piece.type, [piece.type]), "", "=v,0,~{memory}", [piece], side_effect=True)
-
-    return in_pieces(builder, TARGET.register_lanes, emit, vector) if TARGET.x86 else vector

@@ -14,12 +14,12 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from engine.kernels.cpu.barriers import fence, opaque
 from engine.kernels.cpu.pointers import LONG
 from engine.kernels.cpu.quantized import integers
 from engine.kernels.cpu.quantized.decoding import Block, Matrix, Strip
-from engine.kernels.cpu.quantized.lanes import FLOAT, fence, fused, read, spread, write
+from engine.kernels.cpu.quantized.lanes import FLOAT, fused, read, spread, write
 from engine.kernels.cpu.quantized.layout import COLUMNS, QUADS, Layout
-from engine.kernels.cpu.tile import opaque
 
 FLOAT_ROWS = 4  # of a tile, since one row's multiply-adds wait for each other
 TILED_ROWS = 2  # whose sums take half of the registers

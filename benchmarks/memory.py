@@ -10,7 +10,6 @@ next to no weights. Grammars have a process of their own, which is not counted.
 
 import json
 import multiprocessing
-import re
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, dataclass
@@ -25,6 +24,7 @@ from rich.console import Console
 from benchmarks.variants import Variant, variant_options, variants_of
 from engine.bench.columns import table_of_figures
 from engine.bench.options import file_option
+from engine.checkpoint.gguf.choice import parts_of
 from engine.core.engine import EngineCore
 from engine.core.loading import Checkpoint
 from engine.core.startup import start
@@ -53,10 +53,7 @@ class Footprint:
 def file_bytes(variant: Variant) -> int:
     if not (gguf := variant.gguf):
         return sum(each.stat().st_size for each in locate_model(variant.model, weights=True).glob("*.safetensors"))
-    if not (split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})", gguf.stem)):
-        return gguf.stat().st_size
-    names = (f"{split[1]}-{part:05}-of-{split[2]}" for part in range(1, int(split[2]) + 1))
-    return sum(gguf.with_stem(name).stat().st_size for name in names)
+    return sum(gguf.with_name(name).stat().st_size for name in parts_of(gguf.name))
 
 
 def _status_bytes(name: str) -> int:

@@ -22,7 +22,8 @@ from typing import Any
 import click
 from rich.console import Console
 
-from benchmarks.peers.rounds import DEGAS, Contender, Entry, Line, Score, compare
+from benchmarks.llama_cpp import model_flags
+from benchmarks.peers.rounds import DEGAS, LLAMA_CPP, Contender, Entry, Line, Score, compare, spread
 from benchmarks.prompts import CHATS, COPIES
 from benchmarks.servers import serving
 from engine.bench.columns import table_of_figures
@@ -38,7 +39,7 @@ from engine.frontend.input import InputProcessor
 from engine.kernels.cpu.machine import processor_name, thread_count
 from engine.protocol.request import Request, SamplingParams
 
-PLAIN, LLAMA = "no drafter", "llama.cpp"
+PLAIN = "no drafter"
 # In build 9222, these beat its defaults, flash attention and its four other lookups on the tasks here.
 LLAMA_LOOKUPS = [
     f"-fa off --spec-type ngram-simple --spec-ngram-simple-size-n {match} --spec-ngram-simple-size-m {drafts} "
@@ -168,7 +169,7 @@ def _report(title: str, heading: str, lines: Sequence[Line], json_path: Path | N
     table = table_of_figures(["tokens", *names, *ratios, "drafted", "accepted", "equal replies"], labels=[heading])
     for line in lines:
         ours, cells = line.entries[DEGAS], [f"{median(entry.rounds):,.1f}" for entry in line.entries.values()]
-        cells += [f"{median(each):.2f} ({min(each):.2f} to {max(each):.2f})" for each in map(line.ratios, names[1:])]
+        cells += [spread(line.ratios(name)) for name in names[1:]]
         cells += [f"{median(_totals(ours, key)):,.0f}" for key in ("drafted", "accepted")]
         rounds = zip(_totals(ours, "replies"), _totals(line.entries[PLAIN], "replies"), strict=True)
         equal = [a == b for pair in rounds for a, b in zip(*pair, strict=True)]
@@ -176,8 +177,8 @@ def _report(title: str, heading: str, lines: Sequence[Line], json_path: Path | N
     console = Console(width=180, highlight=False, markup=False)
     console.print(f"Tokens a second: {title}; {thread_count()} threads of {processor_name()}", table)
     for line in lines:
-        if (entry := line.entries.get(LLAMA)) and entry.tried:
-            console.print(f"{line.case}: {LLAMA} wrote {_totals(entry, 'tokens')[0]} tokens, with {entry.settings}")
+        if (entry := line.entries.get(LLAMA_CPP)) and entry.tried:
+            console.print(f"{line.case}: {LLAMA_CPP} wrote {_totals(entry, 'tokens')[0]} tokens, with {entry.settings}")
     if json_path:
         json_path.write_text(json.dumps({"title": title, "lines": [asdict(line) for line in lines]}) + "\n")
 
@@ -226,11 +227,11 @@ def copies(
         contenders: dict[str, Contender] = {
             name: {each.core.info.dtype: partial(_copying, each, params)} for name, each in engines.items()
         }
-        if llama_cpp:
+        if llama_cpp and gguf:
             prompts = {task: list(plain.request(text, params).prompt) for task, text in COPIES.items()}
-            command = [llama_cpp.absolute() / "llama-server", "-m", gguf, "-t", thread_count(), "-tb", thread_count()]
-            command += ["-ngl", 0, "-np", 1, "-c", _CONTEXT, "--cache-ram", 0, "--offline"]
-            contenders[LLAMA] = {
+            command = [llama_cpp.absolute() / "llama-server", *model_flags(gguf, thread_count())]
+            command += ["-np", 1, "-c", _CONTEXT, "--cache-ram", 0, "--offline"]
+            contenders[LLAMA_CPP] = {
                 flags: partial(_llama_copying, [*command, *shlex.split(flags)], prompts, max_tokens)
                 for flags in llama_flags or LLAMA_LOOKUPS
             }

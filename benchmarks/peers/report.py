@@ -8,7 +8,7 @@ from statistics import median
 from matplotlib.figure import Figure
 from rich.console import Console
 
-from benchmarks.peers.rounds import DEGAS, SIXTEEN_BITS, Line
+from benchmarks.peers.rounds import DEGAS, SIXTEEN_BITS, Line, spread
 from engine.bench.columns import table_of_figures
 
 
@@ -46,7 +46,7 @@ class Report:
         table = table_of_figures([*self.names, *ratios], labels=["Weights", ""])
         for line in self.lines:
             rates = {name: f"{median(entry.rounds):,.1f}" for name, entry in line.entries.items()}
-            ratios = [_spread(line.ratios(line.best_peer) if line.best_peer else []), _spread(self.gains(line))]
+            ratios = [spread(line.ratios(line.best_peer) if line.best_peer else []), spread(self.gains(line))]
             table.add_row(line.weights, line.case, *(rates.get(name, "-") for name in self.names), *ratios)
         console = Console(width=160, highlight=False, markup=False)
         console.print(self.title, table)
@@ -84,7 +84,3 @@ class Report:
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         figure.suptitle(self.title, fontsize=10)
         figure.savefig(path, dpi=120)
-
-
-def _spread(ratios: list[float]) -> str:
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-"

@@ -57,6 +57,10 @@ class Line:
         return self.entries[DEGAS].over(self.entries[peer])
 
 
+def spread(ratios: list[float]) -> str:
+    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else "-"
+
+
 def compare(groups: Mapping[str, Mapping[str, Contender]], cases: Sequence[Hashable], rounds: int) -> list[Line]:
     """`groups` has the contenders for each kind of weights, and every round goes through them all.
 

@@ -1,6 +1,5 @@
 """Each kernel beside the best that torch offers for the same work, and beside the limit that memory sets."""
 
-import gc
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -8,6 +7,7 @@ from contextlib import ExitStack, closing
 from engine.bench.report.document import Say
 from engine.bench.report.scales import Scale
 from engine.bench.report.stopwatch import Stopwatch
+from engine.bench.run import frozen_heap
 from engine.bench.workloads import GRID
 from engine.config import EngineConfig
 from engine.devices.choice import open_device
@@ -21,9 +21,7 @@ def compare(device: Device, scale: Scale, say: Say) -> None:
     if device.kind == "simulated":
         say("This has no meaning on the simulated device, which has no kernels.")
         return
-    with ExitStack() as stack:
-        gc.freeze()  # each of some 200 captures collects first
-        stack.callback(gc.unfreeze)
+    with frozen_heap(), ExitStack() as stack:  # each of some 200 captures collects first
         ours = theirs = Stopwatch(device, scale)
         if device.kind == "cpu":  # its graphs hold only its own kernels
             plain = stack.enter_context(closing(open_device(EngineConfig("none", "cpu", kernels="reference"))))

@@ -3,7 +3,6 @@
 import gc
 import re
 import zlib
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -16,6 +15,7 @@ from engine.bench.report.models import started
 from engine.bench.report.scales import Scale
 from engine.bench.report.steps import Steps
 from engine.bench.report.stopwatch import Stopwatch
+from engine.bench.run import frozen_heap
 from engine.devices.interface import Device
 from engine.kernels.layouts import LAYOUTS, random_matrix
 from engine.kernels.operands import Unpacked, ints
@@ -30,9 +30,7 @@ _ENGINES = [(None, "auto"), ("FP8", "auto"), ("W4A16", "auto"), ("FP8", "fp8")] 
 def layouts(device: Device, scale: Scale, say: Say) -> None:
     if device.kind == "simulated":
         return say(_NO_KERNELS)
-    with ExitStack() as stack:
-        gc.freeze()  # each capture collects first
-        stack.callback(gc.unfreeze)
+    with frozen_heap():  # each capture collects first
         watch, dtype = Stopwatch(device, scale), scale.kernel_dtype
         outputs, inputs = 2 * scale.llama.layers[0].mlp.intermediate_size, scale.llama.hidden_size
         bandwidth, dense = watch.bandwidth(), dict[int, float]()
